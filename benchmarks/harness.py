@@ -1,0 +1,61 @@
+"""What the benchmarks share: the shapes, a group of one rank, and torch's synchronised layer."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import yaml
+from torch import Tensor, nn
+from torch.nn.modules._functions import SyncBatchNorm as TorchSyncFunction
+
+SHAPES_FILE = Path(__file__).resolve().parents[1] / "configs" / "benchmark.yaml"
+
+
+def shapes(section: str) -> list[tuple[int, ...]]:
+    return [tuple(shape) for shape in yaml.safe_load(SHAPES_FILE.read_bytes())[section]]
+
+
+@contextlib.contextmanager
+def nccl_group_of_one() -> Iterator[None]:
+    if not torch.cuda.is_available():
+        raise SystemExit("The benchmarks need a CUDA device.")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    device = torch.device("cuda", 0)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CUDA {torch.version.cuda}\n")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+class TorchSyncBatchNorm(nn.SyncBatchNorm):
+    """nn.SyncBatchNorm's training path on several ranks, which on one rank it would skip."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        assert self.num_batches_tracked is not None
+        self.num_batches_tracked.add_(1)
+        output: Tensor = TorchSyncFunction.apply(
+            input,
+            self.weight,
+            self.bias,
+            self.running_mean,
+            self.running_var,
+            self.eps,
+            self.momentum,
+            dist.group.WORLD,
+            dist.get_world_size(),
+        )
+        return output
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print_row(*cells)
+    print_row(*["---"] * len(cells))

@@ -1,0 +1,237 @@
+// Times batch norm's kernels under many launch plans, to tune csrc/kernels/batchnorm/plan.cpp.
+//
+//   sweep_plans [--chosen] ROWS,CHANNELS,PLANE ...
+//
+// Prints CSV: a row for the plans that the library chooses, then (unless --chosen) a row for each
+// other reduction with the chosen map, and for each other map with the chosen reduction. bfloat16.
+#include <cuda_bf16.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <vector>
+
+#include "batchnorm/stages.h"
+#include "common/launch.cuh"
+
+using namespace syncnorm::kernels;
+using namespace syncnorm::kernels::batchnorm;
+
+namespace {
+
+constexpr int64_t kArenaElements = int64_t{1} << 29;
+constexpr int64_t kRotatedElements = 100'000'000;  // 200 MB, so that L2 starts cold
+constexpr int64_t kMaxChannels = 1 << 16;
+constexpr int64_t kWorkspaceDoubles = 1 << 24;
+
+__global__ void fill_with_noise(__nv_bfloat16* data) {
+  const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
+  uint32_t hash = index * 0x9e3779b1u;
+  hash = (hash ^ hash >> 15) * 0x85ebca6bu;
+  data[index] = static_cast<float>(hash >> 8) / (1 << 22) - 2.f;
+}
+
+template <typename T>
+T* allocate(int64_t count) {
+  T* data = nullptr;
+  check_cuda(cudaMalloc(&data, count * sizeof(T)));
+  check_cuda(cudaMemset(data, 0, count * sizeof(T)));
+  return data;
+}
+
+class Bench {
+ public:
+  Bench() {
+    for (__nv_bfloat16*& arena : arenas_) {
+      arena = allocate<__nv_bfloat16>(kArenaElements);
+      fill_with_noise<<<kArenaElements / 256, 256>>>(arena);
+    }
+    check_cuda(cudaStreamCreate(&stream_));
+    for (cudaEvent_t& event : events_) check_cuda(cudaEventCreate(&event));
+    queue_ = {stream_, device_limits(0)};
+  }
+
+  const DeviceLimits& limits() const { return queue_.limits; }
+
+  // Microseconds for one layer's forward or backward pass.
+  float time(const Plan& reduction, const Plan& map, bool backward) {
+    const int64_t pitch = ceil_div(map.shape.elements(), 256) * 256;
+    const int64_t copies = std::max<int64_t>(2, kRotatedElements / pitch);
+    if (copies * pitch > kArenaElements || map.shape.channels > kMaxChannels) {
+      throw std::runtime_error("the shape is too large for the sweep");
+    }
+    cudaGraph_t graph;
+    check_cuda(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
+    for (int64_t copy = 0; copy < copies; ++copy) {
+      backward ? run_backward(reduction, map, copy * pitch)
+               : run_forward(reduction, map, copy * pitch);
+    }
+    check_cuda(cudaStreamEndCapture(stream_, &graph));
+    return median_replay(graph) / copies;
+  }
+
+ private:
+  static constexpr int kReplays = 5;
+
+  void run_forward(const Plan& reduction, const Plan& map, int64_t offset) {
+    statistics({arenas_[0] + offset, message_, workspace_}, reduction, queue_);
+    output({arenas_[0] + offset,
+            nullptr,
+            message_,
+            vector(0),
+            vector(1),
+            vector(2),
+            vector(3),
+            nullptr,
+            false,
+            0.1,
+            1e-5,
+            {},
+            arenas_[2] + offset,
+            moments_},
+           map, queue_);
+  }
+
+  void run_backward(const Plan& reduction, const Plan& map, int64_t offset) {
+    const void *input = arenas_[0] + offset, *grad = arenas_[1] + offset;
+    parameter_gradients({grad,
+                         input,
+                         nullptr,
+                         nullptr,
+                         moments_,
+                         vector(0),
+                         vector(1),
+                         {},
+                         message_,
+                         workspace_,
+                         vector(4),
+                         vector(5),
+                         nullptr},
+                        reduction, queue_);
+    data_gradient({grad, input, moments_, message_, vector(0), vector(1), {}, arenas_[2] + offset},
+                  map, queue_);
+  }
+
+  // Noise, so that the outputs aren't zeros: those can be written faster.
+  ChannelVector vector(int index) const {
+    return {arenas_[1] + kArenaElements - (index + 1) * kMaxChannels, 1, DType::kBFloat16};
+  }
+
+  float median_replay(cudaGraph_t graph) {
+    cudaGraphExec_t executable;
+    check_cuda(cudaGraphInstantiate(&executable, graph, 0));
+    for (cudaEvent_t event : events_) {
+      check_cuda(cudaGraphLaunch(executable, stream_));
+      check_cuda(cudaEventRecord(event, stream_));
+    }
+    check_cuda(cudaStreamSynchronize(stream_));
+    float milliseconds[kReplays];
+    for (int i = 0; i < kReplays; ++i) {
+      check_cuda(cudaEventElapsedTime(&milliseconds[i], events_[i], events_[i + 1]));
+    }
+    check_cuda(cudaGraphExecDestroy(executable));
+    check_cuda(cudaGraphDestroy(graph));
+    std::sort(milliseconds, milliseconds + kReplays);
+    return milliseconds[kReplays / 2] * 1000;
+  }
+
+  __nv_bfloat16* arenas_[3];  // x, dy, and the results
+  double* message_ = allocate<double>(2 * kMaxChannels + 1);
+  double* workspace_ = allocate<double>(kWorkspaceDoubles);
+  float* moments_ = allocate<float>(2 * kMaxChannels);
+  cudaStream_t stream_;
+  cudaEvent_t events_[kReplays + 1];
+  Queue queue_;
+};
+
+std::vector<int> teams_to_try(const Plan& plan, int threads) {
+  std::vector<int> teams;
+  const bool columns = plan.walk == Walk::kColumns;
+  const int64_t widest =
+      columns ? std::min<int64_t>(kMaxColumnTeam, plan.width / plan.lanes) : int64_t{threads};
+  for (int team = columns ? 2 : kWarpSize; team < widest; team *= 2) teams.push_back(team);
+  teams.push_back(widest);
+  return teams;
+}
+
+std::vector<Choice> reductions_to_try(const Problem& problem, const Plan& chosen, int processors) {
+  std::vector<Choice> choices;
+  for (const int threads : {128, 256, 512}) {
+    for (const int team : teams_to_try(chosen, threads)) {
+      const int64_t tiles = plan_reduction(problem, {threads, team, 1, false}).tiles;
+      if (tiles >= 8) choices.push_back({threads, team, 1, false});
+      for (const int blocks : {processors / 2, processors, 2 * processors, 4 * processors}) {
+        if (blocks / tiles > 1) choices.push_back({threads, team, blocks / tiles, false});
+      }
+    }
+  }
+  return choices;
+}
+
+std::vector<Choice> maps_to_try(const Plan& chosen) {
+  std::vector<Choice> choices;
+  for (const bool evict_first : {false, true}) {
+    for (const int threads : {64, 128, 256, 512}) {
+      if (chosen.walk == Walk::kPlanes) {
+        choices.push_back({threads, threads, 1, evict_first});
+        continue;
+      }
+      for (const int team : teams_to_try(chosen, threads)) {
+        if (team < 8 && team < chosen.team) continue;
+        const int64_t batches = ceil_div(chosen.covered / chosen.width, threads / team * kMapBatch);
+        for (const int each : {1, 2, 4}) {
+          choices.push_back({threads, team, ceil_div(batches, each), evict_first});
+        }
+      }
+    }
+  }
+  return choices;
+}
+
+void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
+  const Problem problem{shape, DType::kBFloat16, true};
+  const Plan reduction = plan_reduction(problem, choose_reduction(problem, bench.limits()));
+  const Plan map = plan_map(problem, choose_map(problem, bench.limits()));
+  const auto report = [&](const char* kind, const Plan& varied, const Plan& first,
+                          const Plan& second) {
+    const float forward = bench.time(first, second, false);
+    std::printf("%ld,%ld,%ld,%s,%d,%d,%ld,%ld,%d,%.2f,%.2f\n", shape.rows, shape.channels,
+                shape.plane, kind, varied.threads(), varied.team, varied.tiles, varied.splits,
+                varied.evict_first, forward, bench.time(first, second, true));
+  };
+  report("chosen", reduction, reduction, map);
+  if (chosen_only) return;
+  for (const Choice& choice :
+       reductions_to_try(problem, reduction, bench.limits().multiprocessors)) {
+    const Plan plan = plan_reduction(problem, choice);
+    report("reduction", plan, plan, map);
+  }
+  for (const Choice& choice : maps_to_try(map)) {
+    const Plan plan = plan_map(problem, choice);
+    report("map", plan, reduction, plan);
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  Bench bench;
+  bool chosen_only = false;
+  std::puts(
+      "rows,channels,plane,kind,threads,team,tiles,splits,evict_first,forward_us,backward_us");
+  for (int i = 1; i < argc; ++i) {
+    Shape shape{};
+    if (std::strcmp(argv[i], "--chosen") == 0) {
+      chosen_only = true;
+    } else if (std::sscanf(argv[i], "%ld,%ld,%ld", &shape.rows, &shape.channels, &shape.plane) ==
+                   3 &&
+               std::min({shape.rows, shape.channels, shape.plane}) > 0) {
+      sweep(bench, shape, chosen_only);
+    } else {
+      throw std::runtime_error(std::string("expected ROWS,CHANNELS,PLANE, but got ") + argv[i]);
+    }
+  }
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "sweep_plans: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,26 @@
+# The shapes that benchmarks/ measures, in bfloat16.
+
+# One layer, each shape both contiguous and channels_last: ResNet-50's activations at the three
+# model inputs below.
+batch_norm:
+  - [32, 64, 112, 112]
+  - [32, 256, 56, 56]
+  - [32, 512, 28, 28]
+  - [32, 1024, 14, 14]
+  - [32, 2048, 7, 7]
+  - [2, 256, 200, 336]
+  - [2, 256, 25, 42]
+  - [256, 256, 56, 56]
+
+# The same, with few or odd channels and odd planes. They are reported apart.
+batch_norm_awkward:
+  - [32, 3, 224, 224]
+  - [32, 65, 56, 56]
+  - [8, 96, 129, 129]
+  - [256, 512, 4, 4]
+
+# Model inputs, in channels_last.
+resnet50:
+  - [32, 3, 224, 224]
+  - [2, 3, 800, 1344]
+  - [256, 3, 224, 224]

@@ -1,0 +1,95 @@
+// What a thread keeps while it sums over a channel. Counts are passed in, because the lanes of a
+// thread share one.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace syncnorm::kernels::batchnorm {
+
+// Sums of x and x^2, taken about a shift that follows the running mean. Raw float32 sums would
+// cancel when the mean is large, and a fixed shift would when it happened to be an outlier.
+struct Moments {
+  using Term = float;
+  float shift = 0.f;
+  float sum = 0.f;      // of x - shift
+  float squares = 0.f;  // of (x - shift)^2
+
+  __device__ void seed(float x) { shift = x; }
+
+  __device__ void add(float x) {
+    const float centred = x - shift;
+    sum += centred;
+    squares = fmaf(centred, centred, squares);
+  }
+
+  __device__ void recentre(float count) {
+    const float mean = shift + __fdividef(sum, count);
+    const float moved = mean - shift;  // what the rounded mean moved by; `sum` keeps the rest
+    const float remainder = fmaf(-count, moved, sum);
+    squares = fmaf(-moved, sum + remainder, squares);
+    sum = remainder;
+    shift = mean;
+  }
+
+  // After `recentre`, the sum is no more than the rounding of the mean.
+  __device__ float2 compact() const { return {shift, squares}; }
+  __device__ static Moments expand(float2 compact) { return {compact.x, 0.f, compact.y}; }
+
+  __device__ void absorb(float count, const Moments& other, float other_count) {
+    if (other_count == 0.f) return;
+    if (count == 0.f) shift = other.shift;
+    const float gap = other.shift - shift;
+    const float other_sum = fmaf(other_count, gap, other.sum);
+    squares += fmaf(gap, other.sum + other_sum, other.squares);
+    sum += other_sum;
+  }
+
+  // float64 has the digits to drop the shift, and plain sums are what an all-reduce can merge.
+  __device__ double2 totals(float count) const {
+    const double centre = shift;
+    const double total = fma(double{count}, centre, double{sum});
+    return {total, fma(centre, total + sum, double{squares})};
+  }
+};
+
+// Sums of a and a * b.
+struct ProductSums {
+  using Term = float2;
+  float sum = 0.f;
+  float products = 0.f;
+
+  __device__ void seed(float2) {}
+  __device__ void recentre(float) {}
+
+  __device__ void add(float2 term) {
+    sum += term.x;
+    products = fmaf(term.x, term.y, products);
+  }
+
+  __device__ float2 compact() const { return {sum, products}; }
+  __device__ static ProductSums expand(float2 compact) { return {compact.x, compact.y}; }
+
+  __device__ void absorb(float, const ProductSums& other, float) {
+    sum += other.sum;
+    products += other.products;
+  }
+
+  __device__ double2 totals(float) const { return {sum, products}; }
+};
+
+__device__ inline void operator+=(double2& total, double2 more) {
+  total.x += more.x;
+  total.y += more.y;
+}
+
+template <typename Value>
+__device__ Value shuffle_down(Value value, int distance) {
+  uint32_t words[sizeof(Value) / sizeof(uint32_t)];
+  memcpy(words, &value, sizeof(Value));
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_down_sync(~0u, word, distance);
+  memcpy(&value, words, sizeof(Value));
+  return value;
+}
+
+}  // namespace syncnorm::kernels::batchnorm

@@ -1,0 +1,159 @@
+// An elementwise pass with per-channel constants, in any layout. The walks own the memory traffic;
+// a Pass says what to compute:
+//
+//   Element, Constants, Loaded<Lanes>
+//   constants(shape, channel)         what the channel's elements have in common
+//   load<Lanes>(offset, policy)       issues the loads, and uses none of them
+//   apply(loaded, constants, offset)  computes and stores
+//   kRecords, record(shape, channel)  optional work to do once a channel
+//
+// Maps run from the end of the array to its start: the reduction before them ran forwards, so the
+// end is what L2 still holds.
+#pragma once
+
+#include <algorithm>
+
+#include "batchnorm/columns.cuh"
+#include "common/launch.cuh"
+#include "common/pack.cuh"
+
+namespace syncnorm::kernels::batchnorm {
+
+// The grid's first blocks do the odd jobs, so that these delay no block of the walk.
+template <typename Pass>
+__device__ void do_odd_jobs(const Pass& pass, const Plan& plan) {
+  const int64_t job = int64_t{blockIdx.x} * plan.threads() + thread_rank();
+  await_previous_kernel();
+  admit_next_kernel();
+  if constexpr (Pass::kRecords) {
+    if (job < plan.shape.channels) pass.record(plan.shape, job);
+  }
+  if (const int64_t offset = plan.covered + job; offset < plan.shape.elements()) {
+    const typename Pass::Constants constants[1] = {
+        pass.constants(plan.shape, channel_of(plan.shape, offset))};
+    pass.apply(pass.template load<1>(offset, {}), constants, offset);
+  }
+}
+
+template <typename Pass, int Lanes>
+__global__ void __launch_bounds__(kMaxThreads)
+    map_columns_kernel(const Pass pass, const Plan plan, const unsigned odd_job_blocks) {
+  __shared__ ColumnConstants<Pass, Lanes> shared_constants;
+  if (blockIdx.x < odd_job_blocks) return do_odd_jobs(pass, plan);
+
+  const ColumnTile tile(plan, blockIdx.x - odd_job_blocks, Lanes);
+  const int64_t step = plan.teams * plan.width;
+  const int64_t rows_from_end = int64_t{tile.split} * kMapBatch * plan.teams + threadIdx.y + 1;
+  int64_t offset = plan.covered - rows_from_end * plan.width + tile.first_column;
+  offset = threadIdx.x * Lanes < tile.columns ? offset + threadIdx.x * Lanes : -1;
+  const CachePolicy policy = CachePolicy::make(plan.evict_first);
+
+  typename Pass::template Loaded<Lanes> batch[kMapBatch];
+  const auto load_batch = [&] {
+#pragma unroll
+    for (int i = 0; i < kMapBatch; ++i) {
+      if (offset >= i * step) batch[i] = pass.template load<Lanes>(offset - i * step, policy);
+    }
+  };
+
+  await_previous_kernel();
+  admit_next_kernel();
+  load_batch();
+  typename Pass::Constants constants[Lanes];
+  shared_constants.share(pass, plan, tile, constants);
+
+  while (offset >= 0) {
+#pragma unroll
+    for (int i = 0; i < kMapBatch; ++i) {
+      if (offset >= i * step) pass.apply(batch[i], constants, offset - i * step);
+    }
+    offset -= plan.splits * kMapBatch * step;
+    load_batch();
+  }
+}
+
+// Entries in a block's table of constants: the planes that its run of elements can touch, and one
+// more for the neighbour that a ragged plane's last vector looks up.
+__host__ __device__ inline int planes_in_run(int run, int64_t plane) {
+  return (plane < run ? run / static_cast<int>(plane) : 1) + 3;
+}
+
+// A block takes a run of consecutive elements. Where planes are ragged, not whole vectors, one
+// vector can straddle two channels.
+template <typename Pass, int Lanes, bool Ragged>
+__global__ void __launch_bounds__(kMaxThreads)
+    map_planes_kernel(const Pass pass, const Plan plan, const unsigned odd_job_blocks) {
+  using Constants = typename Pass::Constants;
+  extern __shared__ double2 dynamic_shared[];
+  auto* const table = reinterpret_cast<Constants*>(dynamic_shared);
+  if (blockIdx.x < odd_job_blocks) return do_odd_jobs(pass, plan);
+
+  const int run = plan.team * kMapBatch * Lanes;
+  const int64_t start = int64_t{gridDim.x - 1 - blockIdx.x} * run;
+  const int length = min(int64_t{run}, plan.covered - start);
+  const auto position = [&](int i) -> int { return (i * plan.team + threadIdx.x) * Lanes; };
+  const CachePolicy policy = CachePolicy::make(plan.evict_first);
+
+  await_previous_kernel();
+  admit_next_kernel();
+  typename Pass::template Loaded<Lanes> batch[kMapBatch];
+#pragma unroll
+  for (int i = 0; i < kMapBatch; ++i) {
+    if (position(i) < length) batch[i] = pass.template load<Lanes>(start + position(i), policy);
+  }
+
+  const int64_t first_plane = start / plan.shape.plane;
+#pragma unroll 1
+  for (int entry = threadIdx.x; entry < planes_in_run(run, plan.shape.plane); entry += plan.team) {
+    table[entry] = pass.constants(plan.shape, (first_plane + entry) % plan.shape.channels);
+  }
+  // Within one run, a longer plane is no different from one of the run's length. That keeps the
+  // positions small enough for a multiplication to divide them exactly.
+  const unsigned plane = min(plan.shape.plane, int64_t{run});
+  const unsigned first_left = min((first_plane + 1) * plan.shape.plane - start, int64_t{plane});
+  const unsigned inverse_plane = ~0u / plane + 1;
+  __syncthreads();
+
+#pragma unroll
+  for (int i = 0; i < kMapBatch; ++i) {
+    if (position(i) >= length) break;
+    const unsigned shifted = position(i) + plane - first_left;
+    const unsigned entry = __umulhi(shifted, inverse_plane);
+    const int lanes_left = (entry + 1) * plane - shifted;
+    const Constants own = table[entry];
+    const Constants next = table[entry + 1];
+    Constants constants[Lanes];
+#pragma unroll
+    for (int lane = 0; lane < Lanes; ++lane) {
+      constants[lane] = own;
+      if (Ragged && lane > 0 && lane >= lanes_left) constants[lane] = next;
+    }
+    pass.apply(batch[i], constants, start + position(i));
+  }
+}
+
+template <typename Pass>
+auto map_kernel(const Plan& plan) {
+  constexpr int kLanes = kVectorLanes<typename Pass::Element>;
+  if (plan.walk == Walk::kColumns) {
+    return plan.lanes == 1 ? map_columns_kernel<Pass, 1> : map_columns_kernel<Pass, kLanes>;
+  }
+  if (plan.lanes == 1) return map_planes_kernel<Pass, 1, false>;
+  return plan.shape.plane % kLanes ? map_planes_kernel<Pass, kLanes, true>
+                                   : map_planes_kernel<Pass, kLanes, false>;
+}
+
+template <typename Pass>
+void map(const Pass& pass, const Plan& plan, const Queue& queue) {
+  const int64_t odd_jobs =
+      std::max(Pass::kRecords ? plan.shape.channels : 0, plan.shape.elements() - plan.covered);
+  const int64_t odd_job_blocks = ceil_div(odd_jobs, plan.threads());
+  if (odd_job_blocks + plan.blocks() == 0) return;
+  const int run = plan.team * kMapBatch * plan.lanes;
+  const int table_entries = plan.walk == Walk::kPlanes ? planes_in_run(run, plan.shape.plane) : 0;
+  launch(map_kernel<Pass>(plan), odd_job_blocks + plan.blocks(), dim3(plan.team, plan.teams),
+         table_entries * sizeof(typename Pass::Constants), queue, pass, plan,
+         static_cast<unsigned>(odd_job_blocks));
+}
+
+}  // namespace syncnorm::kernels::batchnorm

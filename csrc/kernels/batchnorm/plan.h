@@ -1,0 +1,84 @@
+// How a launch divides a tensor among its threads: pure host functions of shape, alignment and
+// device limits.
+#pragma once
+
+#include "common/api.h"
+#include "common/arithmetic.h"
+
+namespace syncnorm::kernels::batchnorm {
+
+// A dense [rows][channels][plane] array. NCHW is {N, C, H*W}; channels_last is {N*H*W, C, 1}.
+struct Shape {
+  int64_t rows;
+  int64_t channels;
+  int64_t plane;
+
+  SYNCNORM_HOST_DEVICE int64_t row_elements() const { return channels * plane; }
+  SYNCNORM_HOST_DEVICE int64_t elements() const { return rows * row_elements(); }
+  SYNCNORM_HOST_DEVICE int64_t values_per_channel() const { return rows * plane; }
+};
+
+struct Problem {
+  Shape shape;
+  DType dtype;
+  bool aligned;  // every tensor starts on a multiple of kVectorBytes
+};
+
+enum class Walk {
+  // The array is a matrix. A thread keeps one vector of columns, and so its channels, down the
+  // rows.
+  kColumns,
+  // A thread's vectors lie within one channel's planes, but for the lanes at their edges.
+  kPlanes,
+};
+
+// What tuning may vary. Any choice within the limits below gives a correct plan.
+struct Choice {
+  int threads;     // a block's threads, at most
+  int team;        // threads side by side: across a tile of columns, or along one channel's planes
+  int64_t splits;  // blocks that share one tile's rows, or one channel's planes
+  bool evict_first;  // drop what is read from L2 first, to spare the lines still to be read
+};
+
+constexpr int kMaxThreads = 512;
+constexpr int kMaxColumnTeam = 32;
+constexpr int kMinPlane = 32;             // smaller planes are walked as columns
+constexpr int kMaxRaggedPlane = 1 << 30;  // a vectorised ragged plane is indexed in 32 bits
+constexpr int kMapBatch = 4;  // vectors of each tensor that a thread of a map has in flight
+
+struct Plan {
+  Shape shape;
+  DType dtype;
+  Walk walk;
+  int lanes;        // elements in one access: 16 bytes' worth, or 1
+  int64_t width;    // kColumns: elements in a matrix row, which may fold several rows of the shape
+  int64_t covered;  // the walk's share of the array; what follows is handled element by element
+  int team;         // blockDim.x
+  int teams;        // blockDim.y
+  int64_t tiles;    // groups of columns, of channels (reduction) or of elements (map)
+  int64_t splits;
+  bool evict_first;
+
+  SYNCNORM_HOST_DEVICE int threads() const { return team * teams; }
+  SYNCNORM_HOST_DEVICE int64_t blocks() const { return tiles * splits; }
+
+  // Reductions: how many partial sums the walk leaves for each channel.
+  SYNCNORM_HOST_DEVICE int64_t partials_per_channel() const {
+    return walk == Walk::kColumns ? splits * (width / shape.channels) : splits;
+  }
+  // Reductions: each channel is summed within one block, so no second kernel is needed.
+  bool finishes_in_one_kernel() const {
+    return partials_per_channel() == 1 && covered == shape.elements();
+  }
+  int64_t workspace_doubles() const {
+    return finishes_in_one_kernel() ? 0 : 2 * shape.channels * partials_per_channel();
+  }
+};
+
+// A reduction sums over each channel; a map writes one element for each that it reads.
+SYNCNORM_API Choice choose_reduction(const Problem& problem, const DeviceLimits& limits);
+SYNCNORM_API Choice choose_map(const Problem& problem, const DeviceLimits& limits);
+SYNCNORM_API Plan plan_reduction(const Problem& problem, const Choice& choice);
+SYNCNORM_API Plan plan_map(const Problem& problem, const Choice& choice);
+
+}  // namespace syncnorm::kernels::batchnorm

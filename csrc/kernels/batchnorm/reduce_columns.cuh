@@ -1,0 +1,137 @@
+// Per-channel sums over a matrix whose columns each belong to one channel. See reduce.cuh.
+#pragma once
+
+#include "batchnorm/accumulators.cuh"
+#include "batchnorm/columns.cuh"
+#include "common/launch.cuh"
+#include "common/pack.cuh"
+
+namespace syncnorm::kernels::batchnorm {
+
+// A block merges its threads' sums in float32 in groups of this many, and the groups in float64.
+constexpr int kMergeGroup = 8;
+
+// The block's dynamic shared memory. Threads that are side by side use adjacent entries.
+struct ColumnScratch {
+  int groups;
+  int group_entries;   // double2 [group][lane][threadIdx.x]
+  int thread_entries;  // float2 [lane][threadIdx.y][threadIdx.x], then a float count a threadIdx.y
+  int bytes;
+
+  __host__ __device__ explicit ColumnScratch(const Plan& plan)
+      : groups((plan.teams + kMergeGroup - 1) / kMergeGroup),
+        group_entries(plan.lanes * groups * plan.team),
+        thread_entries(plan.lanes * plan.threads()),
+        bytes(group_entries * sizeof(double2) + thread_entries * sizeof(float2) +
+              plan.teams * sizeof(float)) {}
+};
+
+// Adds up a block's accumulators down each column, and calls `emit(column, sums)` once a column.
+template <typename Accumulator, int Lanes, typename Emit>
+__device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
+                              const Accumulator (&own)[Lanes], float own_count, Emit emit) {
+  extern __shared__ double2 group_sums[];
+  const ColumnScratch scratch(plan);
+  auto* const thread_sums = reinterpret_cast<float2*>(group_sums + scratch.group_entries);
+  auto* const counts = reinterpret_cast<float*>(thread_sums + scratch.thread_entries);
+
+#pragma unroll
+  for (int lane = 0; lane < Lanes; ++lane) {
+    thread_sums[lane * plan.threads() + thread_rank()] = own[lane].compact();
+  }
+  if (threadIdx.x == 0) counts[threadIdx.y] = own_count;
+  __syncthreads();
+
+  for (int task = threadIdx.y; task < Lanes * scratch.groups; task += plan.teams) {
+    const int lane = task % Lanes;
+    const int group = task / Lanes;
+    Accumulator merged;
+    float count = 0.f;
+#pragma unroll
+    for (int member = 0; member < kMergeGroup; ++member) {
+      const int row = group * kMergeGroup + member;
+      if (row < plan.teams) {
+        const float2 sums = thread_sums[(lane * plan.teams + row) * plan.team + threadIdx.x];
+        merged.absorb(count, Accumulator::expand(sums), counts[row]);
+        count += counts[row];
+      }
+    }
+    group_sums[(group * Lanes + lane) * plan.team + threadIdx.x] = merged.totals(count);
+  }
+  __syncthreads();
+
+  for (int lane = threadIdx.y; lane < Lanes; lane += plan.teams) {
+    const int column = threadIdx.x * Lanes + lane;
+    if (column >= tile.columns) break;
+    double2 sums{};
+#pragma unroll 4
+    for (int group = 0; group < scratch.groups; ++group) {
+      sums += group_sums[(group * Lanes + lane) * plan.team + threadIdx.x];
+    }
+    emit(column, sums);
+  }
+}
+
+// `partials` is [channel][the channel's columns][split], or null to publish from here.
+template <typename Pass, int Lanes>
+__global__ void __launch_bounds__(kMaxThreads)
+    reduce_columns_kernel(const Pass pass, const Plan plan, double2* const partials) {
+  using Accumulator = typename Pass::Accumulator;
+  __shared__ ColumnConstants<Pass, Lanes> shared_constants;
+
+  const ColumnTile tile(plan, blockIdx.x, Lanes);
+  const int64_t step = plan.splits * plan.teams * plan.width;
+  const int64_t end = threadIdx.x * Lanes < tile.columns ? plan.covered : 0;
+  int64_t offset = (int64_t{tile.split} * plan.teams + threadIdx.y) * plan.width +
+                   tile.first_column + threadIdx.x * Lanes;
+  const CachePolicy policy = CachePolicy::make(plan.evict_first);
+
+  typename Pass::template Loaded<Lanes> batch[Pass::kBatch];
+  const auto load_batch = [&] {
+#pragma unroll
+    for (int i = 0; i < Pass::kBatch; ++i) {
+      if (offset + i * step < end) batch[i] = pass.template load<Lanes>(offset + i * step, policy);
+    }
+  };
+
+  await_previous_kernel();
+  admit_next_kernel();
+  load_batch();
+  typename Pass::Constants constants[Lanes];
+  shared_constants.share(pass, plan, tile, constants);
+
+  Accumulator sums[Lanes];
+  int count = 0;
+  while (offset < end) {
+#pragma unroll
+    for (int i = 0; i < Pass::kBatch; ++i) {
+      if (offset + i * step >= end) break;
+      typename Accumulator::Term terms[Lanes];
+      pass.terms(batch[i], constants, offset + i * step, kAllLanes<Lanes>, terms);
+#pragma unroll
+      for (int lane = 0; lane < Lanes; ++lane) {
+        if (i == 0 && count == 0) sums[lane].seed(terms[lane]);
+        sums[lane].add(terms[lane]);
+      }
+      ++count;
+    }
+    offset += Pass::kBatch * step;
+    load_batch();
+#pragma unroll
+    for (int lane = 0; lane < Lanes; ++lane) sums[lane].recentre(count);
+  }
+
+  merge_columns(plan, tile, sums, count, [&](int tile_column, double2 totals) {
+    const Shape& shape = plan.shape;
+    const int64_t column = tile.first_column + tile_column;
+    if (!partials) return pass.publish(shape, column, shared_constants.of(tile_column), totals);
+    int64_t slot = column;
+    if (plan.width > shape.row_elements()) {
+      const int64_t folds = plan.width / shape.row_elements();
+      slot = column % shape.row_elements() * folds + column / shape.row_elements();
+    }
+    partials[slot * plan.splits + tile.split] = totals;
+  });
+}
+
+}  // namespace syncnorm::kernels::batchnorm

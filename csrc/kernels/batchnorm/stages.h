@@ -1,0 +1,77 @@
+// The four stages of batch norm. syncnorm/_batch_norm_stages.py states each one in plain torch.
+//
+// Untyped pointers hold arrays of the plan's shape and dtype. A message is 2C + 1 doubles: two sums
+// for each channel, then the count of values a channel. `moments` is 2C floats: the means, then the
+// inverse standard deviations.
+#pragma once
+
+#include "batchnorm/plan.h"
+#include "common/api.h"
+
+namespace syncnorm::kernels::batchnorm {
+
+struct Activation {
+  enum class Kind { kNone, kRelu, kLeakyRelu, kSilu };
+  Kind kind = Kind::kNone;
+  float slope = 0.f;  // of kLeakyRelu
+};
+
+// message = [sum(x), sum(x^2), count]
+struct StatisticsArgs {
+  const void* input;
+  double* message;
+  double* workspace;  // plan.workspace_doubles() of them
+};
+
+// output = activation((x - mean) * invstd * weight + bias + residual)
+struct OutputArgs {
+  const void* input;
+  const void* residual;   // or null
+  const double* message;  // null: normalise with the running statistics and leave them as they are
+  ChannelVector weight, bias, running_mean, running_var;
+  int64_t* batches_tracked;  // or null
+  bool cumulative;           // weigh this batch by 1 / batches_tracked and not by `momentum`
+  double momentum;
+  double eps;
+  Activation activation;
+  void* output;
+  float* moments;
+};
+
+// With dz the gradient before the activation: message = [sum(dz), sum(dz * (x - mean)), count]
+struct ParameterGradientArgs {
+  const void* grad_output;
+  const void* input;
+  // With a residual, x alone doesn't give the activation's derivative. One of these does.
+  const void* residual;
+  const void* output;
+  const float* moments;
+  ChannelVector weight, bias;
+  Activation activation;
+  double* message;
+  double* workspace;
+  ChannelVector grad_weight, grad_bias;
+  void* grad_residual;  // receives dz; null unless `residual` or `output` is set
+};
+
+// grad_input = weight * invstd * (dz - mean(dz) - (x - mean) * invstd^2 * mean(dz * (x - mean)))
+struct DataGradientArgs {
+  const void* grad_output;
+  const void* input;
+  const float* moments;
+  const double* message;  // null: the statistics were frozen, so grad_input = weight * invstd * dz
+  ChannelVector weight, bias;
+  Activation activation;
+  void* grad_input;
+};
+
+// These take a plan from plan_reduction.
+SYNCNORM_API void statistics(const StatisticsArgs& args, const Plan& plan, const Queue& queue);
+SYNCNORM_API void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan,
+                                      const Queue& queue);
+
+// These take a plan from plan_map.
+SYNCNORM_API void output(const OutputArgs& args, const Plan& plan, const Queue& queue);
+SYNCNORM_API void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& queue);
+
+}  // namespace syncnorm::kernels::batchnorm

@@ -1,0 +1,44 @@
+#include "batchnorm/message.cuh"
+#include "batchnorm/reduce.cuh"
+#include "batchnorm/stages.h"
+
+namespace syncnorm::kernels::batchnorm {
+namespace {
+
+template <typename T>
+struct StatisticsPass : StatisticsArgs {
+  using Element = T;
+  using Accumulator = Moments;
+  struct Constants {};
+  template <int Lanes>
+  using Loaded = Pack<T, Lanes>;
+  static constexpr int kBatch = 8;
+
+  __device__ Constants constants(const Shape&, int64_t) const { return {}; }
+
+  template <int Lanes>
+  __device__ Loaded<Lanes> load(int64_t offset, CachePolicy policy) const {
+    return Loaded<Lanes>::load(static_cast<const T*>(input) + offset, policy);
+  }
+
+  template <int Lanes>
+  __device__ void terms(const Loaded<Lanes>& x, const Constants (&)[Lanes], int64_t, LaneMask,
+                        float (&out)[Lanes]) const {
+#pragma unroll
+    for (int lane = 0; lane < Lanes; ++lane) out[lane] = x[lane];
+  }
+
+  __device__ void publish(const Shape& shape, int64_t channel, Constants, double2 sums) const {
+    write_message(message, shape, channel, sums);
+  }
+};
+
+}  // namespace
+
+void statistics(const StatisticsArgs& args, const Plan& plan, const Queue& queue) {
+  with_element_type(plan.dtype, [&](auto element) {
+    reduce(StatisticsPass<decltype(element)>{args}, plan, args.workspace, queue);
+  });
+}
+
+}  // namespace syncnorm::kernels::batchnorm

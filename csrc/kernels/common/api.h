@@ -1,0 +1,39 @@
+// The types that cross from the operators into the kernel library. No torch and no CUDA header.
+#pragma once
+
+#include <cstdint>
+
+// Everything else is hidden, the statically linked CUDA runtime included.
+#define SYNCNORM_API __attribute__((visibility("default")))
+
+namespace syncnorm::kernels {
+
+enum class DType { kFloat32, kFloat16, kBFloat16 };
+
+constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// The widest load or store that one thread can issue.
+constexpr int kVectorBytes = 16;
+
+// One value a channel. A null `data` means that the vector is absent.
+struct ChannelVector {
+  void* data = nullptr;
+  int64_t stride = 1;
+  DType dtype = DType::kFloat32;
+};
+
+struct DeviceLimits {
+  int multiprocessors;
+  int64_t l2_bytes;
+  bool dependent_launch;  // a kernel may be scheduled while the one before it still runs
+};
+
+struct Queue {
+  void* stream;  // a cudaStream_t of the current device
+  DeviceLimits limits;
+};
+
+// `device` must be current. Throws std::runtime_error, with the remedy, if the kernels can't run.
+SYNCNORM_API DeviceLimits device_limits(int device);
+
+}  // namespace syncnorm::kernels

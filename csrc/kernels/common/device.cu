@@ -1,0 +1,73 @@
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "common/launch.cuh"
+
+namespace syncnorm::kernels {
+namespace {
+
+// Built for the same architectures as every other kernel, so its attributes speak for them all.
+__global__ void probe_kernel() {}
+
+std::string dotted(int major, int minor) {
+  return std::to_string(major) + "." + std::to_string(minor);
+}
+
+std::string cuda_version(int encoded) { return dotted(encoded / 1000, encoded % 1000 / 10); }
+
+void check_driver() {
+  int driver = 0;
+  check_cuda(cudaDriverGetVersion(&driver));
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    throw std::runtime_error(
+        "syncnorm's kernels were built with CUDA " + cuda_version(CUDART_VERSION) +
+        ", but the NVIDIA driver supports only " + cuda_version(driver) +
+        ". Update the driver, or point CUDA_HOME at a toolkit that it supports "
+        "and run `python -m syncnorm build --kernels`.");
+  }
+}
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, which, device));
+  return value;
+}
+
+DeviceLimits query_limits(int device) {
+  check_driver();
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+  const std::string capability =
+      dotted(major, attribute(cudaDevAttrComputeCapabilityMinor, device));
+  if (major < 8) {
+    throw std::runtime_error("syncnorm needs compute capability 8.0 or newer, but this GPU has " +
+                             capability + ".");
+  }
+  cudaFuncAttributes probe{};
+  if (const cudaError_t status = cudaFuncGetAttributes(&probe, probe_kernel)) {
+    cudaGetLastError();
+    throw std::runtime_error(
+        "syncnorm's kernels don't load on this GPU (" + std::string(cudaGetErrorString(status)) +
+        "). If they were built for other GPUs, run `TORCH_CUDA_ARCH_LIST=" + capability +
+        " python -m syncnorm build --kernels`.");
+  }
+  // Code compiled from sm_80's PTX has no wait for the previous kernel, even on a newer GPU.
+  // CUDA graphs can hold dependent launches from 12.3 on.
+  const bool dependent_launch = probe.ptxVersion >= 90 && CUDART_VERSION >= 12030;
+  return {attribute(cudaDevAttrMultiProcessorCount, device),
+          attribute(cudaDevAttrL2CacheSize, device), dependent_launch};
+}
+
+}  // namespace
+
+DeviceLimits device_limits(int device) {
+  static std::mutex mutex;
+  static std::map<int, DeviceLimits> known;
+  const std::lock_guard lock(mutex);
+  auto found = known.find(device);
+  if (found == known.end()) found = known.emplace(device, query_limits(device)).first;
+  return found->second;
+}
+
+}  // namespace syncnorm::kernels

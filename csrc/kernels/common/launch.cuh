@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+#include "common/api.h"
+
+namespace syncnorm::kernels {
+
+inline void check_cuda(cudaError_t status) {
+  if (status != cudaSuccess) {
+    throw std::runtime_error(std::string("syncnorm: CUDA error: ") + cudaGetErrorString(status));
+  }
+}
+
+// Every kernel calls this before it touches global memory: `launch` lets it start early. No load
+// may be `__ldg` or `__restrict__`, because the compiler moves those above the wait.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel be scheduled, which hides its launch latency. It still waits for our writes.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <typename... Params, typename... Args>
+void launch(void (*kernel)(Params...), int64_t blocks, dim3 threads, size_t shared_bytes,
+            const Queue& queue, const Args&... args) {
+  if (blocks > std::numeric_limits<int>::max()) {
+    throw std::runtime_error("syncnorm: the input needs more thread blocks than one launch has");
+  }
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = threads;
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = static_cast<cudaStream_t>(queue.stream);
+  config.attrs = &early_start;
+  config.numAttrs = queue.limits.dependent_launch ? 1 : 0;
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+}  // namespace syncnorm::kernels

@@ -1,0 +1,119 @@
+// Moving elements between global memory and float32 registers, one or 16 bytes at a time.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "common/api.h"
+
+namespace syncnorm::kernels {
+
+template <typename T>
+constexpr int kVectorLanes = kVectorBytes / sizeof(T);
+
+// How long L2 should keep the lines that a load touches.
+struct CachePolicy {
+  uint64_t handle;
+
+  __device__ static CachePolicy make(bool evict_first) {
+    CachePolicy policy;
+    if (evict_first) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy.handle));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy.handle));
+    }
+    return policy;
+  }
+};
+
+// 16 bytes, kept as the words they arrived in: unpacking at the load would make the thread wait
+// for each load before it issues the next.
+template <typename T, int Lanes>
+struct Pack {
+  static_assert(Lanes == kVectorLanes<T>);
+  uint32_t words[4];
+
+  __device__ static Pack load(const T* source, CachePolicy policy) {
+    Pack pack;
+    asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]),
+                   "=r"(pack.words[3])
+                 : "l"(source), "l"(policy.handle));
+    return pack;
+  }
+
+  __device__ static Pack round(const float (&values)[Lanes]) {
+    Pack pack;
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      if constexpr (std::is_same_v<T, float>) {
+        pack.words[word] = __float_as_uint(values[word]);
+      } else if constexpr (std::is_same_v<T, __half>) {
+        const __half2 pair = __floats2half2_rn(values[2 * word], values[2 * word + 1]);
+        memcpy(&pack.words[word], &pair, sizeof(pair));
+      } else {
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * word], values[2 * word + 1]);
+        memcpy(&pack.words[word], &pair, sizeof(pair));
+      }
+    }
+    return pack;
+  }
+
+  __device__ float operator[](int lane) const {
+    if constexpr (std::is_same_v<T, float>) {
+      return __uint_as_float(words[lane]);
+    } else if constexpr (std::is_same_v<T, __half>) {
+      return __half2float(__ushort_as_half(words[lane / 2] >> (lane % 2 * 16)));
+    } else {
+      return __uint_as_float(lane % 2 ? words[lane / 2] & 0xffff0000u : words[lane / 2] << 16);
+    }
+  }
+
+  // Left to itself, the compiler splits some uint4 stores into four.
+  __device__ void store(T* target) const {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  }
+};
+
+template <typename T>
+struct Pack<T, 1> {
+  T value;
+
+  __device__ static Pack load(const T* source, CachePolicy) { return {*source}; }
+  __device__ static Pack round(const float (&values)[1]) { return {T(values[0])}; }
+  __device__ float operator[](int) const { return float(value); }
+  __device__ void store(T* target) const { *target = value; }
+};
+
+// Bit i is set where lane i of a pack takes part.
+using LaneMask = uint32_t;
+
+template <int Lanes>
+constexpr LaneMask kAllLanes = (1u << Lanes) - 1;
+
+template <typename T, int Lanes>
+__device__ void store_lanes(const Pack<T, Lanes>& pack, T* target, LaneMask mask) {
+  if (mask == kAllLanes<Lanes>) return pack.store(target);
+#pragma unroll
+  for (int lane = 0; lane < Lanes; ++lane) {
+    if (mask >> lane & 1) target[lane] = T(pack[lane]);
+  }
+}
+
+// Calls `body` with a value of the C++ type that `dtype` names.
+template <typename Body>
+void with_element_type(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return body(float{});
+    case DType::kFloat16:
+      return body(__half{});
+    case DType::kBFloat16:
+      return body(__nv_bfloat16{});
+  }
+}
+
+}  // namespace syncnorm::kernels

@@ -1,0 +1,132 @@
+// The one orchestration of batch norm, for every device: stages, exchanges and autograd.
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "batch_norm_checks.h"
+#include "batch_norm_stages.h"
+#include "exchange.h"
+
+namespace syncnorm {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+constexpr auto kNoActivation = static_cast<int64_t>(ActivationKind::kNone);
+
+MaybeTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;
+}
+
+// Then the output, which the next layer keeps anyway, gives the activation's derivative.
+bool output_keeps_sign(const BatchNormOptions& options) {
+  const auto kind = static_cast<ActivationKind>(options.activation);
+  return kind == ActivationKind::kRelu ||
+         (kind == ActivationKind::kLeakyRelu && options.slope >= 0);
+}
+
+struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
+  // The input and the residual are dense, and in one layout.
+  static Tensor forward(AutogradContext* context, const Tensor& input, const MaybeTensor& residual,
+                        const MaybeTensor& weight, const MaybeTensor& bias,
+                        const BatchNormOptions& options) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    MaybeTensor message;
+    if (options.training) {
+      message = stages::statistics().call(input);
+      if (options.group) sum_over_ranks(*message, *options.group);
+    }
+    const auto [output, moments] = stages::output().call(
+        input, residual, message, weight, bias, options.running_mean, options.running_var,
+        options.batches_tracked, options.momentum, options.eps, options.activation, options.slope);
+
+    Tensor kept_residual, kept_output;
+    if (residual && options.activation != kNoActivation) {
+      if (output_keeps_sign(options)) {
+        kept_output = output;
+      } else {
+        kept_residual = *residual;
+      }
+    }
+    context->save_for_backward({input, moments, weight.value_or(Tensor()), bias.value_or(Tensor()),
+                                kept_residual, kept_output});
+    context->saved_data["options"] = c10::ivalue::Tuple::create(
+        options.training, options.group, options.activation, options.slope, residual.has_value());
+    return output;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !at::GradMode::is_enabled(),
+        "sync_batch_norm has no second derivative: it can't be used with create_graph=True");
+    const variable_list saved = context->get_saved_variables();
+    const auto& options = context->saved_data["options"].toTupleRef().elements();
+    const bool training = options[0].toBool();
+    const c10::IValue& group = options[1];
+    int64_t activation = options[2].toInt();
+    const double slope = options[3].toDouble();
+    const bool has_residual = options[4].toBool();
+
+    // Saved-tensor hooks, such as offloading, may hand tensors back in another layout.
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const at::MemoryFormat layout = layout_of(saved[0]);
+    const auto dense = [&](const Tensor& tensor) -> MaybeTensor {
+      if (!tensor.defined()) return std::nullopt;
+      return tensor.contiguous(layout);
+    };
+    const Tensor input = *dense(saved[0]);
+    const Tensor& moments = saved[1];
+    const MaybeTensor weight = if_defined(saved[2]), bias = if_defined(saved[3]);
+    Tensor grad = *dense(grad_outputs[0]);
+
+    // Absent arguments have no edge, so the parameters' edges come after the residual's, if any.
+    const size_t first_parameter = has_residual ? 2 : 1;
+    const bool parameters_need_grad =
+        (weight && context->needs_input_grad(first_parameter)) ||
+        (bias && context->needs_input_grad(first_parameter + weight.has_value()));
+    const bool gated_residual = has_residual && activation != kNoActivation;
+
+    MaybeTensor message, grad_weight, grad_bias;
+    if (training || parameters_need_grad || gated_residual) {
+      MaybeTensor grad_residual;
+      std::tie(message, grad_weight, grad_bias, grad_residual) = stages::parameter_gradients().call(
+          grad, input, dense(saved[4]), dense(saved[5]), moments, weight, bias, activation, slope);
+      if (grad_residual) {
+        grad = *grad_residual;
+        activation = kNoActivation;
+      }
+    }
+    // Even where this rank needs no input gradient, another may.
+    if (!group.isNone()) sum_over_ranks(*message, group.toStringRef());
+
+    Tensor grad_input;
+    if (context->needs_input_grad(0)) {
+      grad_input = stages::data_gradient().call(grad, input, training ? message : std::nullopt,
+                                                moments, weight, bias, activation, slope);
+    }
+    return {grad_input, has_residual ? grad : Tensor(), grad_weight.value_or(Tensor()),
+            grad_bias.value_or(Tensor()), Tensor()};
+  }
+};
+
+Tensor batch_norm(const Tensor& input, const MaybeTensor& residual, const MaybeTensor& weight,
+                  const MaybeTensor& bias, const MaybeTensor& running_mean,
+                  const MaybeTensor& running_var, const MaybeTensor& batches_tracked, bool training,
+                  std::optional<double> momentum, double eps, int64_t activation, double slope,
+                  std::optional<std::string_view> group) {
+  BatchNormOptions options{running_mean, running_var, batches_tracked, training,    momentum,
+                           eps,          activation,  slope,           std::nullopt};
+  if (training && group) options.group = *group;
+  check_batch_norm(input, residual, weight, bias, options);
+
+  const at::MemoryFormat layout = layout_of(input);
+  MaybeTensor dense_residual;
+  if (residual) dense_residual = residual->contiguous(layout);
+  return SyncBatchNorm::apply(input.contiguous(layout), dense_residual, weight, bias, options);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(syncnorm, CompositeImplicitAutograd, m) { m.impl("batch_norm", batch_norm); }
+
+}  // namespace syncnorm

@@ -1,0 +1,98 @@
+// The arguments of syncnorm::batch_norm, and the checks that run before any exchange or update.
+#pragma once
+
+#include <string>
+
+#include "batch_norm_stages.h"
+
+namespace syncnorm {
+
+// The arguments that take no gradient.
+struct BatchNormOptions {
+  MaybeTensor running_mean, running_var, batches_tracked;
+  bool training;
+  std::optional<double> momentum;  // none: a cumulative average
+  double eps;
+  int64_t activation;
+  double slope;
+  std::optional<std::string> group;  // none: no exchange
+};
+
+inline void check_same_device(const char* name, const Tensor& tensor, const Tensor& input) {
+  TORCH_CHECK(tensor.device() == input.device(), "sync_batch_norm: ", name, " is on ",
+              tensor.device(), ", but the input is on ", input.device());
+}
+
+inline void check_channel_vector(const char* name, const MaybeTensor& vector, const Tensor& input) {
+  if (!vector) return;
+  TORCH_CHECK(vector->dim() == 1 && vector->size(0) == input.size(1), "sync_batch_norm: ", name,
+              " has shape ", vector->sizes(), ", but the input of shape ", input.sizes(), " has ",
+              input.size(1), " channels");
+  check_same_device(name, *vector, input);
+  const bool half_input = input.element_size() == 2;
+  TORCH_CHECK(
+      vector->dtype() == input.dtype() || (half_input && vector->scalar_type() == at::kFloat),
+      "sync_batch_norm: ", name, " has dtype ", vector->scalar_type(), ", but an input of dtype ",
+      input.scalar_type(), " needs the same", half_input ? " or Float" : "");
+}
+
+inline void check_alike(const char* name, const MaybeTensor& tensor, const Tensor& input) {
+  if (!tensor) return;
+  TORCH_CHECK(tensor->sizes() == input.sizes(), "sync_batch_norm: ", name, " has shape ",
+              tensor->sizes(), ", but the input has shape ", input.sizes());
+  TORCH_CHECK(tensor->dtype() == input.dtype(), "sync_batch_norm: ", name, " has dtype ",
+              tensor->scalar_type(), ", but the input has dtype ", input.scalar_type());
+  check_same_device(name, *tensor, input);
+}
+
+inline void check_input(const Tensor& input) {
+  TORCH_CHECK_VALUE(input.dim() >= 2, "expected at least 2D input (got ", input.dim(), "D input)");
+  TORCH_CHECK_VALUE(input.size(1) > 0, "sync_batch_norm: the input has no channels");
+  const auto dtype = input.scalar_type();
+  TORCH_CHECK(
+      dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kDouble,
+      "sync_batch_norm: the input has dtype ", dtype, "; expected Float, Half, BFloat16 or Double");
+}
+
+inline void check_running_statistics(const Tensor& input, const MaybeTensor& running_mean,
+                                     const MaybeTensor& running_var,
+                                     const MaybeTensor& batches_tracked, bool training,
+                                     std::optional<double> momentum) {
+  TORCH_CHECK_VALUE(running_mean.has_value() == running_var.has_value(),
+                    "running_mean and running_var must either both be None or neither be None");
+  TORCH_CHECK(training || running_mean,
+              "sync_batch_norm: running_mean and running_var must be defined in evaluation mode");
+  check_channel_vector("running_mean", running_mean, input);
+  check_channel_vector("running_var", running_var, input);
+  if (!training) return;
+  TORCH_CHECK_VALUE(momentum || !running_mean || batches_tracked,
+                    "sync_batch_norm: momentum=None needs num_batches_tracked");
+  if (batches_tracked) {
+    TORCH_CHECK(batches_tracked->numel() == 1 && batches_tracked->scalar_type() == at::kLong,
+                "sync_batch_norm: num_batches_tracked must hold one int64");
+    check_same_device("num_batches_tracked", *batches_tracked, input);
+  }
+}
+
+inline void check_batch_norm(const Tensor& input, const MaybeTensor& residual,
+                             const MaybeTensor& weight, const MaybeTensor& bias,
+                             const BatchNormOptions& options) {
+  check_input(input);
+  check_alike("residual", residual, input);
+  check_channel_vector("weight", weight, input);
+  check_channel_vector("bias", bias, input);
+  check_running_statistics(input, options.running_mean, options.running_var,
+                           options.batches_tracked, options.training, options.momentum);
+  TORCH_CHECK(!options.running_mean || !at::GradMode::is_enabled() ||
+                  !(options.running_mean->requires_grad() || options.running_var->requires_grad()),
+              "sync_batch_norm is not differentiable with respect to running_mean or running_var");
+  TORCH_CHECK_VALUE(
+      options.training ? options.eps > 0 : options.eps >= 0, "sync_batch_norm: eps must be ",
+      options.training ? "positive in training" : "non-negative", ", but got ", options.eps);
+  // With an exchange, only the device knows how many values the other ranks have.
+  TORCH_CHECK_VALUE(!options.training || options.group || input.numel() != input.size(1),
+                    "Expected more than 1 value per channel when training, got input size ",
+                    input.sizes());
+}
+
+}  // namespace syncnorm

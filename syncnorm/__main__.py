@@ -1,0 +1,42 @@
+"""The command line: `python -m syncnorm`."""
+
+import argparse
+import sys
+
+import torch
+
+from . import _native
+from ._build.cache import cache_folder
+from ._build.toolchain import BuildError, find_nvcc
+
+
+def _build(rebuild_kernels: bool) -> None:
+    kernels = _native.find_kernels()
+    # Without a GPU in sight, as in a container build, nvcc is the sign that kernels are wanted.
+    wanted = torch.cuda.is_available() or (torch.version.cuda and find_nvcc())
+    if rebuild_kernels or (kernels is None and wanted):
+        kernels = _native.build_kernels(rebuild=rebuild_kernels)
+    operators = _native.build_operators(kernels)
+    print(f"cache:     {cache_folder()}")
+    print(f"kernels:   {kernels or 'not built; CPU only'}")
+    print(f"operators: {operators}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m syncnorm")
+    commands = parser.add_subparsers(dest="command", required=True)
+    build = commands.add_parser("build", help="compile now what the first use would need")
+    build.add_argument(
+        "--kernels",
+        action="store_true",
+        help="compile the CUDA kernels even if some exist, for TORCH_CUDA_ARCH_LIST if it is set",
+    )
+    arguments = parser.parse_args()
+    try:
+        _build(arguments.kernels)
+    except BuildError as error:
+        sys.exit(f"syncnorm: {error}")
+
+
+if __name__ == "__main__":
+    main()

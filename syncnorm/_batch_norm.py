@@ -1,0 +1,96 @@
+"""The SyncBatchNorm module."""
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from . import _batch_norm_call, _native
+from ._activation import Activation, kind_and_slope
+from ._exchange import Exchange
+
+
+# Not a subclass of nn.SyncBatchNorm, which DistributedDataParallel refuses on the CPU.
+class SyncBatchNorm(_BatchNorm):
+    """activation((input - mean) / sqrt(var + eps) * weight + bias + residual)
+
+    In training, the mean and variance are those of all ranks' inputs together, as if one device
+    held them. The positional arguments and the state dict are `torch.nn.SyncBatchNorm`'s.
+
+    Args:
+        process_group: the ranks to synchronise with; by default, all.
+        bias: with `affine`, whether to learn a bias as well as a weight.
+        activation: None, "relu", "leaky_relu", "silu", or the matching `torch.nn` module.
+        memory_efficient: not implemented.
+        exchange: "auto" all-reduces unless the group is one rank or there is none; "collective"
+            all-reduces on a group of one too; "peer" is not implemented.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: ProcessGroup | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        activation: Activation = None,
+        memory_efficient: bool = False,
+        exchange: Exchange = "auto",
+    ) -> None:
+        kind_and_slope(activation)
+        _batch_norm_call.check_options(memory_efficient, exchange)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)  # torch 2.11's base class has no such argument
+        self.process_group = process_group
+        self.activation = activation
+        self.memory_efficient = memory_efficient
+        self.exchange = exchange
+        # A first build then happens before training, not while other ranks wait in an exchange.
+        _native.load()
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        if self.weight is not None:
+            torch.nn.init.ones_(self.weight)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        training = self.training
+        running_mean = running_var = None
+        if self.track_running_stats or not training:
+            running_mean, running_var = self.running_mean, self.running_var
+        return _batch_norm_call.run(
+            input,
+            residual,
+            self.weight,
+            self.bias,
+            running_mean,
+            running_var,
+            self.num_batches_tracked if training and self.track_running_stats else None,
+            training=training or running_mean is None,
+            synchronise=training,
+            momentum=self.momentum,
+            eps=self.eps,
+            process_group=self.process_group,
+            activation=self.activation,
+            memory_efficient=self.memory_efficient,
+            exchange=self.exchange,
+        )
+
+    def extra_repr(self) -> str:
+        text = (
+            f"{self.num_features}, eps={self.eps}, momentum={self.momentum}, affine={self.affine}, "
+            f"bias={self.bias is not None}, track_running_stats={self.track_running_stats}"
+        )
+        if isinstance(self.activation, str):
+            text += f", activation={self.activation!r}"
+        if self.exchange != "auto":
+            text += f", exchange={self.exchange!r}"
+        return text

@@ -1,0 +1,193 @@
+"""Batch norm's four stages in plain torch: the specification, and the path for CPU and float64.
+
+csrc/ops/batch_norm.cpp calls them in this order, and sums each message over the ranks:
+
+    statistics -> exchange -> output        parameter_gradients -> exchange -> data_gradient
+
+A message is 2C + 1 float64 values: two sums for each channel, then the count of values a channel.
+`moments` is (2, C): the means and the inverse standard deviations that the output used.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._activation import NONE, activate, backpropagate
+
+
+def statistics(input: Tensor) -> Tensor:
+    """[sum(x), sum(x^2), count] over this rank's input."""
+    x = _widened(input)
+    count = _values_per_channel(x)
+    # Sums about the mean keep their digits; float64 then has the room to drop the shift.
+    shift = (_channel_sums(x) / max(count, 1)).to(x.dtype)
+    centred = x - _spread(shift, x)
+    rest, squares = _channel_sums(centred), _channel_sums(centred.square())
+    total = count * shift.double() + rest
+    return _message(total, squares + shift.double() * (total + rest), count)
+
+
+def output(
+    input: Tensor,
+    residual: Tensor | None,
+    message: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches_tracked: Tensor | None,
+    momentum: float | None,
+    eps: float,
+    activation: int,
+    slope: float,
+) -> tuple[Tensor, Tensor]:
+    """activation((x - mean) * invstd * weight + bias + residual), and the moments.
+
+    With a message, its statistics are used and the running ones updated; without, those are used.
+    """
+    if message is None:
+        assert running_mean is not None and running_var is not None
+        mean, variance = running_mean.double(), running_var.double()
+    else:
+        mean, mean_square, count = _means(message)
+        variance = (mean_square - mean.square()).clamp(min=0)
+        _track(mean, variance, count, running_mean, running_var, batches_tracked, momentum)
+    x = _widened(input)
+    moments = torch.stack([mean, (variance + eps).rsqrt()]).to(x.dtype)
+    z = _before_activation(x, residual, moments, weight, bias)
+    return _like(input, activate(z, activation, slope)), moments
+
+
+def parameter_gradients(
+    grad_output: Tensor,
+    input: Tensor,
+    residual: Tensor | None,
+    output: Tensor | None,
+    moments: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    activation: int,
+    slope: float,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """[sum(dz), sum(dz * (x - mean)), count], and this rank's weight and bias gradients.
+
+    dz is the gradient before the activation. Where a residual was added, x alone doesn't give it:
+    the residual is passed, or an output that has z's sign, and dz is the fourth result.
+    """
+    x, grad = _widened(input), _widened(grad_output)
+    grad_residual = None
+    if activation != NONE:
+        z = _before_activation(x, residual, moments, weight, bias) if output is None else output
+        grad = backpropagate(grad, z, activation, slope)
+        if residual is not None or output is not None:
+            grad_residual = _like(input, grad)
+    mean, invstd = moments
+    total, products = _channel_sums(grad), _channel_sums(grad * (x - _spread(mean, x)))
+    return (
+        _message(total, products, _values_per_channel(x)),
+        None if weight is None else (products * invstd).to(weight.dtype),
+        None if bias is None else total.to(bias.dtype),
+        grad_residual,
+    )
+
+
+def data_gradient(
+    grad_output: Tensor,
+    input: Tensor,
+    message: Tensor | None,
+    moments: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    activation: int,
+    slope: float,
+) -> Tensor:
+    """weight * invstd * (dz - mean(dz) - (x - mean) * invstd^2 * mean(dz * (x - mean))).
+
+    Without a message the statistics were frozen, and only weight * invstd * dz is left.
+    """
+    x, grad = _widened(input), _widened(grad_output)
+    if activation != NONE:
+        z = _before_activation(x, None, moments, weight, bias)
+        grad = backpropagate(grad, z, activation, slope)
+    mean, invstd = moments
+    if message is not None:
+        grad_mean, product_mean, count = _means(message)
+        invstd = invstd * (count > 1)  # a lone value's gradient is zero, however dz was rounded
+        along_x = (x - _spread(mean, x)) * _spread(product_mean * invstd.double().square(), x)
+        grad = grad - _spread(grad_mean, x) - along_x
+    return _like(input, grad * _spread(invstd if weight is None else invstd * weight, x))
+
+
+STAGES: dict[str, Callable[..., Any]] = {
+    f"batch_norm_{stage.__name__}": stage
+    for stage in (statistics, output, parameter_gradients, data_gradient)
+}
+
+
+def _track(
+    mean: Tensor,
+    variance: Tensor,
+    count: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches_tracked: Tensor | None,
+    momentum: float | None,
+) -> None:
+    # One value has no unbiased variance, and none has no mean: such a batch leaves no trace.
+    trackable = count > 1
+    share: Tensor | float | None = momentum
+    if batches_tracked is not None:
+        batches_tracked.add_(trackable)
+        if momentum is None:
+            share = 1 / batches_tracked.double()
+    if running_mean is None or running_var is None:
+        return
+    assert share is not None
+    for running, value in (running_mean, mean), (running_var, variance * count / (count - 1)):
+        old = running.double()
+        running.copy_(torch.where(trackable, (1 - share) * old + share * value, old))
+
+
+def _before_activation(
+    x: Tensor, residual: Tensor | None, moments: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    mean, invstd = moments
+    z = (x - _spread(mean, x)) * _spread(invstd if weight is None else invstd * weight, x)
+    if bias is not None:
+        z += _spread(bias, x)
+    return z if residual is None else z.add_(residual)
+
+
+def _message(first: Tensor, second: Tensor, count: int) -> Tensor:
+    return torch.cat([first, second, first.new_full((1,), count)])
+
+
+def _means(message: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The message's two sums over its count (zeros where every rank was empty), and the count."""
+    count = message[-1]
+    first, second = (message[:-1] / count.clamp(min=1)).chunk(2)
+    return first, second, count
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _values_per_channel(tensor: Tensor) -> int:
+    return tensor.numel() // tensor.size(1)
+
+
+def _channel_sums(tensor: Tensor) -> Tensor:
+    return tensor.sum([0, *range(2, tensor.dim())], dtype=torch.float64)
+
+
+def _spread(vector: Tensor, x: Tensor) -> Tensor:
+    """One value a channel, in x's dtype and shaped to broadcast against it."""
+    return vector.to(x.dtype).view(-1, *[1] * (x.dim() - 2))
+
+
+def _like(input: Tensor, values: Tensor) -> Tensor:
+    """`values` with the input's dtype and strides."""
+    return torch.empty_like(input).copy_(values)

@@ -1,0 +1,78 @@
+"""Finding, building and loading the native libraries."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import _batch_norm_stages
+from ._build import cache, kernels, operators
+from ._build.sources import PACKAGE
+from ._build.toolchain import BuildError, find_nvcc
+
+_HOW_TO_GET_NVCC = (
+    "Install the CUDA toolkit (or `pip install 'cuda-toolkit[nvcc,cccl]=={major}.*'`), "
+    "set CUDA_HOME if nvcc isn't on PATH, and run `python -m syncnorm build`."
+).format(major=(torch.version.cuda or "13").split(".")[0])
+
+_load_lock = threading.Lock()
+_registrations: torch.library.Library | None = None  # they last as long as this object
+
+
+def find_kernels() -> Path | None:
+    """The kernel library for these sources: one that the user built, or else the installed one."""
+    name = kernels.library_name()
+    candidates = (cache.cache_folder() / name, PACKAGE / "lib" / name)
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def build_kernels(*, rebuild: bool = False) -> Path:
+    nvcc = find_nvcc()
+    if nvcc is None:
+        raise BuildError(f"nvcc was not found. {_HOW_TO_GET_NVCC}")
+    name = kernels.library_name()
+    return cache.cached(name, lambda folder: kernels.build(nvcc, folder), rebuild=rebuild)
+
+
+def build_operators(kernel_library: Path | None) -> Path:
+    name = operators.library_name(kernel_library)
+    return cache.cached(name, lambda folder: operators.build(kernel_library, folder))
+
+
+def load() -> None:
+    """Make `torch.ops.syncnorm` usable, compiling the operators first if the cache lacks them."""
+    global _registrations
+    if _registrations is not None:
+        return
+    with _load_lock:
+        if _registrations is not None:
+            return
+        kernel_library = find_kernels()
+        operator_library = build_operators(kernel_library)
+        if kernel_library:
+            ctypes.CDLL(str(kernel_library))
+        torch.ops.load_library(str(operator_library))
+
+        registrations = torch.library.Library("syncnorm", "IMPL")
+        for name, stage in _batch_norm_stages.STAGES.items():
+            registrations.impl(name, stage, "CPU")
+            registrations.impl(name, stage, "Meta")
+            if kernel_library is None:
+                registrations.impl(name, _without_kernels(stage), "CUDA")
+        _registrations = registrations
+
+
+def _without_kernels(stage: Callable[..., Any]) -> Callable[..., Any]:
+    """The CUDA stage of an installation that has no kernels: an error, never a slow path."""
+
+    def refuse(tensor: torch.Tensor, *arguments: Any) -> Any:
+        if tensor.dtype == torch.float64:
+            return stage(tensor, *arguments)
+        raise RuntimeError(
+            f"syncnorm got a CUDA tensor, but its CUDA kernels are not built. {_HOW_TO_GET_NVCC}"
+        )
+
+    return refuse

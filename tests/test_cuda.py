@@ -1,0 +1,108 @@
+"""What only the CUDA kernels can get wrong."""
+
+import copy
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.testing import assert_close
+
+import syncnorm
+
+pytestmark = pytest.mark.gpu
+
+layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+
+
+def random(shape, layout, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda", dtype=dtype).contiguous(memory_format=layout)
+
+
+def step(layer, x, grad):
+    x = x.detach().requires_grad_()
+    output = layer(x)
+    return [output.detach(), *torch.autograd.grad(output, [x, *layer.parameters()], grad)]
+
+
+@layouts
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_our_kernels_do_all_the_work(layout, training, dtype):
+    layer = syncnorm.SyncBatchNorm(65, device="cuda").train(training)
+    x, grad = (random((4, 65, 7, 7), layout, dtype) for _ in range(2))
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        step(layer, x, grad)
+        torch.cuda.synchronize()
+    names = [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
+    assert all("syncnorm::kernels" in name for name in names), names
+    passes = ["OutputPass", "ParameterGradientPass", "DataGradientPass"]
+    for name in passes + ["StatisticsPass"] * training:
+        assert any(name in kernel for kernel in names), names
+
+
+@layouts
+def test_the_same_input_gives_the_same_bits(layout):
+    layer = syncnorm.SyncBatchNorm(24, device="cuda")
+    x, grad = (random((16, 24, 57, 57), layout, torch.float32) for _ in range(2))
+    first = step(layer, x, grad)
+    for _ in range(20):
+        assert_close(step(layer, x, grad), first, rtol=0, atol=0)
+
+
+@layouts
+def test_a_graph_of_chained_layers_replays_as_eager(layout):
+    """Each kernel here may start while the one before it, which writes its input, still runs."""
+    model = torch.nn.Sequential(
+        *(syncnorm.SyncBatchNorm(32, momentum=None, activation="silu") for _ in range(6))
+    ).cuda()
+    eager = copy.deepcopy(model)
+    for layer in eager:
+        layer.register_forward_hook(lambda *_: torch.cuda.synchronize())
+        layer.register_full_backward_hook(lambda *_: torch.cuda.synchronize())
+    x, grad = (random((16, 32, 28, 28), layout) for _ in range(2))
+    step(copy.deepcopy(model), x, grad)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = step(model, x, grad)
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert_close(replayed, step(eager, x, grad), rtol=0, atol=0)
+    assert_close(model.state_dict(), eager.state_dict(), rtol=0, atol=0)
+
+
+def test_the_current_stream_is_used():
+    layer = syncnorm.SyncBatchNorm(16, device="cuda")
+    values, grad = (random((8, 16, 32, 32), torch.channels_last) for _ in range(2))
+    expected = step(layer, values, grad)
+    x = torch.zeros_like(values)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # a kernel on any other stream would read the zeros
+        results = step(layer, x.copy_(values), grad)
+    torch.cuda.synchronize()
+    assert_close(results, expected, rtol=0, atol=0)
+
+
+@layouts
+def test_more_elements_than_32_bits_can_index(layout):
+    """Copies of one small batch have that batch's statistics, and so its output and gradient."""
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    shape = (4, 6, 33, 33)
+    copies = 2**31 // torch.Size(shape).numel() + 100
+    layer = syncnorm.SyncBatchNorm(6, device="cuda")
+    small = [random(shape, layout) for _ in range(2)]
+    large = [
+        torch.empty((4 * copies, *shape[1:]), device="cuda", dtype=x.dtype, memory_format=layout)
+        for x in small
+    ]
+    for source, target in zip(small, large, strict=True):
+        target.unflatten(0, (copies, 4)).copy_(source)
+    expected, results = step(layer, *small), step(layer, *large)
+    for ours, theirs in zip(results[:2], expected[:2], strict=True):
+        for extreme in torch.aminmax(ours.unflatten(0, (copies, 4)), dim=0):
+            assert_close(extreme, theirs)
+    for ours, theirs in zip(results[2:], expected[2:], strict=True):
+        assert_close(ours / copies, theirs, rtol=1e-4, atol=1e-3)
