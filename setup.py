@@ -35,8 +35,7 @@ class BuildWithKernels(build_py):
         if NVCC is None:
             self.warn("nvcc was not found: syncnorm will run on the CPU only")
             return
-        scratch = Path(self.get_finalized_command("build").build_temp, "kernels").absolute()
-        library = kernels.build(NVCC, scratch)
+        library = kernels.build(NVCC, ROOT / "build" / "kernels")
         (package / "lib").mkdir()
         shutil.copy2(library, package / "lib")
 

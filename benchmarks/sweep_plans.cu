@@ -53,25 +53,25 @@ class Bench {
 
   const DeviceLimits& limits() const { return queue_.limits; }
 
-  // Microseconds for one layer's forward or backward pass.
+  // Microseconds for one layer's forward pass, and its backward pass too if asked.
   float time(const Plan& reduction, const Plan& map, bool backward) {
     const int64_t pitch = ceil_div(map.shape.elements(), 256) * 256;
-    const int64_t copies = std::max<int64_t>(2, kRotatedElements / pitch);
+    const int64_t copies = ceil_div(kRotatedElements, pitch);
     if (copies * pitch > kArenaElements || map.shape.channels > kMaxChannels) {
       throw std::runtime_error("the shape is too large for the sweep");
     }
     cudaGraph_t graph;
     check_cuda(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
     for (int64_t copy = 0; copy < copies; ++copy) {
-      backward ? run_backward(reduction, map, copy * pitch)
-               : run_forward(reduction, map, copy * pitch);
+      run_forward(reduction, map, copy * pitch);
+      if (backward) run_backward(reduction, map, copy * pitch);
     }
     check_cuda(cudaStreamEndCapture(stream_, &graph));
     return median_replay(graph) / copies;
   }
 
  private:
-  static constexpr int kReplays = 5;
+  static constexpr int kReplays = 3;
 
   void run_forward(const Plan& reduction, const Plan& map, int64_t offset) {
     statistics({arenas_[0] + offset, message_, workspace_}, reduction, queue_);
@@ -108,7 +108,7 @@ class Bench {
                          vector(5),
                          nullptr},
                         reduction, queue_);
-    data_gradient({grad, input, moments_, message_, vector(0), vector(1), {}, arenas_[2] + offset},
+    data_gradient({grad, input, moments_, message_, vector(0), vector(1), {}, arenas_[3] + offset},
                   map, queue_);
   }
 
@@ -135,7 +135,7 @@ class Bench {
     return milliseconds[kReplays / 2] * 1000;
   }
 
-  __nv_bfloat16* arenas_[3];  // x, dy, and the results
+  __nv_bfloat16* arenas_[4];  // x, dy, y, dx
   double* message_ = allocate<double>(2 * kMaxChannels + 1);
   double* workspace_ = allocate<double>(kWorkspaceDoubles);
   float* moments_ = allocate<float>(2 * kMaxChannels);
@@ -149,7 +149,7 @@ std::vector<int> teams_to_try(const Plan& plan, int threads) {
   const bool columns = plan.walk == Walk::kColumns;
   const int64_t widest =
       columns ? std::min<int64_t>(kMaxColumnTeam, plan.width / plan.lanes) : int64_t{threads};
-  for (int team = columns ? 2 : kWarpSize; team < widest; team *= 2) teams.push_back(team);
+  for (int team = columns ? 1 : kWarpSize; team < widest; team *= 2) teams.push_back(team);
   teams.push_back(widest);
   return teams;
 }
@@ -157,9 +157,11 @@ std::vector<int> teams_to_try(const Plan& plan, int threads) {
 std::vector<Choice> reductions_to_try(const Problem& problem, const Plan& chosen, int processors) {
   std::vector<Choice> choices;
   for (const int threads : {128, 256, 512}) {
+    if (chosen.walk == Walk::kColumns && threads > kMaxColumnReductionThreads) continue;
     for (const int team : teams_to_try(chosen, threads)) {
       const int64_t tiles = plan_reduction(problem, {threads, team, 1, false}).tiles;
-      if (tiles >= 8) choices.push_back({threads, team, 1, false});
+      if (tiles >= 16) choices.push_back({threads, team, 1, false});
+      if (team < 4 && team < chosen.team) continue;
       for (const int blocks : {processors / 2, processors, 2 * processors, 4 * processors}) {
         if (blocks / tiles > 1) choices.push_back({threads, team, blocks / tiles, false});
       }
@@ -217,8 +219,7 @@ void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
 int main(int argc, char** argv) try {
   Bench bench;
   bool chosen_only = false;
-  std::puts(
-      "rows,channels,plane,kind,threads,team,tiles,splits,evict_first,forward_us,backward_us");
+  std::puts("rows,channels,plane,kind,threads,team,tiles,splits,evict_first,forward_us,both_us");
   for (int i = 1; i < argc; ++i) {
     Shape shape{};
     if (std::strcmp(argv[i], "--chosen") == 0) {

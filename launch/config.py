@@ -50,7 +50,7 @@ def _read_mapping(path: Path) -> dict[Any, Any]:
         node, mapping = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
     except (OSError, yaml.YAMLError) as error:
         raise ConfigError(f"{path}: {error}") from None
-    if not isinstance(mapping, dict):
+    if node is None or not isinstance(mapping, dict):
         raise ConfigError(f"{path}: expected lines of `key: value`")
     keys = [key.value for key, _ in node.value]
     if repeated := [key for key in keys if keys.count(key) > 1]:

@@ -48,7 +48,8 @@ def output(
     With a message, its statistics are used and the running ones updated; without, those are used.
     """
     if message is None:
-        assert running_mean is not None and running_var is not None
+        assert running_mean is not None
+        assert running_var is not None
         mean, variance = running_mean.double(), running_var.double()
     else:
         mean, mean_square, count = _means(message)

@@ -1,4 +1,4 @@
-"""The two-stage build: architectures, the cache, packaging, and what is said when a tool is missing."""
+"""The two-stage build: architectures, the cache, packaging, and the errors for a missing tool."""
 
 import os
 import shutil

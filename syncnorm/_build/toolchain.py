@@ -58,12 +58,13 @@ def build_library(
     folder.mkdir(parents=True, exist_ok=True)
     objects = [f"{source.parent.name}_{source.stem}.o" for source in compile_commands]
     with (folder / "build.ninja").open("w") as file:
-        writer = ninja.Writer(file, width=10_000)
+        writer = ninja.Writer(file, width=10_000)  # type: ignore[arg-type]
         writer.rule("compile", "$compiler -MD -MF $out.d -c $in -o $out", "$in", "$out.d")
         writer.rule("link", f"{quoted(linker)} $in {quoted(libraries)} -o $out", "$out")
         for target, (source, command) in zip(objects, compile_commands.items(), strict=True):
-            writer.build(target, "compile", str(source), variables={"compiler": quoted(command)})
-        writer.build(name, "link", list(objects))
+            variables = {"compiler": quoted(command)}
+            writer.build([target], "compile", [str(source)], variables=variables)
+        writer.build([name], "link", objects)
 
     program = shutil.which("ninja", path=ninja.BIN_DIR) or shutil.which("ninja")
     if program is None:

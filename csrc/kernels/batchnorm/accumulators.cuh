@@ -31,10 +31,6 @@ struct Moments {
     shift = mean;
   }
 
-  // After `recentre`, the sum is no more than the rounding of the mean.
-  __device__ float2 compact() const { return {shift, squares}; }
-  __device__ static Moments expand(float2 compact) { return {compact.x, 0.f, compact.y}; }
-
   __device__ void absorb(float count, const Moments& other, float other_count) {
     if (other_count == 0.f) return;
     if (count == 0.f) shift = other.shift;
@@ -65,9 +61,6 @@ struct ProductSums {
     sum += term.x;
     products = fmaf(term.x, term.y, products);
   }
-
-  __device__ float2 compact() const { return {sum, products}; }
-  __device__ static ProductSums expand(float2 compact) { return {compact.x, compact.y}; }
 
   __device__ void absorb(float, const ProductSums& other, float) {
     sum += other.sum;

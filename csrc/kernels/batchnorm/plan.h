@@ -41,6 +41,7 @@ struct Choice {
 };
 
 constexpr int kMaxThreads = 512;
+constexpr int kMaxColumnReductionThreads = 256;  // more would outgrow 48 KiB of shared memory
 constexpr int kMaxColumnTeam = 32;
 constexpr int kMinPlane = 32;             // smaller planes are walked as columns
 constexpr int kMaxRaggedPlane = 1 << 30;  // a vectorised ragged plane is indexed in 32 bits

@@ -89,7 +89,8 @@ void reduce(const Pass& pass, const Plan& plan, double* workspace, const Queue& 
   const bool one_kernel = plan.finishes_in_one_kernel();
   auto* const partials = one_kernel ? nullptr : reinterpret_cast<double2*>(workspace);
   if (plan.blocks() > 0) {
-    const int shared_bytes = plan.walk == Walk::kColumns ? ColumnScratch(plan).bytes : 0;
+    const int shared_bytes =
+        plan.walk == Walk::kColumns ? ColumnScratch<typename Pass::Accumulator>(plan).bytes : 0;
     launch(reduction_kernel<Pass>(plan), plan.blocks(), dim3(plan.team, plan.teams), shared_bytes,
            queue, pass, plan, partials);
   }

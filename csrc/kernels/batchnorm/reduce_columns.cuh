@@ -12,17 +12,18 @@ namespace syncnorm::kernels::batchnorm {
 constexpr int kMergeGroup = 8;
 
 // The block's dynamic shared memory. Threads that are side by side use adjacent entries.
+template <typename Accumulator>
 struct ColumnScratch {
   int groups;
   int group_entries;   // double2 [group][lane][threadIdx.x]
-  int thread_entries;  // float2 [lane][threadIdx.y][threadIdx.x], then a float count a threadIdx.y
+  int thread_entries;  // Accumulator [lane][threadIdx.y][threadIdx.x], then float [threadIdx.y]
   int bytes;
 
   __host__ __device__ explicit ColumnScratch(const Plan& plan)
       : groups((plan.teams + kMergeGroup - 1) / kMergeGroup),
         group_entries(plan.lanes * groups * plan.team),
         thread_entries(plan.lanes * plan.threads()),
-        bytes(group_entries * sizeof(double2) + thread_entries * sizeof(float2) +
+        bytes(group_entries * sizeof(double2) + thread_entries * sizeof(Accumulator) +
               plan.teams * sizeof(float)) {}
 };
 
@@ -31,13 +32,13 @@ template <typename Accumulator, int Lanes, typename Emit>
 __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
                               const Accumulator (&own)[Lanes], float own_count, Emit emit) {
   extern __shared__ double2 group_sums[];
-  const ColumnScratch scratch(plan);
-  auto* const thread_sums = reinterpret_cast<float2*>(group_sums + scratch.group_entries);
+  const ColumnScratch<Accumulator> scratch(plan);
+  auto* const thread_sums = reinterpret_cast<Accumulator*>(group_sums + scratch.group_entries);
   auto* const counts = reinterpret_cast<float*>(thread_sums + scratch.thread_entries);
 
 #pragma unroll
   for (int lane = 0; lane < Lanes; ++lane) {
-    thread_sums[lane * plan.threads() + thread_rank()] = own[lane].compact();
+    thread_sums[lane * plan.threads() + thread_rank()] = own[lane];
   }
   if (threadIdx.x == 0) counts[threadIdx.y] = own_count;
   __syncthreads();
@@ -51,8 +52,8 @@ __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
     for (int member = 0; member < kMergeGroup; ++member) {
       const int row = group * kMergeGroup + member;
       if (row < plan.teams) {
-        const float2 sums = thread_sums[(lane * plan.teams + row) * plan.team + threadIdx.x];
-        merged.absorb(count, Accumulator::expand(sums), counts[row]);
+        const Accumulator sums = thread_sums[(lane * plan.teams + row) * plan.team + threadIdx.x];
+        merged.absorb(count, sums, counts[row]);
         count += counts[row];
       }
     }
@@ -74,7 +75,7 @@ __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
 
 // `partials` is [channel][the channel's columns][split], or null to publish from here.
 template <typename Pass, int Lanes>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
     reduce_columns_kernel(const Pass pass, const Plan plan, double2* const partials) {
   using Accumulator = typename Pass::Accumulator;
   __shared__ ColumnConstants<Pass, Lanes> shared_constants;

@@ -107,6 +107,7 @@ __global__ void __launch_bounds__(kMaxThreads)
         if (mask >> lane & 1) sums.add(terms[lane]);
       }
       values += __popc(mask);
+      if (i == 0 && values <= Lanes) sums.recentre(values);  // the seed may have been an outlier
     }
     if (values > 0) sums.recentre(values);
   }

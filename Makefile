@@ -1,0 +1,46 @@
+# Each target uses $(PYTHON) if that has the dependencies, and otherwise installs them into .venv.
+PYTHON ?= python3
+CONFIG ?= configs/digits.yaml
+SWEEP_ARCH ?= sm_90
+# One rank a GPU, but at least two, so that there is something to synchronise.
+RANKS ?= $$("$$python" -c "import torch; print(max(2, torch.cuda.device_count()))")
+
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: train test benchmark lint
+.ONESHELL:
+.SHELLFLAGS := -ec
+.SILENT:
+
+train:
+	python=$$("$(PYTHON)" scripts/environment.py train)
+	"$$python" -m syncnorm build
+	"$$python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
+		--nproc-per-node $(RANKS) launch/train.py "$(CONFIG)"
+
+test:
+	python=$$("$(PYTHON)" scripts/environment.py test)
+	"$$python" -m syncnorm build
+	"$$python" -m pytest $(ARGS)
+
+benchmark:
+	python=$$("$(PYTHON)" scripts/environment.py benchmark)
+	"$$python" -m syncnorm build
+	"$$python" benchmarks/batch_norm_kernels.py $(ARGS)
+	"$$python" benchmarks/resnet50_step.py
+
+lint:
+	python=$$("$(PYTHON)" scripts/environment.py train lint)
+	"$$python" -m ruff check .
+	"$$python" -m ruff format --check .
+	"$$python" -m mypy
+	find csrc benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
+		| xargs "$$(dirname "$$python")/clang-format" --dry-run --Werror
+
+# The tuning tool; see docs/architecture.md.
+build/sweep_plans: benchmarks/sweep_plans.cu $(wildcard csrc/kernels/*/*)
+	python=$$("$(PYTHON)" scripts/environment.py)
+	nvcc=$$("$$python" -c "from syncnorm._native import find_nvcc; print(find_nvcc() or 'nvcc')")
+	mkdir -p build
+	"$$nvcc" -std=c++17 -O3 -arch=$(SWEEP_ARCH) -Icsrc/kernels -L"$$(dirname "$$nvcc")/../lib" \
+		$(filter %.cu %.cpp,$^) -o $@
