@@ -43,8 +43,7 @@ def train(model: nn.Module, data: Examples, config: Config) -> None:
             f"{len(data.labels)} training images"
         )
     steps = config.epochs * steps_per_epoch
-    # The running statistics are already the same on every rank.
-    parallel = DistributedDataParallel(model, broadcast_buffers=False)
+    parallel = DistributedDataParallel(model)
     optimiser = torch.optim.SGD(
         model.parameters(), config.lr, momentum=0.9, weight_decay=config.weight_decay
     )

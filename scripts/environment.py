@@ -24,7 +24,7 @@ _MISSING_NVCC = """
 import torch
 from syncnorm import _native
 if torch.cuda.is_available() and not _native.find_kernels() and not _native.find_nvcc():
-    print(f"cuda-toolkit[nvcc,cccl]=={torch.version.cuda}.*")
+    print(_native.nvcc_requirement() or "")
 """
 
 

@@ -1,8 +1,11 @@
 """The SyncBatchNorm module."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.fx.proxy import Proxy, TraceError
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from . import _batch_norm_call, _native
@@ -61,7 +64,10 @@ class SyncBatchNorm(_BatchNorm):
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
 
+    @_batch_norm_call.outside_compiled_graphs
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if isinstance(input, Proxy):
+            return self._as_fx_leaf(input, residual)
         training = self.training
         running_mean = running_var = None
         if self.track_running_stats or not training:
@@ -83,6 +89,15 @@ class SyncBatchNorm(_BatchNorm):
             memory_efficient=self.memory_efficient,
             exchange=self.exchange,
         )
+
+    def _as_fx_leaf(self, input: Proxy, residual: Tensor | None) -> Any:
+        """Tracing through the layer would freeze its mode and its group into the graph."""
+        tracer: Any = input.tracer
+        path = tracer.path_of_module(self)
+        if not path:
+            raise TraceError("torch.fx can trace a model that holds a SyncBatchNorm, not one alone")
+        arguments = (input,) if residual is None else (input, residual)
+        return tracer.create_proxy("call_module", path, arguments, {})
 
     def extra_repr(self) -> str:
         text = (

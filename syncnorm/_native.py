@@ -1,6 +1,7 @@
 """Finding, building and loading the native libraries."""
 
 import ctypes
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -13,11 +14,6 @@ from ._build import cache, kernels, operators
 from ._build.sources import PACKAGE
 from ._build.toolchain import BuildError, find_nvcc
 
-_HOW_TO_GET_NVCC = (
-    "Install the CUDA toolkit (or `pip install 'cuda-toolkit[nvcc,cccl]=={major}.*'`), "
-    "set CUDA_HOME if nvcc isn't on PATH, and run `python -m syncnorm build`."
-).format(major=(torch.version.cuda or "13").split(".")[0])
-
 _load_lock = threading.Lock()
 _registrations: torch.library.Library | None = None  # they last as long as this object
 
@@ -29,10 +25,23 @@ def find_kernels() -> Path | None:
     return next((path for path in candidates if path.is_file()), None)
 
 
+def nvcc_requirement() -> str | None:
+    """The pip requirement for an nvcc that matches torch. Before CUDA 13, pip has none."""
+    version = torch.version.cuda or "13.0"
+    return f"cuda-toolkit[nvcc,cccl,cudart]=={version}.*" if float(version) >= 13 else None
+
+
+def _how_to_get_nvcc() -> str:
+    with_pip = f" (or `pip install '{pip}'`)" if (pip := nvcc_requirement()) else ""
+    home = os.environ.get("CUDA_HOME")
+    where = f"correct CUDA_HOME (now {home}) if needed" if home else "put nvcc on PATH"
+    return f"Install the CUDA toolkit{with_pip}, {where}, and run `python -m syncnorm build`."
+
+
 def build_kernels(*, rebuild: bool = False) -> Path:
     nvcc = find_nvcc()
     if nvcc is None:
-        raise BuildError(f"nvcc was not found. {_HOW_TO_GET_NVCC}")
+        raise BuildError(f"nvcc was not found. {_how_to_get_nvcc()}")
     name = kernels.library_name()
     return cache.cached(name, lambda folder: kernels.build(nvcc, folder), rebuild=rebuild)
 
@@ -72,7 +81,7 @@ def _without_kernels(stage: Callable[..., Any]) -> Callable[..., Any]:
         if tensor.dtype == torch.float64:
             return stage(tensor, *arguments)
         raise RuntimeError(
-            f"syncnorm got a CUDA tensor, but its CUDA kernels are not built. {_HOW_TO_GET_NVCC}"
+            f"syncnorm got a CUDA tensor, but its CUDA kernels are not built. {_how_to_get_nvcc()}"
         )
 
     return refuse

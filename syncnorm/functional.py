@@ -2,6 +2,7 @@
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.fx.proxy import Proxy, TraceError
 
 from . import _batch_norm_call
 from ._activation import Activation
@@ -10,6 +11,7 @@ from ._exchange import Exchange
 __all__ = ["sync_batch_norm"]
 
 
+@_batch_norm_call.outside_compiled_graphs
 def sync_batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -35,6 +37,8 @@ def sync_batch_norm(
     In training, `num_batches_tracked` (one int64, on the input's device) is advanced if given.
     `momentum=None`, the cumulative average, needs it.
     """
+    if isinstance(input, Proxy):  # the graph would keep the group, or the lack of one, for good
+        raise TraceError("torch.fx can't trace sync_batch_norm: use the SyncBatchNorm module")
     return _batch_norm_call.run(
         input,
         residual,

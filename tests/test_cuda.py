@@ -105,4 +105,4 @@ def test_more_elements_than_32_bits_can_index(layout):
         for extreme in torch.aminmax(ours.unflatten(0, (copies, 4)), dim=0):
             assert_close(extreme, theirs)
     for ours, theirs in zip(results[2:], expected[2:], strict=True):
-        assert_close(ours / copies, theirs, rtol=1e-4, atol=1e-3)
+        assert_close(ours / copies, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item())

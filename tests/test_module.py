@@ -73,6 +73,33 @@ def test_autocast_gives_the_dtypes_that_torch_gives(device, dtype, first):
     assert_close(*results)
 
 
+@pytest.mark.parametrize("dtypes", [("bfloat16", "float32"), ("float32", "float16")], ids=str)
+def test_a_residual_of_another_dtype_is_promoted(device, dtypes):
+    leaves = [torch.randn(8, 3, device=device, dtype=getattr(torch, name)) for name in dtypes]
+    x, residual = (leaf.requires_grad_() for leaf in leaves)
+    ours = syncnorm.SyncBatchNorm(3, activation="relu", device=device)(x, residual)
+    theirs = (nn.BatchNorm1d(3, device=device)(x.float()) + residual).relu()
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(output.sum(), leaves) for output in (ours, theirs)))
+
+
+def test_an_fx_graph_follows_the_layers_mode():
+    traced = torch.fx.symbolic_trace(nn.Sequential(syncnorm.SyncBatchNorm(3)))
+    reference = nn.BatchNorm1d(3)
+    x = torch.randn(8, 3) + 5
+    for training in False, True, False:
+        assert_close(traced.train(training)(x), reference.train(training)(x))
+
+
+@pytest.mark.parametrize("root", ["layer", "function"])
+def test_fx_is_refused_where_it_would_freeze_the_group(root):
+    def function(x):
+        return F.sync_batch_norm(x, None, None, training=True)
+
+    with pytest.raises(torch.fx.proxy.TraceError, match=r"torch\.fx can"):
+        torch.fx.symbolic_trace(syncnorm.SyncBatchNorm(3) if root == "layer" else function)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_autograd(device, mode):
     ours, theirs = syncnorm.SyncBatchNorm(3, device=device), nn.BatchNorm1d(3, device=device)
@@ -171,7 +198,7 @@ def test_meta_tensors_give_the_shape():
         ([torch.ones(2, 3).long()], RuntimeError, "input has dtype Long"),
         ([torch.ones(2, 3).double()], RuntimeError, "weight has dtype Float.*Double"),
         ([torch.ones(2, 3), torch.ones(1, 3)], RuntimeError, "residual has shape"),
-        ([torch.ones(2, 3), torch.ones(2, 3).half()], RuntimeError, "residual has dtype Half"),
+        ([torch.ones(2, 3), torch.ones(2, 3).long()], RuntimeError, "residual has dtype Long"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(device, arguments, error, message):

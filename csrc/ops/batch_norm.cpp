@@ -26,7 +26,7 @@ bool output_keeps_sign(const BatchNormOptions& options) {
 }
 
 struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
-  // The input and the residual are dense, and in one layout.
+  // The input and the residual are dense, and alike in layout and dtype.
   static Tensor forward(AutogradContext* context, const Tensor& input, const MaybeTensor& residual,
                         const MaybeTensor& weight, const MaybeTensor& bias,
                         const BatchNormOptions& options) {
@@ -120,9 +120,14 @@ Tensor batch_norm(const Tensor& input, const MaybeTensor& residual, const MaybeT
   check_batch_norm(input, residual, weight, bias, options);
 
   const at::MemoryFormat layout = layout_of(input);
-  MaybeTensor dense_residual;
-  if (residual) dense_residual = residual->contiguous(layout);
-  return SyncBatchNorm::apply(input.contiguous(layout), dense_residual, weight, bias, options);
+  if (!residual) {
+    return SyncBatchNorm::apply(input.contiguous(layout), residual, weight, bias, options);
+  }
+  // The dtype of norm(input) + residual: under autocast a residual is often wider than the input.
+  const auto dtype = c10::promoteTypes(input.scalar_type(), residual->scalar_type());
+  return SyncBatchNorm::apply(input.to(dtype).contiguous(layout),
+                              MaybeTensor(residual->to(dtype).contiguous(layout)), weight, bias,
+                              options);
 }
 
 }  // namespace

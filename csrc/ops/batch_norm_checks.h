@@ -36,22 +36,23 @@ inline void check_channel_vector(const char* name, const MaybeTensor& vector, co
       input.scalar_type(), " needs the same", half_input ? " or Float" : "");
 }
 
-inline void check_alike(const char* name, const MaybeTensor& tensor, const Tensor& input) {
-  if (!tensor) return;
-  TORCH_CHECK(tensor->sizes() == input.sizes(), "sync_batch_norm: ", name, " has shape ",
-              tensor->sizes(), ", but the input has shape ", input.sizes());
-  TORCH_CHECK(tensor->dtype() == input.dtype(), "sync_batch_norm: ", name, " has dtype ",
-              tensor->scalar_type(), ", but the input has dtype ", input.scalar_type());
-  check_same_device(name, *tensor, input);
-}
-
-inline void check_input(const Tensor& input) {
-  TORCH_CHECK_VALUE(input.dim() >= 2, "expected at least 2D input (got ", input.dim(), "D input)");
-  TORCH_CHECK_VALUE(input.size(1) > 0, "sync_batch_norm: the input has no channels");
-  const auto dtype = input.scalar_type();
+inline void check_dtype(const char* name, const Tensor& tensor) {
+  const auto dtype = tensor.scalar_type();
   TORCH_CHECK(
       dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kDouble,
-      "sync_batch_norm: the input has dtype ", dtype, "; expected Float, Half, BFloat16 or Double");
+      "sync_batch_norm: ", name, " has dtype ", dtype,
+      "; expected Float, Half, BFloat16 or Double");
+}
+
+inline void check_input(const Tensor& input, const MaybeTensor& residual) {
+  TORCH_CHECK_VALUE(input.dim() >= 2, "expected at least 2D input (got ", input.dim(), "D input)");
+  TORCH_CHECK_VALUE(input.size(1) > 0, "sync_batch_norm: the input has no channels");
+  check_dtype("the input", input);
+  if (!residual) return;
+  TORCH_CHECK(residual->sizes() == input.sizes(), "sync_batch_norm: residual has shape ",
+              residual->sizes(), ", but the input has shape ", input.sizes());
+  check_dtype("residual", *residual);
+  check_same_device("residual", *residual, input);
 }
 
 inline void check_running_statistics(const Tensor& input, const MaybeTensor& running_mean,
@@ -77,8 +78,7 @@ inline void check_running_statistics(const Tensor& input, const MaybeTensor& run
 inline void check_batch_norm(const Tensor& input, const MaybeTensor& residual,
                              const MaybeTensor& weight, const MaybeTensor& bias,
                              const BatchNormOptions& options) {
-  check_input(input);
-  check_alike("residual", residual, input);
+  check_input(input, residual);
   check_channel_vector("weight", weight, input);
   check_channel_vector("bias", bias, input);
   check_running_statistics(input, options.running_mean, options.running_var,

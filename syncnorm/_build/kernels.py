@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import warnings
 from pathlib import Path
@@ -65,7 +66,9 @@ def _wanted_gencode_flags(nvcc: Path) -> list[str]:
 def build(nvcc: Path, folder: Path) -> Path:
     """Build the kernel library in `folder`, and return its path."""
     name = library_name()
-    base = [str(nvcc), f"-ccbin={cxx_command()[-1]}", *_wanted_gencode_flags(nvcc)]
+    # nvcc takes one program: not CXX's flags, nor a wrapper such as ccache before it.
+    host_compiler = [word for word in cxx_command() if shutil.which(word)][-1]
+    base = [str(nvcc), f"-ccbin={host_compiler}", *_wanted_gencode_flags(nvcc)]
     compiler = [
         *base,
         "-std=c++17",
