@@ -173,17 +173,14 @@ std::vector<Choice> reductions_to_try(const Problem& problem, const Plan& chosen
 std::vector<Choice> maps_to_try(const Plan& chosen) {
   std::vector<Choice> choices;
   for (const bool evict_first : {false, true}) {
-    for (const int threads : {64, 128, 256, 512}) {
+    for (const int threads : {64, 128, 256}) {
       if (chosen.walk == Walk::kPlanes) {
         choices.push_back({threads, threads, 1, evict_first});
         continue;
       }
       for (const int team : teams_to_try(chosen, threads)) {
         if (team < 8 && team < chosen.team) continue;
-        const int64_t batches = ceil_div(chosen.covered / chosen.width, threads / team * kMapBatch);
-        for (const int each : {1, 2, 4}) {
-          choices.push_back({threads, team, ceil_div(batches, each), evict_first});
-        }
+        choices.push_back({threads, team, 1, evict_first});
       }
     }
   }

@@ -25,6 +25,8 @@ SHAPES = [
     (5, 65, 9, 9),
     (2, 300, 16, 16),
     (2, 3, 129, 131),  # planes longer than a block's run
+    (40, 6, 14, 14),  # ragged planes that are aligned alike in every row
+    (3, 8, 99, 101),
     (4, 64, 56, 56),
     (7, 24, 1, 1),
     (2, 10, 3, 5, 7),

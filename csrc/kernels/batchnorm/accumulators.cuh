@@ -16,8 +16,8 @@ struct Moments {
 
   __device__ void seed(float x) { shift = x; }
 
-  __device__ void add(float x) {
-    const float centred = x - shift;
+  __device__ void add(float x, bool included = true) {
+    const float centred = included ? x - shift : 0.f;
     sum += centred;
     squares = fmaf(centred, centred, squares);
   }
@@ -32,7 +32,6 @@ struct Moments {
   }
 
   __device__ void absorb(float count, const Moments& other, float other_count) {
-    if (other_count == 0.f) return;
     if (count == 0.f) shift = other.shift;
     const float gap = other.shift - shift;
     const float other_sum = fmaf(other_count, gap, other.sum);
@@ -57,7 +56,8 @@ struct ProductSums {
   __device__ void seed(float2) {}
   __device__ void recentre(float) {}
 
-  __device__ void add(float2 term) {
+  __device__ void add(float2 term, bool included = true) {
+    if (!included) return;
     sum += term.x;
     products = fmaf(term.x, term.y, products);
   }

@@ -13,18 +13,17 @@ struct ColumnTile {
 
   __device__ ColumnTile(const Plan& plan, unsigned block, int lanes) {
     // Neighbouring blocks take the same rows, so that DRAM sees whole rows being read together.
-    const auto tiles = static_cast<unsigned>(plan.tiles);
-    split = block / tiles;
-    first_column = int64_t{block % tiles} * plan.team * lanes;
+    const auto [quotient, remainder] = plan.by_tiles.divide(block);
+    split = quotient;
+    first_column = remainder * plan.team * lanes;
     columns = min(int64_t{plan.team} * lanes, plan.width - first_column);
   }
 };
 
 __device__ inline int thread_rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
-__device__ inline int64_t channel_of(const Shape& shape, int64_t element) {
-  const int64_t plane_index = shape.plane == 1 ? element : element / shape.plane;
-  return plane_index < shape.channels ? plane_index : plane_index % shape.channels;
+__device__ inline int64_t channel_of(const Plan& plan, int64_t element) {
+  return plan.by_channels.divide(plan.by_plane.divide(element).quotient).remainder;
 }
 
 // Each column's constants are worked out once a block, by one thread. Lives in shared memory.
@@ -40,7 +39,7 @@ struct ColumnConstants {
                         Constants (&own)[Lanes]) {
 #pragma unroll 1
     for (int column = thread_rank(); column < tile.columns; column += plan.threads()) {
-      of(column) = pass.constants(plan.shape, channel_of(plan.shape, tile.first_column + column));
+      of(column) = pass.constants(plan.shape, channel_of(plan, tile.first_column + column));
     }
     __syncthreads();
 #pragma unroll

@@ -30,7 +30,7 @@ __device__ void do_odd_jobs(const Pass& pass, const Plan& plan) {
   }
   if (const int64_t offset = plan.covered + job; offset < plan.shape.elements()) {
     const typename Pass::Constants constants[1] = {
-        pass.constants(plan.shape, channel_of(plan.shape, offset))};
+        pass.constants(plan.shape, channel_of(plan, offset))};
     pass.apply(pass.template load<1>(offset, {}), constants, offset);
   }
 }
@@ -48,34 +48,25 @@ __global__ void __launch_bounds__(kMaxThreads)
   offset = threadIdx.x * Lanes < tile.columns ? offset + threadIdx.x * Lanes : -1;
   const CachePolicy policy = CachePolicy::make(plan.evict_first);
 
-  typename Pass::template Loaded<Lanes> batch[kMapBatch];
-  const auto load_batch = [&] {
-#pragma unroll
-    for (int i = 0; i < kMapBatch; ++i) {
-      if (offset >= i * step) batch[i] = pass.template load<Lanes>(offset - i * step, policy);
-    }
-  };
-
   await_previous_kernel();
   admit_next_kernel();
-  load_batch();
+  typename Pass::template Loaded<Lanes> batch[kMapBatch];
+#pragma unroll
+  for (int i = 0; i < kMapBatch; ++i) {
+    if (offset >= i * step) batch[i] = pass.template load<Lanes>(offset - i * step, policy);
+  }
   typename Pass::Constants constants[Lanes];
   shared_constants.share(pass, plan, tile, constants);
-
-  while (offset >= 0) {
 #pragma unroll
-    for (int i = 0; i < kMapBatch; ++i) {
-      if (offset >= i * step) pass.apply(batch[i], constants, offset - i * step);
-    }
-    offset -= plan.splits * kMapBatch * step;
-    load_batch();
+  for (int i = 0; i < kMapBatch; ++i) {
+    if (offset >= i * step) pass.apply(batch[i], constants, offset - i * step);
   }
 }
 
 // Entries in a block's table of constants: the planes that its run of elements can touch, and one
 // more for the neighbour that a ragged plane's last vector looks up.
-__host__ __device__ inline int planes_in_run(int run, int64_t plane) {
-  return (plane < run ? run / static_cast<int>(plane) : 1) + 3;
+__host__ __device__ inline int planes_in_run(const Plan& plan) {
+  return plan.by_plane.divide(plan.team * kMapBatch * plan.lanes).quotient + 3;
 }
 
 // A block takes a run of consecutive elements. Where planes are ragged, not whole vectors, one
@@ -102,15 +93,17 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (position(i) < length) batch[i] = pass.template load<Lanes>(start + position(i), policy);
   }
 
-  const int64_t first_plane = start / plan.shape.plane;
+  const auto [first_plane, first_offset] = plan.by_plane.divide(start);
+  const int entries = planes_in_run(plan);
 #pragma unroll 1
-  for (int entry = threadIdx.x; entry < planes_in_run(run, plan.shape.plane); entry += plan.team) {
-    table[entry] = pass.constants(plan.shape, (first_plane + entry) % plan.shape.channels);
+  for (int entry = threadIdx.x; entry < entries; entry += plan.team) {
+    const int64_t channel = plan.by_channels.divide(first_plane + entry).remainder;
+    table[entry] = pass.constants(plan.shape, channel);
   }
   // Within one run, a longer plane is no different from one of the run's length. That keeps the
   // positions small enough for a multiplication to divide them exactly.
   const unsigned plane = min(plan.shape.plane, int64_t{run});
-  const unsigned first_left = min((first_plane + 1) * plan.shape.plane - start, int64_t{plane});
+  const unsigned first_left = min(plan.shape.plane - first_offset, int64_t{plane});
   const unsigned inverse_plane = ~0u / plane + 1;
   __syncthreads();
 
@@ -139,8 +132,8 @@ auto map_kernel(const Plan& plan) {
     return plan.lanes == 1 ? map_columns_kernel<Pass, 1> : map_columns_kernel<Pass, kLanes>;
   }
   if (plan.lanes == 1) return map_planes_kernel<Pass, 1, false>;
-  return plan.shape.plane % kLanes ? map_planes_kernel<Pass, kLanes, true>
-                                   : map_planes_kernel<Pass, kLanes, false>;
+  return plan.ragged() ? map_planes_kernel<Pass, kLanes, true>
+                       : map_planes_kernel<Pass, kLanes, false>;
 }
 
 template <typename Pass>
@@ -149,8 +142,7 @@ void map(const Pass& pass, const Plan& plan, const Queue& queue) {
       std::max(Pass::kRecords ? plan.shape.channels : 0, plan.shape.elements() - plan.covered);
   const int64_t odd_job_blocks = ceil_div(odd_jobs, plan.threads());
   if (odd_job_blocks + plan.blocks() == 0) return;
-  const int run = plan.team * kMapBatch * plan.lanes;
-  const int table_entries = plan.walk == Walk::kPlanes ? planes_in_run(run, plan.shape.plane) : 0;
+  const int table_entries = plan.walk == Walk::kPlanes ? planes_in_run(plan) : 0;
   launch(map_kernel<Pass>(plan), odd_job_blocks + plan.blocks(), dim3(plan.team, plan.teams),
          table_entries * sizeof(typename Pass::Constants), queue, pass, plan,
          static_cast<unsigned>(odd_job_blocks));

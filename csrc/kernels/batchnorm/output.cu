@@ -15,6 +15,11 @@ struct ChannelStatistics {
 // One value has no unbiased variance, and none has no mean: such a batch leaves no trace.
 __device__ bool is_trackable(double count) { return count > 1.; }
 
+// The counter has one writer. Unlike ++, an atomic doesn't wait for the old value to be loaded.
+__device__ void count_batch(int64_t* batches) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(batches), 1ull);
+}
+
 template <typename T, bool Fused>
 struct OutputPass : OutputArgs {
   using Element = T;
@@ -56,7 +61,7 @@ struct OutputPass : OutputArgs {
     const double unbiased = stats.variance * stats.count * reciprocal(stats.count - 1.);
     write_if_present(running_mean, channel, (1. - share) * old_mean.get() + share * stats.mean);
     write_if_present(running_var, channel, (1. - share) * old_variance.get() + share * unbiased);
-    if (channel == 0 && batches_tracked && !cumulative) ++*batches_tracked;
+    if (channel == 0 && batches_tracked && !cumulative) count_batch(batches_tracked);
   }
 
   template <int Lanes>
@@ -85,7 +90,7 @@ struct OutputPass : OutputArgs {
 // A cumulative average reads the counter in many blocks, so it can advance only after them all.
 __global__ void count_batch_kernel(const double* message, const Shape shape, int64_t* batches) {
   await_previous_kernel();
-  if (is_trackable(read_message(message, shape, 0).count)) ++*batches;
+  if (is_trackable(read_message(message, shape, 0).count)) count_batch(batches);
 }
 
 }  // namespace

@@ -16,7 +16,10 @@ Plan lay_out(const Problem& problem) {
   plan.lanes = problem.aligned ? kVectorBytes / element_bytes(problem.dtype) : 1;
   if (shape.plane > kMaxRaggedPlane && shape.plane % plan.lanes != 0) plan.lanes = 1;
   // Rows are folded together until they hold whole vectors, so 3 or 65 channels vectorise too.
-  plan.width = std::lcm<int64_t>(std::max<int64_t>(shape.row_elements(), 1), plan.lanes);
+  plan.folds = plan.lanes / std::gcd<int64_t>(shape.row_elements(), plan.lanes);
+  plan.width = plan.folds * shape.row_elements();
+  const int64_t largest_skew = plan.lanes - std::gcd<int64_t>(shape.plane, plan.lanes);
+  plan.plane_vectors = ceil_div(largest_skew + shape.plane, plan.lanes);
   const int64_t unit = plan.walk == Walk::kColumns ? plan.width : plan.lanes;
   plan.covered = shape.elements() / unit * unit;
   return plan;
@@ -28,54 +31,99 @@ Plan tile(const Problem& problem, const Choice& choice) {
   plan.teams = choice.threads / choice.team;
   plan.tiles = plan.walk == Walk::kColumns ? ceil_div(plan.width / plan.lanes, plan.team)
                                            : ceil_div(plan.shape.channels, plan.teams);
-  plan.splits = plan.covered > 0 ? choice.splits : 0;
   plan.evict_first = choice.evict_first;
   return plan;
 }
 
-int column_team(const Plan& layout, int wanted) {
-  return static_cast<int>(std::min<int64_t>(layout.width / layout.lanes, wanted));
+Plan with_divisors(Plan plan) {
+  plan.by_channels = Divisor(plan.shape.channels);
+  plan.by_plane = Divisor(plan.shape.plane);
+  plan.by_row = Divisor(plan.shape.row_elements());
+  plan.by_plane_vectors = Divisor(plan.plane_vectors);
+  plan.by_tiles = Divisor(plan.tiles);
+  plan.by_splits = Divisor(plan.splits);
+  return plan;
+}
+
+// Tiles of equal width, up to 256 bytes. Wider ones leave more partial sums and need more constants
+// a block; those under 128 bytes split cache lines between blocks.
+int even_column_team(const Plan& layout) {
+  const int64_t vectors = layout.width / layout.lanes;
+  const int widest = layout.lanes == 1 ? kMaxColumnTeam : 16;
+  return static_cast<int>(ceil_div(vectors, ceil_div(vectors, widest)));
+}
+
+// As many splits as fill `blocks` and no more, since a second, part-filled wave costs a whole one.
+Choice split_to_fill(const Problem& problem, Choice choice, int64_t blocks, int64_t most) {
+  choice.splits = std::max<int64_t>(1, std::min(blocks / tile(problem, choice).tiles, most));
+  return choice;
+}
+
+Choice choose_column_reduction(const Problem& problem, const Plan& layout, int blocks) {
+  const Choice choice{kMaxColumnReductionThreads, even_column_team(layout), 1, false};
+  const int64_t steps = ceil_div(layout.covered / layout.width, choice.threads / choice.team);
+  // One batch of loads a thread takes less time than the second kernel that a split would need.
+  return steps <= 4 ? choice : split_to_fill(problem, choice, blocks, steps / 2);
+}
+
+Choice choose_plane_reduction(const Problem& problem, const Plan& layout, int blocks) {
+  constexpr int kBatch = 8;
+  const Shape& shape = layout.shape;
+  const int64_t vectors = shape.rows * layout.plane_vectors;
+  // The GPU is filled if each thread then has a batch of vectors to pay for its part in the merge;
+  // otherwise half filled, so long as each has one.
+  const int64_t filling = int64_t{blocks} * kMaxThreads / shape.channels;
+  const int64_t threads = std::min(std::clamp(vectors / kBatch, filling / 2, filling), vectors);
+
+  if (threads >= 2 * kMaxThreads && vectors > kBatch * kMaxThreads) {
+    // Several channels a block make fewer tiles, whose splits can match the GPU more closely.
+    const int team = kMaxThreads / std::gcd<int64_t>(shape.channels, 8);
+    return split_to_fill(problem, {kMaxThreads, team, 1, false}, blocks, threads / team + 1);
+  }
+  int team = kWarpSize;
+  while (team < kMaxThreads && 2 * team <= threads) team *= 2;
+  // Blocks that start early crowd onto the first multiprocessors to come free. Large ones can't.
+  const bool one_each = shape.channels * team >= blocks / 2 * kMaxThreads * 9 / 10;
+  return {one_each && vectors >= 2 * team ? kMaxThreads : std::max(team, 256), team, 1, false};
 }
 
 }  // namespace
 
 Choice choose_reduction(const Problem& problem, const DeviceLimits& limits) {
   const Plan layout = lay_out(problem);
-  Choice choice{256, 256, 1, false};
-  int64_t steps;
-  if (layout.walk == Walk::kColumns) {
-    choice.team = column_team(layout, 8);
-    steps = ceil_div(layout.covered / layout.width, choice.threads / choice.team);
-  } else {
-    const int64_t vectors = ceil_div(layout.shape.values_per_channel(), layout.lanes);
-    while (choice.team > kWarpSize && vectors < choice.team * 8) choice.team /= 2;
-    steps = ceil_div(vectors, choice.team);
-  }
-  const int64_t tiles = tile(problem, choice).tiles;
-  choice.splits = std::max<int64_t>(1, std::min(2 * limits.multiprocessors / tiles, steps / 4));
-  return choice;
+  const int resident_blocks = 2 * limits.multiprocessors;  // what the kernels' registers allow
+  return layout.walk == Walk::kColumns ? choose_column_reduction(problem, layout, resident_blocks)
+                                       : choose_plane_reduction(problem, layout, resident_blocks);
 }
 
+// Small blocks that do one batch each beat large or persistent ones: they free their registers, and
+// new loads start, a little at a time.
 Choice choose_map(const Problem& problem, const DeviceLimits&) {
+  constexpr int kThreads = 128;
   const Plan layout = lay_out(problem);
-  if (layout.walk == Walk::kPlanes) return {256, 256, 1, false};
-  const int team = column_team(layout, 16);
-  const int64_t batches = ceil_div(layout.covered / layout.width, 256 / team * kMapBatch);
-  return {256, team, std::max<int64_t>(1, batches), false};
+  if (layout.walk == Walk::kPlanes) return {kThreads, kThreads, 1, false};
+  const bool whole_lines = layout.lanes > 1 && layout.width / layout.lanes % 8 == 0;
+  return {kThreads, whole_lines ? 8 : even_column_team(layout), 1, false};
 }
 
-Plan plan_reduction(const Problem& problem, const Choice& choice) { return tile(problem, choice); }
+Plan plan_reduction(const Problem& problem, const Choice& choice) {
+  Plan plan = tile(problem, choice);
+  plan.splits = plan.covered > 0 ? choice.splits : 0;
+  return with_divisors(plan);
+}
 
 Plan plan_map(const Problem& problem, const Choice& choice) {
   Plan plan = tile(problem, choice);
-  if (plan.walk == Walk::kPlanes) {
+  if (plan.walk == Walk::kColumns) {
+    plan.splits = ceil_div(plan.covered / plan.width, plan.teams * kMapBatch);
+  } else {
     // A map needs no team a channel: each block takes one run of consecutive elements.
     plan.team = choice.threads;
     plan.teams = 1;
     plan.tiles = ceil_div(plan.covered, plan.team * kMapBatch * plan.lanes);
     plan.splits = 1;
   }
-  return plan;
+  return with_divisors(plan);
 }
 
 }  // namespace syncnorm::kernels::batchnorm

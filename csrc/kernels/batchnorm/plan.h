@@ -36,7 +36,7 @@ enum class Walk {
 struct Choice {
   int threads;     // a block's threads, at most
   int team;        // threads side by side: across a tile of columns, or along one channel's planes
-  int64_t splits;  // blocks that share one tile's rows, or one channel's planes
+  int64_t splits;  // reductions: blocks that share one tile's rows, or one channel's planes
   bool evict_first;  // drop what is read from L2 first, to spare the lines still to be read
 };
 
@@ -52,7 +52,8 @@ struct Plan {
   DType dtype;
   Walk walk;
   int lanes;        // elements in one access: 16 bytes' worth, or 1
-  int64_t width;    // kColumns: elements in a matrix row, which may fold several rows of the shape
+  int folds;        // kColumns: rows of the shape in one row of the matrix
+  int64_t width;    // kColumns: elements in a row of the matrix
   int64_t covered;  // the walk's share of the array; what follows is handled element by element
   int team;         // blockDim.x
   int teams;        // blockDim.y
@@ -60,12 +61,18 @@ struct Plan {
   int64_t splits;
   bool evict_first;
 
+  int64_t plane_vectors;  // kPlanes: the most vectors that one plane touches
+  Divisor by_channels, by_plane, by_row, by_plane_vectors, by_tiles, by_splits;
+
+  // kPlanes: a plane isn't whole vectors, so some vectors straddle two channels.
+  bool ragged() const { return shape.plane % lanes != 0; }
+
   SYNCNORM_HOST_DEVICE int threads() const { return team * teams; }
   SYNCNORM_HOST_DEVICE int64_t blocks() const { return tiles * splits; }
 
   // Reductions: how many partial sums the walk leaves for each channel.
   SYNCNORM_HOST_DEVICE int64_t partials_per_channel() const {
-    return walk == Walk::kColumns ? splits * (width / shape.channels) : splits;
+    return walk == Walk::kColumns ? splits * folds * shape.plane : splits;
   }
   // Reductions: each channel is summed within one block, so no second kernel is needed.
   bool finishes_in_one_kernel() const {

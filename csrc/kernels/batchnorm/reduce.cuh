@@ -27,7 +27,7 @@ __device__ double2 sum_uncovered(const Pass& pass, const Plan& plan, int64_t cha
   const Shape& shape = plan.shape;
   const typename Pass::Constants constants[1] = {channel_constants};
   double2 totals{};
-  for (int64_t row = plan.covered / shape.row_elements(); row < shape.rows; ++row) {
+  for (int64_t row = plan.by_row.divide(plan.covered).quotient; row < shape.rows; ++row) {
     const int64_t start = row * shape.row_elements() + channel * shape.plane;
     for (int64_t offset = max(start, plan.covered) + threadIdx.x; offset < start + shape.plane;
          offset += kWarpSize) {
@@ -79,9 +79,10 @@ auto reduction_kernel(const Plan& plan) {
   if (plan.walk == Walk::kColumns) {
     return plan.lanes == 1 ? reduce_columns_kernel<Pass, 1> : reduce_columns_kernel<Pass, kLanes>;
   }
-  if (plan.lanes == 1) return reduce_planes_kernel<Pass, 1, false>;
-  return plan.shape.plane % kLanes ? reduce_planes_kernel<Pass, kLanes, true>
-                                   : reduce_planes_kernel<Pass, kLanes, false>;
+  if (plan.lanes == 1) return reduce_planes_kernel<Pass, PlaneCursor<1, false>>;
+  if (!plan.ragged()) return reduce_planes_kernel<Pass, PlaneCursor<kLanes, false>>;
+  return RowCursor<kLanes>::suits(plan) ? reduce_planes_kernel<Pass, RowCursor<kLanes>>
+                                        : reduce_planes_kernel<Pass, PlaneCursor<kLanes, true>>;
 }
 
 template <typename Pass>

@@ -126,12 +126,8 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
     const Shape& shape = plan.shape;
     const int64_t column = tile.first_column + tile_column;
     if (!partials) return pass.publish(shape, column, shared_constants.of(tile_column), totals);
-    int64_t slot = column;
-    if (plan.width > shape.row_elements()) {
-      const int64_t folds = plan.width / shape.row_elements();
-      slot = column % shape.row_elements() * folds + column / shape.row_elements();
-    }
-    partials[slot * plan.splits + tile.split] = totals;
+    const auto [fold, unfolded] = plan.by_row.divide(column);
+    partials[(unfolded * plan.folds + fold) * plan.splits + tile.split] = totals;
   });
 }
 

@@ -2,112 +2,54 @@
 #pragma once
 
 #include "batchnorm/accumulators.cuh"
+#include "batchnorm/plane_cursors.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
 
 namespace syncnorm::kernels::batchnorm {
 
-struct VectorAccess {
-  int64_t offset;
-  LaneMask mask;  // zero: nothing to load
-};
-
-// Deals the vectors of one channel's planes out to the threads that share it, in address order.
-// A ragged plane isn't whole vectors: it is read as the aligned vectors that it touches, with the
-// neighbouring channels' lanes masked.
-template <int Lanes, bool Ragged>
-class PlaneCursor {
-  using Position = std::conditional_t<Ragged, int, int64_t>;  // see kMaxRaggedPlane
-
- public:
-  __device__ PlaneCursor(const Plan& plan, int64_t channel, unsigned thread)
-      : plane_(plan.shape.plane), row_(plan.shape.row_elements()), end_(plan.covered) {
-    span_ = (plane_ + (Ragged ? 2 * (Lanes - 1) : 0)) / Lanes * Lanes;
-    const unsigned threads = plan.splits * plan.team;
-    const unsigned vectors = min(int64_t{span_} / Lanes, int64_t{threads} + 1);
-    position_step_ = threads % vectors * Lanes;
-    start_step_ = threads / vectors * row_;
-    position_ = thread % vectors * Lanes;
-    start_ = channel < plan.shape.channels ? thread / vectors * row_ + channel * plane_ : end_;
-  }
-
-  __device__ bool done() const { return start_ >= end_; }
-
-  __device__ VectorAccess next() {
-    const VectorAccess access = current();
-    position_ += position_step_;
-    start_ += start_step_;
-    if (position_ >= span_) {
-      position_ -= span_;
-      start_ += row_;
-    }
-    return access;
-  }
-
- private:
-  __device__ VectorAccess current() const {
-    if constexpr (!Ragged) {
-      return {start_ + position_, done() ? 0 : kAllLanes<Lanes>};
-    } else {
-      const int within = position_ - static_cast<int>(start_ & (Lanes - 1));
-      const int first_lane = max(-within, 0);
-      const int end_lane = min(max(plane_ - within, 0), Lanes);
-      const LaneMask mask = ~(~0u << end_lane) & (~0u << first_lane);
-      return {start_ + within, start_ + within < end_ ? mask : 0};
-    }
-  }
-
-  Position plane_;
-  int64_t row_, end_;
-  Position span_;  // elements in the vectors that a plane can touch
-  Position position_, position_step_;
-  int64_t start_, start_step_;  // of the current plane
-};
-
 // `partials` is [channel][split], or null to publish from here.
-template <typename Pass, int Lanes, bool Ragged>
+template <typename Pass, typename Cursor>
 __global__ void __launch_bounds__(kMaxThreads)
     reduce_planes_kernel(const Pass pass, const Plan plan, double2* const partials) {
   using Accumulator = typename Pass::Accumulator;
+  constexpr int kLanes = Cursor::kLanes;
   __shared__ double2 warp_sums[kMaxThreads / kWarpSize];
 
-  const auto splits = static_cast<unsigned>(plan.splits);
-  const int split = blockIdx.x % splits;
-  const int64_t channel = int64_t{blockIdx.x / splits} * plan.teams + threadIdx.y;
-  PlaneCursor<Lanes, Ragged> cursor(plan, channel, split * plan.team + threadIdx.x);
+  const auto [tile, split] = plan.by_splits.divide(blockIdx.x);
+  const int64_t channel = tile * plan.teams + threadIdx.y;
+  Cursor cursor(plan, channel, split * plan.team + threadIdx.x);
   const CachePolicy policy = CachePolicy::make(plan.evict_first);
 
   await_previous_kernel();
   admit_next_kernel();
   const auto channel_constants = pass.constants(plan.shape, min(channel, plan.shape.channels - 1));
-  typename Pass::Constants constants[Lanes];
+  typename Pass::Constants constants[kLanes];
 #pragma unroll
-  for (int lane = 0; lane < Lanes; ++lane) constants[lane] = channel_constants;
+  for (int lane = 0; lane < kLanes; ++lane) constants[lane] = channel_constants;
 
   Accumulator sums;
   int values = 0;
   while (!cursor.done()) {
     VectorAccess accesses[Pass::kBatch];
-    typename Pass::template Loaded<Lanes> batch[Pass::kBatch];
+    typename Pass::template Loaded<kLanes> batch[Pass::kBatch];
 #pragma unroll
     for (int i = 0; i < Pass::kBatch; ++i) {
       accesses[i] = cursor.next();
-      if (accesses[i].mask) batch[i] = pass.template load<Lanes>(accesses[i].offset, policy);
+      if (accesses[i].wanted) batch[i] = pass.template load<kLanes>(accesses[i].offset, policy);
     }
 #pragma unroll
     for (int i = 0; i < Pass::kBatch; ++i) {
-      if (!accesses[i].mask) continue;
-      const LaneMask mask = Ragged ? accesses[i].mask : kAllLanes<Lanes>;
-      typename Accumulator::Term terms[Lanes];
+      if (!accesses[i].wanted) continue;
+      const LaneMask mask = accesses[i].mask;
+      typename Accumulator::Term terms[kLanes];
       pass.terms(batch[i], constants, accesses[i].offset, mask, terms);
       // A plane is longer than a vector, so it owns the first lane or the last.
-      if (values == 0) sums.seed(mask & 1 ? terms[0] : terms[Lanes - 1]);
+      if (values == 0) sums.seed(mask & 1 ? terms[0] : terms[kLanes - 1]);
 #pragma unroll
-      for (int lane = 0; lane < Lanes; ++lane) {
-        if (mask >> lane & 1) sums.add(terms[lane]);
-      }
+      for (int lane = 0; lane < kLanes; ++lane) sums.add(terms[lane], mask >> lane & 1);
       values += __popc(mask);
-      if (i == 0 && values <= Lanes) sums.recentre(values);  // the seed may have been an outlier
+      if (i == 0 && values <= kLanes) sums.recentre(values);  // the seed may have been an outlier
     }
     if (values > 0) sums.recentre(values);
   }
@@ -125,6 +67,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
   if (threadIdx.x != 0 || channel >= plan.shape.channels) return;
   double2 totals{};
+#pragma unroll 4
   for (int warp = 0; warp < warps; ++warp) totals += team_sums[warp];
   if (partials) {
     partials[channel * plan.splits + split] = totals;
