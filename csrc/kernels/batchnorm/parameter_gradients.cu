@@ -18,7 +18,7 @@ struct ParameterGradientPass : ParameterGradientArgs {
   struct Loaded {
     Pack<T, Lanes> grad_output, input, residual_or_output;
   };
-  static constexpr int kBatch = 4;
+  static constexpr int kColumnBatch = 4;
 
   __device__ Constants constants(const Shape& shape, int64_t channel) const {
     const float mean = moments[channel];

@@ -59,41 +59,44 @@ Choice split_to_fill(const Problem& problem, Choice choice, int64_t blocks, int6
   return choice;
 }
 
-Choice choose_column_reduction(const Problem& problem, const Plan& layout, int blocks) {
+// A split needs a second kernel, so it pays only where each thread is left with this many vectors.
+constexpr int kVectorsWorthAThread = 4;
+
+Choice choose_column_reduction(const Problem& problem, const Plan& layout, int multiprocessors) {
+  constexpr int kResidentBlocks = 2;  // what the kernels' registers allow a multiprocessor
   const Choice choice{kMaxColumnReductionThreads, even_column_team(layout), 1, false};
   const int64_t steps = ceil_div(layout.covered / layout.width, choice.threads / choice.team);
-  // One batch of loads a thread takes less time than the second kernel that a split would need.
-  return steps <= 4 ? choice : split_to_fill(problem, choice, blocks, steps / 2);
+  return split_to_fill(problem, choice, kResidentBlocks * multiprocessors,
+                       steps / kVectorsWorthAThread);
 }
 
-Choice choose_plane_reduction(const Problem& problem, const Plan& layout, int blocks) {
-  constexpr int kBatch = 8;
+Choice choose_plane_reduction(const Problem& problem, const Plan& layout, int multiprocessors) {
+  constexpr int kResidentThreads = 1024;  // what the kernels' registers allow a multiprocessor
   const Shape& shape = layout.shape;
-  const int64_t vectors = shape.rows * layout.plane_vectors;
-  // The GPU is filled if each thread then has a batch of vectors to pay for its part in the merge;
-  // otherwise half filled, so long as each has one.
-  const int64_t filling = int64_t{blocks} * kMaxThreads / shape.channels;
-  const int64_t threads = std::min(std::clamp(vectors / kBatch, filling / 2, filling), vectors);
+  const int64_t gpu_threads = int64_t{kResidentThreads} * multiprocessors;
+  const int64_t available = gpu_threads / shape.channels;
+  const int64_t useful = ceil_div(shape.rows * layout.plane_vectors, kVectorsWorthAThread);
 
-  if (threads >= 2 * kMaxThreads && vectors > kBatch * kMaxThreads) {
+  if (available >= 2 * kMaxThreads && useful > kMaxThreads) {
     // Several channels a block make fewer tiles, whose splits can match the GPU more closely.
-    const int team = kMaxThreads / std::gcd<int64_t>(shape.channels, 8);
-    return split_to_fill(problem, {kMaxThreads, team, 1, false}, blocks, threads / team + 1);
+    constexpr int kThreads = 256;
+    const int team = kThreads / std::gcd<int64_t>(shape.channels, 4);
+    return split_to_fill(problem, {kThreads, team, 1, false}, gpu_threads / kThreads,
+                         ceil_div(useful, team));
   }
   int team = kWarpSize;
-  while (team < kMaxThreads && 2 * team <= threads) team *= 2;
-  // Blocks that start early crowd onto the first multiprocessors to come free. Large ones can't.
-  const bool one_each = shape.channels * team >= blocks / 2 * kMaxThreads * 9 / 10;
-  return {one_each && vectors >= 2 * team ? kMaxThreads : std::max(team, 256), team, 1, false};
+  while (team < std::min<int64_t>(useful, kMaxThreads) && 2 * team <= available) team *= 2;
+  // Small blocks leave every multiprocessor equally full, so the next kernel's spread evenly too.
+  return {std::max(team, 128), team, 1, false};
 }
 
 }  // namespace
 
 Choice choose_reduction(const Problem& problem, const DeviceLimits& limits) {
   const Plan layout = lay_out(problem);
-  const int resident_blocks = 2 * limits.multiprocessors;  // what the kernels' registers allow
-  return layout.walk == Walk::kColumns ? choose_column_reduction(problem, layout, resident_blocks)
-                                       : choose_plane_reduction(problem, layout, resident_blocks);
+  return layout.walk == Walk::kColumns
+             ? choose_column_reduction(problem, layout, limits.multiprocessors)
+             : choose_plane_reduction(problem, layout, limits.multiprocessors);
 }
 
 // Small blocks that do one batch each beat large or persistent ones: they free their registers, and
@@ -101,9 +104,7 @@ Choice choose_reduction(const Problem& problem, const DeviceLimits& limits) {
 Choice choose_map(const Problem& problem, const DeviceLimits&) {
   constexpr int kThreads = 128;
   const Plan layout = lay_out(problem);
-  if (layout.walk == Walk::kPlanes) return {kThreads, kThreads, 1, false};
-  const bool whole_lines = layout.lanes > 1 && layout.width / layout.lanes % 8 == 0;
-  return {kThreads, whole_lines ? 8 : even_column_team(layout), 1, false};
+  return {kThreads, layout.walk == Walk::kPlanes ? kThreads : even_column_team(layout), 1, false};
 }
 
 Plan plan_reduction(const Problem& problem, const Choice& choice) {

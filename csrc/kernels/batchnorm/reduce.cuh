@@ -2,8 +2,8 @@
 // sum:
 //
 //   Element, Accumulator, Constants, Loaded<Lanes>
-//   kBatch                                    Loaded values that a thread has in flight
-//   constants(shape, channel)                 what the channel's elements have in common
+//   kColumnBatch                              Loaded values in flight in a thread of the column
+//   walk constants(shape, channel)                 what the channel's elements have in common
 //   load<Lanes>(offset, policy)               issues the loads, and uses none of them
 //   terms(loaded, constants, offset, mask, out)   each lane's term of the sums
 //   publish(shape, channel, constants, sums)  called once a channel

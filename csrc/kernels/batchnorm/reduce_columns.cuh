@@ -87,10 +87,10 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
                    tile.first_column + threadIdx.x * Lanes;
   const CachePolicy policy = CachePolicy::make(plan.evict_first);
 
-  typename Pass::template Loaded<Lanes> batch[Pass::kBatch];
+  typename Pass::template Loaded<Lanes> batch[Pass::kColumnBatch];
   const auto load_batch = [&] {
 #pragma unroll
-    for (int i = 0; i < Pass::kBatch; ++i) {
+    for (int i = 0; i < Pass::kColumnBatch; ++i) {
       if (offset + i * step < end) batch[i] = pass.template load<Lanes>(offset + i * step, policy);
     }
   };
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
   int count = 0;
   while (offset < end) {
 #pragma unroll
-    for (int i = 0; i < Pass::kBatch; ++i) {
+    for (int i = 0; i < Pass::kColumnBatch; ++i) {
       if (offset + i * step >= end) break;
       typename Accumulator::Term terms[Lanes];
       pass.terms(batch[i], constants, offset + i * step, kAllLanes<Lanes>, terms);
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
       }
       ++count;
     }
-    offset += Pass::kBatch * step;
+    offset += Pass::kColumnBatch * step;
     load_batch();
 #pragma unroll
     for (int lane = 0; lane < Lanes; ++lane) sums[lane].recentre(count);

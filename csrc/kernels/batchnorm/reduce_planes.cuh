@@ -8,6 +8,9 @@
 
 namespace syncnorm::kernels::batchnorm {
 
+// Vectors of each tensor in flight. With more, fewer threads fit, and small inputs take longer.
+constexpr int kPlaneBatch = 4;
+
 // `partials` is [channel][split], or null to publish from here.
 template <typename Pass, typename Cursor>
 __global__ void __launch_bounds__(kMaxThreads)
@@ -31,15 +34,15 @@ __global__ void __launch_bounds__(kMaxThreads)
   Accumulator sums;
   int values = 0;
   while (!cursor.done()) {
-    VectorAccess accesses[Pass::kBatch];
-    typename Pass::template Loaded<kLanes> batch[Pass::kBatch];
+    VectorAccess accesses[kPlaneBatch];
+    typename Pass::template Loaded<kLanes> batch[kPlaneBatch];
 #pragma unroll
-    for (int i = 0; i < Pass::kBatch; ++i) {
+    for (int i = 0; i < kPlaneBatch; ++i) {
       accesses[i] = cursor.next();
       if (accesses[i].wanted) batch[i] = pass.template load<kLanes>(accesses[i].offset, policy);
     }
 #pragma unroll
-    for (int i = 0; i < Pass::kBatch; ++i) {
+    for (int i = 0; i < kPlaneBatch; ++i) {
       if (!accesses[i].wanted) continue;
       const LaneMask mask = accesses[i].mask;
       typename Accumulator::Term terms[kLanes];
