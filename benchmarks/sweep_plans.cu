@@ -159,11 +159,11 @@ std::vector<Choice> reductions_to_try(const Problem& problem, const Plan& chosen
   for (const int threads : {128, 256, 512}) {
     if (chosen.walk == Walk::kColumns && threads > kMaxColumnReductionThreads) continue;
     for (const int team : teams_to_try(chosen, threads)) {
-      const int64_t tiles = plan_reduction(problem, {threads, team, 1, false}).tiles;
-      if (tiles >= 16) choices.push_back({threads, team, 1, false});
+      const int64_t tiles = plan_reduction(problem, {threads, team, 1}).tiles;
+      if (tiles >= 16) choices.push_back({threads, team, 1});
       if (team < 4 && team < chosen.team) continue;
       for (const int blocks : {processors / 2, processors, 2 * processors, 4 * processors}) {
-        if (blocks / tiles > 1) choices.push_back({threads, team, blocks / tiles, false});
+        if (blocks / tiles > 1) choices.push_back({threads, team, blocks / tiles});
       }
     }
   }
@@ -172,16 +172,13 @@ std::vector<Choice> reductions_to_try(const Problem& problem, const Plan& chosen
 
 std::vector<Choice> maps_to_try(const Plan& chosen) {
   std::vector<Choice> choices;
-  for (const bool evict_first : {false, true}) {
-    for (const int threads : {64, 128, 256}) {
-      if (chosen.walk == Walk::kPlanes) {
-        choices.push_back({threads, threads, 1, evict_first});
-        continue;
-      }
-      for (const int team : teams_to_try(chosen, threads)) {
-        if (team < 8 && team < chosen.team) continue;
-        choices.push_back({threads, team, 1, evict_first});
-      }
+  for (const int threads : {64, 128, 256}) {
+    if (chosen.walk == Walk::kPlanes) {
+      choices.push_back({threads, threads, 1});
+      continue;
+    }
+    for (const int team : teams_to_try(chosen, threads)) {
+      if (team >= 8 || team >= chosen.team) choices.push_back({threads, team, 1});
     }
   }
   return choices;
@@ -194,9 +191,9 @@ void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
   const auto report = [&](const char* kind, const Plan& varied, const Plan& first,
                           const Plan& second) {
     const float forward = bench.time(first, second, false);
-    std::printf("%ld,%ld,%ld,%s,%d,%d,%ld,%ld,%d,%.2f,%.2f\n", shape.rows, shape.channels,
-                shape.plane, kind, varied.threads(), varied.team, varied.tiles, varied.splits,
-                varied.evict_first, forward, bench.time(first, second, true));
+    std::printf("%ld,%ld,%ld,%s,%d,%d,%ld,%ld,%.2f,%.2f\n", shape.rows, shape.channels, shape.plane,
+                kind, varied.threads(), varied.team, varied.tiles, varied.splits, forward,
+                bench.time(first, second, true));
   };
   report("chosen", reduction, reduction, map);
   if (chosen_only) return;
@@ -216,7 +213,7 @@ void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
 int main(int argc, char** argv) try {
   Bench bench;
   bool chosen_only = false;
-  std::puts("rows,channels,plane,kind,threads,team,tiles,splits,evict_first,forward_us,both_us");
+  std::puts("rows,channels,plane,kind,threads,team,tiles,splits,forward_us,both_us");
   for (int i = 1; i < argc; ++i) {
     Shape shape{};
     if (std::strcmp(argv[i], "--chosen") == 0) {

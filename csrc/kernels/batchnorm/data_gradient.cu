@@ -33,11 +33,11 @@ struct DataGradientPass : DataGradientArgs {
   }
 
   template <int Lanes>
-  __device__ Loaded<Lanes> load(int64_t offset, CachePolicy policy) const {
+  __device__ Loaded<Lanes> load(int64_t offset) const {
     Loaded<Lanes> loaded;
-    loaded.grad_output = Pack<T, Lanes>::load(static_cast<const T*>(grad_output) + offset, policy);
+    loaded.grad_output = Pack<T, Lanes>::load(static_cast<const T*>(grad_output) + offset);
     if (Fused || message) {
-      loaded.input = Pack<T, Lanes>::load(static_cast<const T*>(input) + offset, policy);
+      loaded.input = Pack<T, Lanes>::load(static_cast<const T*>(input) + offset);
     }
     return loaded;
   }

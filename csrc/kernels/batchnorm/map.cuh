@@ -3,7 +3,7 @@
 //
 //   Element, Constants, Loaded<Lanes>
 //   constants(shape, channel)         what the channel's elements have in common
-//   load<Lanes>(offset, policy)       issues the loads, and uses none of them
+//   load<Lanes>(offset)               issues the loads, and uses none of them
 //   apply(loaded, constants, offset)  computes and stores
 //   kRecords, record(shape, channel)  optional work to do once a channel
 //
@@ -31,7 +31,7 @@ __device__ void do_odd_jobs(const Pass& pass, const Plan& plan) {
   if (const int64_t offset = plan.covered + job; offset < plan.shape.elements()) {
     const typename Pass::Constants constants[1] = {
         pass.constants(plan.shape, channel_of(plan, offset))};
-    pass.apply(pass.template load<1>(offset, {}), constants, offset);
+    pass.apply(pass.template load<1>(offset), constants, offset);
   }
 }
 
@@ -46,14 +46,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int64_t rows_from_end = int64_t{tile.split} * kMapBatch * plan.teams + threadIdx.y + 1;
   int64_t offset = plan.covered - rows_from_end * plan.width + tile.first_column;
   offset = threadIdx.x * Lanes < tile.columns ? offset + threadIdx.x * Lanes : -1;
-  const CachePolicy policy = CachePolicy::make(plan.evict_first);
 
   await_previous_kernel();
   admit_next_kernel();
   typename Pass::template Loaded<Lanes> batch[kMapBatch];
 #pragma unroll
   for (int i = 0; i < kMapBatch; ++i) {
-    if (offset >= i * step) batch[i] = pass.template load<Lanes>(offset - i * step, policy);
+    if (offset >= i * step) batch[i] = pass.template load<Lanes>(offset - i * step);
   }
   typename Pass::Constants constants[Lanes];
   shared_constants.share(pass, plan, tile, constants);
@@ -83,14 +82,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int64_t start = int64_t{gridDim.x - 1 - blockIdx.x} * run;
   const int length = min(int64_t{run}, plan.covered - start);
   const auto position = [&](int i) -> int { return (i * plan.team + threadIdx.x) * Lanes; };
-  const CachePolicy policy = CachePolicy::make(plan.evict_first);
 
   await_previous_kernel();
   admit_next_kernel();
   typename Pass::template Loaded<Lanes> batch[kMapBatch];
 #pragma unroll
   for (int i = 0; i < kMapBatch; ++i) {
-    if (position(i) < length) batch[i] = pass.template load<Lanes>(start + position(i), policy);
+    if (position(i) < length) batch[i] = pass.template load<Lanes>(start + position(i));
   }
 
   const auto [first_plane, first_offset] = plan.by_plane.divide(start);

@@ -65,11 +65,11 @@ struct OutputPass : OutputArgs {
   }
 
   template <int Lanes>
-  __device__ Loaded<Lanes> load(int64_t offset, CachePolicy policy) const {
+  __device__ Loaded<Lanes> load(int64_t offset) const {
     Loaded<Lanes> loaded;
-    loaded.input = Pack<T, Lanes>::load(static_cast<const T*>(input) + offset, policy);
+    loaded.input = Pack<T, Lanes>::load(static_cast<const T*>(input) + offset);
     if (Fused && residual) {
-      loaded.residual = Pack<T, Lanes>::load(static_cast<const T*>(residual) + offset, policy);
+      loaded.residual = Pack<T, Lanes>::load(static_cast<const T*>(residual) + offset);
     }
     return loaded;
   }

@@ -29,9 +29,9 @@ struct ParameterGradientPass : ParameterGradientArgs {
   }
 
   template <int Lanes>
-  __device__ Loaded<Lanes> load(int64_t offset, CachePolicy policy) const {
+  __device__ Loaded<Lanes> load(int64_t offset) const {
     const auto fetch = [&](const void* tensor) {
-      return Pack<T, Lanes>::load(static_cast<const T*>(tensor) + offset, policy);
+      return Pack<T, Lanes>::load(static_cast<const T*>(tensor) + offset);
     };
     Loaded<Lanes> loaded;
     loaded.grad_output = fetch(grad_output);

@@ -31,7 +31,6 @@ Plan tile(const Problem& problem, const Choice& choice) {
   plan.teams = choice.threads / choice.team;
   plan.tiles = plan.walk == Walk::kColumns ? ceil_div(plan.width / plan.lanes, plan.team)
                                            : ceil_div(plan.shape.channels, plan.teams);
-  plan.evict_first = choice.evict_first;
   return plan;
 }
 
@@ -64,7 +63,7 @@ constexpr int kVectorsWorthAThread = 4;
 
 Choice choose_column_reduction(const Problem& problem, const Plan& layout, int multiprocessors) {
   constexpr int kResidentBlocks = 2;  // what the kernels' registers allow a multiprocessor
-  const Choice choice{kMaxColumnReductionThreads, even_column_team(layout), 1, false};
+  const Choice choice{kMaxColumnReductionThreads, even_column_team(layout), 1};
   const int64_t steps = ceil_div(layout.covered / layout.width, choice.threads / choice.team);
   return split_to_fill(problem, choice, kResidentBlocks * multiprocessors,
                        steps / kVectorsWorthAThread);
@@ -81,13 +80,13 @@ Choice choose_plane_reduction(const Problem& problem, const Plan& layout, int mu
     // Several channels a block make fewer tiles, whose splits can match the GPU more closely.
     constexpr int kThreads = 256;
     const int team = kThreads / std::gcd<int64_t>(shape.channels, 4);
-    return split_to_fill(problem, {kThreads, team, 1, false}, gpu_threads / kThreads,
+    return split_to_fill(problem, {kThreads, team, 1}, gpu_threads / kThreads,
                          ceil_div(useful, team));
   }
   int team = kWarpSize;
   while (team < std::min<int64_t>(useful, kMaxThreads) && 2 * team <= available) team *= 2;
   // Small blocks leave every multiprocessor equally full, so the next kernel's spread evenly too.
-  return {std::max(team, 128), team, 1, false};
+  return {std::max(team, 128), team, 1};
 }
 
 }  // namespace
@@ -104,7 +103,7 @@ Choice choose_reduction(const Problem& problem, const DeviceLimits& limits) {
 Choice choose_map(const Problem& problem, const DeviceLimits&) {
   constexpr int kThreads = 128;
   const Plan layout = lay_out(problem);
-  return {kThreads, layout.walk == Walk::kPlanes ? kThreads : even_column_team(layout), 1, false};
+  return {kThreads, layout.walk == Walk::kPlanes ? kThreads : even_column_team(layout), 1};
 }
 
 Plan plan_reduction(const Problem& problem, const Choice& choice) {

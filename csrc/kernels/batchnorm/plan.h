@@ -37,7 +37,6 @@ struct Choice {
   int threads;     // a block's threads, at most
   int team;        // threads side by side: across a tile of columns, or along one channel's planes
   int64_t splits;  // reductions: blocks that share one tile's rows, or one channel's planes
-  bool evict_first;  // drop what is read from L2 first, to spare the lines still to be read
 };
 
 constexpr int kMaxThreads = 512;
@@ -59,7 +58,6 @@ struct Plan {
   int teams;        // blockDim.y
   int64_t tiles;    // groups of columns, of channels (reduction) or of elements (map)
   int64_t splits;
-  bool evict_first;
 
   int64_t plane_vectors;  // kPlanes: the most vectors that one plane touches
   Divisor by_channels, by_plane, by_row, by_plane_vectors, by_tiles, by_splits;

@@ -2,9 +2,9 @@
 // sum:
 //
 //   Element, Accumulator, Constants, Loaded<Lanes>
-//   kColumnBatch                              Loaded values in flight in a thread of the column
-//   walk constants(shape, channel)                 what the channel's elements have in common
-//   load<Lanes>(offset, policy)               issues the loads, and uses none of them
+//   kColumnBatch                              Loaded values in flight in a column walk's thread
+//   constants(shape, channel)                 what the channel's elements have in common
+//   load<Lanes>(offset)                       issues the loads, and uses none of them
 //   terms(loaded, constants, offset, mask, out)   each lane's term of the sums
 //   publish(shape, channel, constants, sums)  called once a channel
 //
@@ -32,7 +32,7 @@ __device__ double2 sum_uncovered(const Pass& pass, const Plan& plan, int64_t cha
     for (int64_t offset = max(start, plan.covered) + threadIdx.x; offset < start + shape.plane;
          offset += kWarpSize) {
       typename Pass::Accumulator::Term term[1];
-      pass.terms(pass.template load<1>(offset, {}), constants, offset, kAllLanes<1>, term);
+      pass.terms(pass.template load<1>(offset), constants, offset, kAllLanes<1>, term);
       typename Pass::Accumulator single;
       single.seed(term[0]);
       single.add(term[0]);

@@ -85,13 +85,12 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
   const int64_t end = threadIdx.x * Lanes < tile.columns ? plan.covered : 0;
   int64_t offset = (int64_t{tile.split} * plan.teams + threadIdx.y) * plan.width +
                    tile.first_column + threadIdx.x * Lanes;
-  const CachePolicy policy = CachePolicy::make(plan.evict_first);
 
   typename Pass::template Loaded<Lanes> batch[Pass::kColumnBatch];
   const auto load_batch = [&] {
 #pragma unroll
     for (int i = 0; i < Pass::kColumnBatch; ++i) {
-      if (offset + i * step < end) batch[i] = pass.template load<Lanes>(offset + i * step, policy);
+      if (offset + i * step < end) batch[i] = pass.template load<Lanes>(offset + i * step);
     }
   };
 

@@ -22,7 +22,6 @@ __global__ void __launch_bounds__(kMaxThreads)
   const auto [tile, split] = plan.by_splits.divide(blockIdx.x);
   const int64_t channel = tile * plan.teams + threadIdx.y;
   Cursor cursor(plan, channel, split * plan.team + threadIdx.x);
-  const CachePolicy policy = CachePolicy::make(plan.evict_first);
 
   await_previous_kernel();
   admit_next_kernel();
@@ -39,7 +38,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
     for (int i = 0; i < kPlaneBatch; ++i) {
       accesses[i] = cursor.next();
-      if (accesses[i].wanted) batch[i] = pass.template load<kLanes>(accesses[i].offset, policy);
+      if (accesses[i].wanted) batch[i] = pass.template load<kLanes>(accesses[i].offset);
     }
 #pragma unroll
     for (int i = 0; i < kPlaneBatch; ++i) {

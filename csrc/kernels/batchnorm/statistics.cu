@@ -17,8 +17,8 @@ struct StatisticsPass : StatisticsArgs {
   __device__ Constants constants(const Shape&, int64_t) const { return {}; }
 
   template <int Lanes>
-  __device__ Loaded<Lanes> load(int64_t offset, CachePolicy policy) const {
-    return Loaded<Lanes>::load(static_cast<const T*>(input) + offset, policy);
+  __device__ Loaded<Lanes> load(int64_t offset) const {
+    return Loaded<Lanes>::load(static_cast<const T*>(input) + offset);
   }
 
   template <int Lanes>

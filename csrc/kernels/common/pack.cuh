@@ -13,21 +13,6 @@ namespace syncnorm::kernels {
 template <typename T>
 constexpr int kVectorLanes = kVectorBytes / sizeof(T);
 
-// How long L2 should keep the lines that a load touches.
-struct CachePolicy {
-  uint64_t handle;
-
-  __device__ static CachePolicy make(bool evict_first) {
-    CachePolicy policy;
-    if (evict_first) {
-      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy.handle));
-    } else {
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy.handle));
-    }
-    return policy;
-  }
-};
-
 // 16 bytes, kept as the words they arrived in: unpacking at the load would make the thread wait
 // for each load before it issues the next.
 template <typename T, int Lanes>
@@ -35,12 +20,12 @@ struct Pack {
   static_assert(Lanes == kVectorLanes<T>);
   uint32_t words[4];
 
-  __device__ static Pack load(const T* source, CachePolicy policy) {
+  __device__ static Pack load(const T* source) {
     Pack pack;
-    asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]),
                    "=r"(pack.words[3])
-                 : "l"(source), "l"(policy.handle));
+                 : "l"(source));
     return pack;
   }
 
@@ -82,7 +67,7 @@ template <typename T>
 struct Pack<T, 1> {
   T value;
 
-  __device__ static Pack load(const T* source, CachePolicy) { return {*source}; }
+  __device__ static Pack load(const T* source) { return {*source}; }
   __device__ static Pack round(const float (&values)[1]) { return {T(values[0])}; }
   __device__ float operator[](int) const { return float(value); }
   __device__ void store(T* target) const { *target = value; }
