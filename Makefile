@@ -28,6 +28,8 @@ benchmark:
 	"$$python" -m syncnorm build
 	"$$python" benchmarks/batch_norm_kernels.py $(ARGS)
 	"$$python" benchmarks/resnet50_step.py
+	"$$python" benchmarks/row_norm_kernels.py $(ARGS)
+	"$$python" benchmarks/row_norm_calls.py
 
 lint:
 	python=$$("$(PYTHON)" scripts/environment.py train lint)
@@ -37,10 +39,11 @@ lint:
 	find csrc benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
 		| xargs "$$(dirname "$$python")/clang-format" --dry-run --Werror
 
-# The tuning tool; see docs/architecture.md.
-build/sweep_plans: benchmarks/sweep_plans.cu $(wildcard csrc/kernels/*/*)
+# The tuning tools, linked to the kernel library; see docs/architecture.md.
+build/sweep_%: benchmarks/sweep_%.cu benchmarks/sweep.cuh $(wildcard csrc/kernels/*/*)
 	python=$$("$(PYTHON)" scripts/environment.py)
 	nvcc=$$("$$python" -c "from syncnorm._native import find_nvcc; print(find_nvcc() or 'nvcc')")
+	kernels=$$("$$python" -c "from syncnorm._native import build_kernels; print(build_kernels())")
 	mkdir -p build
 	"$$nvcc" -std=c++17 -O3 -arch=$(SWEEP_ARCH) -Icsrc/kernels -L"$$(dirname "$$nvcc")/../lib" \
-		$(filter %.cu %.cpp,$^) -o $@
+		-Xlinker="$$kernels,-rpath,$$(dirname "$$kernels")" $< -o $@

@@ -18,14 +18,18 @@ def shapes(section: str) -> list[tuple[int, ...]]:
     return [tuple(shape) for shape in yaml.safe_load(SHAPES_FILE.read_bytes())[section]]
 
 
-@contextlib.contextmanager
-def nccl_group_of_one() -> Iterator[None]:
+def announce_gpu() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("The benchmarks need a CUDA device.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CUDA {torch.version.cuda}\n")
+
+
+@contextlib.contextmanager
+def nccl_group_of_one() -> Iterator[None]:
+    announce_gpu()
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     device = torch.device("cuda", 0)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CUDA {torch.version.cuda}\n")
     try:
         yield
     finally:

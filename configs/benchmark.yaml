@@ -19,6 +19,20 @@ batch_norm_awkward:
   - [8, 96, 129, 129]
   - [256, 512, 4, 4]
 
+# Rows and width: from attention heads to the widest models and beyond.
+row_norm:
+  - [262144, 128]
+  - [16384, 768]
+  - [32768, 1024]
+  - [16384, 4096]
+  - [8192, 5120]
+  - [4096, 16384]
+  - [1024, 65536]
+
+# One step of decoding. It is reported apart.
+row_norm_small:
+  - [16, 4096]
+
 # Model inputs, in channels_last.
 resnet50:
   - [32, 3, 224, 224]

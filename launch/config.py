@@ -19,10 +19,11 @@ class Config:
     batch_size: int = 16  # images a rank
     lr: float = 0.1  # the peak of a one-cycle schedule
     weight_decay: float = 5e-4
-    width: int = 32  # channels in the first stage
+    width: int = 32  # channels in the CNN's first stage, or in the transformer's tokens
     precision: Literal["float32", "bfloat16"] = "float32"
     channels_last: bool = False
     seed: int = 0
+    model: Literal["cnn", "transformer"] = "cnn"
 
 
 _MAY_BE_ZERO = {"weight_decay", "seed"}

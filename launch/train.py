@@ -1,4 +1,4 @@
-"""Train a small residual CNN on handwritten digits, with batch norm synchronised across ranks.
+"""Train a small residual CNN with synchronised batch norm, or a transformer, on handwritten digits.
 
 torchrun --standalone --nproc-per-node 2 launch/train.py configs/digits.yaml
 """
@@ -19,6 +19,23 @@ import syncnorm
 from config import Config, ConfigError, read_config
 from digits import CLASSES, Examples, load_splits
 from model import residual_cnn
+from transformer import HEADS, Transformer
+
+
+def new_model(config: Config, image_size: int) -> nn.Module:
+    if config.model == "cnn":
+        return syncnorm.convert(residual_cnn(config.width, CLASSES))
+    if config.width % HEADS:
+        raise ConfigError(f"width {config.width} can't be divided among {HEADS} attention heads")
+    return Transformer(config.width, CLASSES, image_size)
+
+
+def new_optimiser(model: nn.Module, config: Config) -> torch.optim.Optimizer:
+    if config.model == "transformer":
+        return torch.optim.AdamW(model.parameters(), config.lr, weight_decay=config.weight_decay)
+    return torch.optim.SGD(
+        model.parameters(), config.lr, momentum=0.9, weight_decay=config.weight_decay
+    )
 
 
 def autocast(config: Config, device: torch.device) -> torch.autocast:
@@ -44,9 +61,7 @@ def train(model: nn.Module, data: Examples, config: Config) -> None:
         )
     steps = config.epochs * steps_per_epoch
     parallel = DistributedDataParallel(model)
-    optimiser = torch.optim.SGD(
-        model.parameters(), config.lr, momentum=0.9, weight_decay=config.weight_decay
-    )
+    optimiser = new_optimiser(model, config)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, config.lr, total_steps=steps)
 
     batches = own_batches(data, config, steps_per_epoch)
@@ -78,7 +93,7 @@ def count_correct(model: nn.Module, data: Examples, config: Config) -> int:
 def run(config: Config, device: torch.device) -> None:
     train_set, test_set = load_splits(device)
     torch.manual_seed(config.seed)
-    model = syncnorm.convert(residual_cnn(config.width, CLASSES)).to(device)
+    model = new_model(config, train_set.images.size(-1)).to(device)
     if config.channels_last:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if dist.get_rank() == 0:

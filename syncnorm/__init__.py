@@ -1,11 +1,21 @@
-"""Synchronised batch norm for PyTorch, on its own CUDA kernels."""
+"""Synchronised batch norm, LayerNorm and RMSNorm for PyTorch, on its own CUDA kernels."""
 
 from . import functional
 from ._batch_norm import SyncBatchNorm
 from ._convert import convert
+from ._row_norm import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
 
-__all__ = ["SyncBatchNorm", "convert", "functional"]
+__all__ = [
+    "AddLayerNorm",
+    "AddRMSNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "SyncBatchNorm",
+    "convert",
+    "functional",
+]
 __version__ = "0.1.0"
 
 # Pickles name a class by its module, so they should not depend on which file holds it.
-SyncBatchNorm.__module__ = __name__
+for _layer in (AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm):
+    _layer.__module__ = __name__

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import _batch_norm_stages
+from . import _batch_norm_stages, _row_norm_stages
 from ._build import cache, kernels, operators
 from ._build.sources import PACKAGE
 from ._build.toolchain import BuildError, find_nvcc
@@ -65,13 +65,26 @@ def load() -> None:
             ctypes.CDLL(str(kernel_library))
         torch.ops.load_library(str(operator_library))
 
-        registrations = torch.library.Library("syncnorm", "IMPL")
-        for name, stage in _batch_norm_stages.STAGES.items():
-            registrations.impl(name, stage, "CPU")
-            registrations.impl(name, stage, "Meta")
-            if kernel_library is None:
-                registrations.impl(name, _without_kernels(stage), "CUDA")
-        _registrations = registrations
+        _registrations = _register_plain_stages(have_kernels=kernel_library is not None)
+
+
+# torch.compile then calls it as it traces, instead of tracing it. This is the mark that
+# torch.compiler.assume_constant_result sets, which would add a second to `import syncnorm`.
+load._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _register_plain_stages(have_kernels: bool) -> torch.library.Library:
+    library = torch.library.Library("syncnorm", "IMPL")
+    for name, stage in (_batch_norm_stages.STAGES | _row_norm_stages.STAGES).items():
+        library.impl(name, stage, "CPU")
+        if not have_kernels:
+            library.impl(name, _without_kernels(stage), "CUDA")
+    for name, shapes in (_batch_norm_stages.STAGES | _row_norm_stages.SHAPES).items():
+        library.impl(name, shapes, "Meta")
+    for name, stage in _row_norm_stages.STAGES.items():
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched"):
+            library.impl(f"{name}_plain", stage, key)
+    return library
 
 
 def _without_kernels(stage: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,8 +7,26 @@ from torch.fx.proxy import Proxy, TraceError
 from . import _batch_norm_call
 from ._activation import Activation
 from ._exchange import Exchange
+from ._row_norm_functions import (
+    add_layer_norm,
+    add_layer_norm_,
+    add_rms_norm,
+    add_rms_norm_,
+    dual_layer_norm,
+    layer_norm,
+    rms_norm,
+)
 
-__all__ = ["sync_batch_norm"]
+__all__ = [
+    "add_layer_norm",
+    "add_layer_norm_",
+    "add_rms_norm",
+    "add_rms_norm_",
+    "dual_layer_norm",
+    "layer_norm",
+    "rms_norm",
+    "sync_batch_norm",
+]
 
 
 @_batch_norm_call.outside_compiled_graphs

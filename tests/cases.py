@@ -200,11 +200,11 @@ def check(case, rank_results, device):
             ours = join(parts)
         assert ours.dtype == eager[name].dtype, name
         error, eager_error = ((value - expected).abs().max() for value in (ours, eager[name]))
-        allowed = 2 * eager_error + _floor(ours.dtype) * scale
+        allowed = 2 * eager_error + error_floor(ours.dtype) * scale
         assert error <= allowed, f"{name}: error {error:.3g}; eager torch's {eager_error:.3g}"
 
 
-def _floor(dtype):
+def error_floor(dtype):
     """Relative to the largest value. Half results are rounded once, from float32."""
     roundings = {torch.float64: 4096, torch.float32: 16}.get(dtype, 0.5)
     return roundings * torch.finfo(dtype).eps

@@ -81,6 +81,13 @@ def test_the_mixed_precision_demo_under_plain_python(monkeypatch):
     assert accuracy(run_program([], ROOT / "configs/digits_bf16.yaml", "cuda", monkeypatch)) >= 97
 
 
+def test_the_transformer_learns_through_the_fused_add(device, monkeypatch):
+    torchrun = [ROOT / "tests/loopback_torchrun.py", "--nproc-per-node=2"]
+    launcher = torchrun if device == "cpu" else []  # ranks that share a GPU are slow
+    config = ROOT / "configs/digits_transformer.yaml"
+    assert accuracy(run_program(launcher, config, device, monkeypatch)) >= 95
+
+
 def test_a_batch_larger_than_the_data_is_named(tmp_path, monkeypatch):
     config = tmp_path / "huge.yaml"
     config.write_text("batch_size: 5000")

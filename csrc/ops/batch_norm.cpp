@@ -14,10 +14,6 @@ using torch::autograd::variable_list;
 
 constexpr auto kNoActivation = static_cast<int64_t>(ActivationKind::kNone);
 
-MaybeTensor if_defined(const Tensor& tensor) {
-  return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;
-}
-
 // Then the output, which the next layer keeps anyway, gives the activation's derivative.
 bool output_keeps_sign(const BatchNormOptions& options) {
   const auto kind = static_cast<ActivationKind>(options.activation);

@@ -15,8 +15,6 @@ namespace native = kernels::batchnorm;
 // The plain-torch stages are registered for the CPU, and serve float64 on any device.
 const c10::DispatchKeySet kPlainTorch(c10::DispatchKey::CPU);
 
-bool is_float64(const Tensor& tensor) { return tensor.scalar_type() == at::kDouble; }
-
 native::Problem problem_of(const Tensor& input, std::initializer_list<const void*> arrays) {
   const int64_t channels = input.size(1);
   const int64_t values = input.numel() / channels;

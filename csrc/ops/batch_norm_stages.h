@@ -1,29 +1,19 @@
 // Typed dispatcher handles of the stage operators that library.cpp declares.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-
-#include <optional>
 #include <tuple>
 
 #include "batchnorm/stages.h"
+#include "dispatch.h"
 
 namespace syncnorm {
 
-using at::Tensor;
-using MaybeTensor = std::optional<Tensor>;
 using ActivationKind = kernels::batchnorm::Activation::Kind;
 
 namespace stages {
 
 using OutputResults = std::tuple<Tensor, Tensor>;
 using GradientResults = std::tuple<Tensor, MaybeTensor, MaybeTensor, MaybeTensor>;
-
-template <typename Signature>
-c10::TypedOperatorHandle<Signature> find(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
-}
 
 inline const auto& statistics() {
   static const auto handle = find<Tensor(const Tensor&)>("syncnorm::batch_norm_statistics");

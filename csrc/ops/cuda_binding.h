@@ -27,8 +27,8 @@ class CudaScope {
   const kernels::Queue queue;
 };
 
-inline kernels::DType dtype_of(const at::Tensor& tensor) {
-  switch (tensor.scalar_type()) {
+inline kernels::DType dtype_of(at::ScalarType dtype) {
+  switch (dtype) {
     case at::kFloat:
       return kernels::DType::kFloat32;
     case at::kHalf:
@@ -36,9 +36,13 @@ inline kernels::DType dtype_of(const at::Tensor& tensor) {
     case at::kBFloat16:
       return kernels::DType::kBFloat16;
     default:
-      TORCH_CHECK(false, "syncnorm has no CUDA kernel for dtype ", tensor.scalar_type());
+      TORCH_CHECK(false, "syncnorm has no CUDA kernel for dtype ", dtype);
   }
 }
+
+inline kernels::DType dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
+
+inline bool is_float64(const at::Tensor& tensor) { return tensor.scalar_type() == at::kDouble; }
 
 inline void* data_or_null(const std::optional<at::Tensor>& tensor) {
   return tensor ? tensor->data_ptr() : nullptr;

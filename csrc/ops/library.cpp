@@ -1,5 +1,5 @@
-// Operator schemas. The stages' CUDA kernels are in batch_norm_cuda.cpp; their CPU kernels are
-// registered from Python, by syncnorm/_batch_norm_stages.py, which also says what each computes.
+// Operator schemas. The stages' CUDA kernels are in the *_cuda.cpp files; their CPU kernels are
+// registered from Python, by syncnorm/_*_stages.py, which also say what each computes.
 #include <torch/library.h>
 
 TORCH_LIBRARY(syncnorm, m) {
@@ -22,4 +22,49 @@ TORCH_LIBRARY(syncnorm, m) {
   m.def(
       "batch_norm_data_gradient(Tensor grad_output, Tensor input, Tensor? message, "
       "Tensor moments, Tensor? weight, Tensor? bias, int activation, float slope) -> Tensor");
+}
+
+TORCH_LIBRARY_FRAGMENT(syncnorm, m) {
+  // These four check their arguments, and are all that Python calls.
+  m.def(
+      "row_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, "
+      "float? eps, bool centred, ScalarType? out_dtype, bool zero_centered_weight, "
+      "bool round_before_weight, bool memory_efficient) -> Tensor");
+  m.def(
+      "add_row_norm(Tensor input, Tensor? residual, Tensor? input_bias, SymInt[]? "
+      "normalized_shape, "
+      "Tensor? weight, Tensor? bias, float? eps, bool centred, float alpha, bool post_norm, "
+      "ScalarType? residual_dtype, ScalarType? out_dtype, bool zero_centered_weight, "
+      "bool round_before_weight, bool memory_efficient) -> (Tensor, Tensor)");
+  m.def(
+      "dual_layer_norm(Tensor input, Tensor? weight1, Tensor? bias1, Tensor? weight2, "
+      "Tensor? bias2, float eps, ScalarType? out_dtype, bool zero_centered_weight) "
+      "-> (Tensor, Tensor)");
+  // Returns the results for which no buffer was given.
+  m.def(
+      "row_norm_into(Tensor input, Tensor? residual, Tensor? input_bias, "
+      "SymInt[]? normalized_shape, Tensor? weight, Tensor? bias, float? eps, bool centred, "
+      "bool add, float alpha, bool post_norm, ScalarType? residual_dtype, ScalarType? out_dtype, "
+      "bool zero_centered_weight, bool round_before_weight, Tensor(a!)? out, "
+      "Tensor(b!)? residual_out) -> Tensor[]");
+
+  const std::string forward =
+      "(Tensor input, Tensor? residual, Tensor? input_bias, Tensor? weight, Tensor? bias, "
+      "Tensor? second_weight, Tensor? second_bias, int dims, bool centred, float eps, float alpha, "
+      "bool zero_centered, ScalarType? rounding, ScalarType sum_dtype, ScalarType output_dtype, "
+      "ScalarType? second_dtype, bool keep_sum, bool keep_statistics) -> Tensor[]";
+  const std::string backward =
+      "(Tensor grad_output, Tensor? grad_second, Tensor? grad_sum, Tensor? grad_statistics, "
+      "Tensor source, Tensor statistics, Tensor? weight, Tensor? bias, Tensor? second_weight, "
+      "int dims, bool centred, float alpha, bool zero_centered, bool from_output, bool dual, "
+      "int[] gradient_dtypes) -> Tensor[]";
+  for (const std::string suffix : {"", "_plain"}) {
+    m.def(("row_norm_forward" + suffix + forward).c_str());
+    m.def(("row_norm_backward" + suffix + backward).c_str());
+  }
+  m.def(
+      "row_norm_write(Tensor input, Tensor? residual, Tensor? input_bias, Tensor? weight, "
+      "Tensor? bias, int dims, bool centred, float eps, float alpha, bool zero_centered, "
+      "ScalarType? rounding, ScalarType sum_dtype, bool post_norm, Tensor(a!) out, "
+      "Tensor(b!)? residual_out) -> ()");
 }

@@ -15,17 +15,22 @@ constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 :
 // The widest load or store that one thread can issue.
 constexpr int kVectorBytes = 16;
 
-// One value a channel. A null `data` means that the vector is absent.
+// One value a channel, or a column of a row norm. A null `data` means that the vector is absent.
 struct ChannelVector {
   void* data = nullptr;
   int64_t stride = 1;
   DType dtype = DType::kFloat32;
 };
 
+constexpr int kMaxCluster = 8;  // the most blocks that every GPU with clusters can join
+
 struct DeviceLimits {
   int multiprocessors;
   int64_t l2_bytes;
   bool dependent_launch;  // a kernel may be scheduled while the one before it still runs
+  int shared_bytes;       // the most that one block can have
+  // By cluster size, a power of two: how many run at once if each block fills a multiprocessor.
+  int resident_clusters[kMaxCluster + 1];
 };
 
 struct Queue {

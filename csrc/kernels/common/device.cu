@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/arithmetic.h"
 #include "common/launch.cuh"
 
 namespace syncnorm::kernels {
@@ -35,6 +36,24 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
+// Clusters can't span the chip's groups of multiprocessors, so large ones leave some unused.
+int resident_clusters(int size, int shared_bytes) {
+  cudaLaunchAttribute cluster = cluster_attribute(size);
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(size);
+  config.blockDim = dim3(kWarpSize);
+  config.dynamicSmemBytes = shared_bytes;
+  config.attrs = &cluster;
+  config.numAttrs = 1;
+  allow_shared_bytes(probe_kernel, shared_bytes);
+  int clusters = 0;
+  if (cudaOccupancyMaxActiveClusters(&clusters, probe_kernel, &config) == cudaSuccess) {
+    return clusters;
+  }
+  cudaGetLastError();  // a partition of a GPU may be too small for this size
+  return 0;
+}
+
 DeviceLimits query_limits(int device) {
   check_driver();
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
@@ -54,9 +73,18 @@ DeviceLimits query_limits(int device) {
   }
   // Code compiled from sm_80's PTX has no wait for the previous kernel, even on a newer GPU.
   // CUDA graphs can hold dependent launches from 12.3 on.
-  const bool dependent_launch = probe.ptxVersion >= 90 && CUDART_VERSION >= 12030;
-  return {attribute(cudaDevAttrMultiProcessorCount, device),
-          attribute(cudaDevAttrL2CacheSize, device), dependent_launch};
+  DeviceLimits limits{attribute(cudaDevAttrMultiProcessorCount, device),
+                      attribute(cudaDevAttrL2CacheSize, device),
+                      probe.ptxVersion >= 90 && CUDART_VERSION >= 12030,
+                      attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+                      {}};
+  limits.resident_clusters[1] = limits.multiprocessors;
+  if (probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, device)) {
+    for (int size = 2; size <= kMaxCluster; size *= 2) {
+      limits.resident_clusters[size] = resident_clusters(size, limits.shared_bytes);
+    }
+  }
+  return limits;
 }
 
 }  // namespace

@@ -31,23 +31,44 @@ __device__ inline void admit_next_kernel() {
 #endif
 }
 
+// A kernel gets more than 48 KiB of shared memory only if it asks, on each device.
+template <typename... Params>
+void allow_shared_bytes(void (*kernel)(Params...), int bytes) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
+inline cudaLaunchAttribute cluster_attribute(int size) {
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeClusterDimension;
+  attribute.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
+  return attribute;
+}
+
+struct Grid {
+  Grid(int64_t blocks, int cluster = 1) : blocks(blocks), cluster(cluster) {}
+  int64_t blocks;
+  int cluster;  // consecutive blocks that run together and reach each other's shared memory
+};
+
 template <typename... Params, typename... Args>
-void launch(void (*kernel)(Params...), int64_t blocks, dim3 threads, size_t shared_bytes,
+void launch(void (*kernel)(Params...), Grid grid, dim3 threads, size_t shared_bytes,
             const Queue& queue, const Args&... args) {
-  if (blocks > std::numeric_limits<int>::max()) {
+  if (grid.blocks > std::numeric_limits<int>::max()) {
     throw std::runtime_error("syncnorm: the input needs more thread blocks than one launch has");
   }
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
   config.blockDim = threads;
   config.dynamicSmemBytes = shared_bytes;
   config.stream = static_cast<cudaStream_t>(queue.stream);
-  config.attrs = &early_start;
-  config.numAttrs = queue.limits.dependent_launch ? 1 : 0;
+  config.attrs = attributes;
+  if (queue.limits.dependent_launch) {
+    cudaLaunchAttribute& early_start = attributes[config.numAttrs++];
+    early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early_start.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) attributes[config.numAttrs++] = cluster_attribute(grid.cluster);
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

@@ -13,6 +13,33 @@ namespace syncnorm::kernels {
 template <typename T>
 constexpr int kVectorLanes = kVectorBytes / sizeof(T);
 
+// Word `word` of an array of T that holds `values`, rounded.
+template <typename T>
+__device__ uint32_t pack_word(const float* values, int word) {
+  uint32_t packed;
+  if constexpr (std::is_same_v<T, float>) {
+    packed = __float_as_uint(values[word]);
+  } else if constexpr (std::is_same_v<T, __half>) {
+    const __half2 pair = __floats2half2_rn(values[2 * word], values[2 * word + 1]);
+    memcpy(&packed, &pair, sizeof(pair));
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * word], values[2 * word + 1]);
+    memcpy(&packed, &pair, sizeof(pair));
+  }
+  return packed;
+}
+
+template <typename T>
+__device__ float unpack_lane(const uint32_t* words, int lane) {
+  if constexpr (std::is_same_v<T, float>) {
+    return __uint_as_float(words[lane]);
+  } else if constexpr (std::is_same_v<T, __half>) {
+    return __half2float(__ushort_as_half(words[lane / 2] >> (lane % 2 * 16)));
+  } else {
+    return __uint_as_float(lane % 2 ? words[lane / 2] & 0xffff0000u : words[lane / 2] << 16);
+  }
+}
+
 // 16 bytes, kept as the words they arrived in: unpacking at the load would make the thread wait
 // for each load before it issues the next.
 template <typename T, int Lanes>
@@ -32,29 +59,11 @@ struct Pack {
   __device__ static Pack round(const float (&values)[Lanes]) {
     Pack pack;
 #pragma unroll
-    for (int word = 0; word < 4; ++word) {
-      if constexpr (std::is_same_v<T, float>) {
-        pack.words[word] = __float_as_uint(values[word]);
-      } else if constexpr (std::is_same_v<T, __half>) {
-        const __half2 pair = __floats2half2_rn(values[2 * word], values[2 * word + 1]);
-        memcpy(&pack.words[word], &pair, sizeof(pair));
-      } else {
-        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * word], values[2 * word + 1]);
-        memcpy(&pack.words[word], &pair, sizeof(pair));
-      }
-    }
+    for (int word = 0; word < 4; ++word) pack.words[word] = pack_word<T>(values, word);
     return pack;
   }
 
-  __device__ float operator[](int lane) const {
-    if constexpr (std::is_same_v<T, float>) {
-      return __uint_as_float(words[lane]);
-    } else if constexpr (std::is_same_v<T, __half>) {
-      return __half2float(__ushort_as_half(words[lane / 2] >> (lane % 2 * 16)));
-    } else {
-      return __uint_as_float(lane % 2 ? words[lane / 2] & 0xffff0000u : words[lane / 2] << 16);
-    }
-  }
+  __device__ float operator[](int lane) const { return unpack_lane<T>(words, lane); }
 
   // Left to itself, the compiler splits some uint4 stores into four.
   __device__ void store(T* target) const {

@@ -1,78 +1,37 @@
 // Times batch norm's kernels under many launch plans, to tune csrc/kernels/batchnorm/plan.cpp.
 //
-//   sweep_plans [--chosen] ROWS,CHANNELS,PLANE ...
+//   sweep_batch_norm [--chosen] ROWS,CHANNELS,PLANE ...
 //
 // Prints CSV: a row for the plans that the library chooses, then (unless --chosen) a row for each
 // other reduction with the chosen map, and for each other map with the chosen reduction. bfloat16.
-#include <cuda_bf16.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <vector>
 
 #include "batchnorm/stages.h"
-#include "common/launch.cuh"
+#include "sweep.cuh"
 
 using namespace syncnorm::kernels;
 using namespace syncnorm::kernels::batchnorm;
 
 namespace {
 
-constexpr int64_t kArenaElements = int64_t{1} << 29;
-constexpr int64_t kRotatedElements = 100'000'000;  // 200 MB, so that L2 starts cold
 constexpr int64_t kMaxChannels = 1 << 16;
 constexpr int64_t kWorkspaceDoubles = 1 << 24;
 
-__global__ void fill_with_noise(__nv_bfloat16* data) {
-  const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
-  uint32_t hash = index * 0x9e3779b1u;
-  hash = (hash ^ hash >> 15) * 0x85ebca6bu;
-  data[index] = static_cast<float>(hash >> 8) / (1 << 22) - 2.f;
-}
-
-template <typename T>
-T* allocate(int64_t count) {
-  T* data = nullptr;
-  check_cuda(cudaMalloc(&data, count * sizeof(T)));
-  check_cuda(cudaMemset(data, 0, count * sizeof(T)));
-  return data;
-}
-
-class Bench {
+class Bench : public GraphTimer {
  public:
-  Bench() {
-    for (__nv_bfloat16*& arena : arenas_) {
-      arena = allocate<__nv_bfloat16>(kArenaElements);
-      fill_with_noise<<<kArenaElements / 256, 256>>>(arena);
-    }
-    check_cuda(cudaStreamCreate(&stream_));
-    for (cudaEvent_t& event : events_) check_cuda(cudaEventCreate(&event));
-    queue_ = {stream_, device_limits(0)};
-  }
-
-  const DeviceLimits& limits() const { return queue_.limits; }
-
   // Microseconds for one layer's forward pass, and its backward pass too if asked.
   float time(const Plan& reduction, const Plan& map, bool backward) {
-    const int64_t pitch = ceil_div(map.shape.elements(), 256) * 256;
-    const int64_t copies = ceil_div(kRotatedElements, pitch);
-    if (copies * pitch > kArenaElements || map.shape.channels > kMaxChannels) {
-      throw std::runtime_error("the shape is too large for the sweep");
-    }
-    cudaGraph_t graph;
-    check_cuda(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
-    for (int64_t copy = 0; copy < copies; ++copy) {
-      run_forward(reduction, map, copy * pitch);
-      if (backward) run_backward(reduction, map, copy * pitch);
-    }
-    check_cuda(cudaStreamEndCapture(stream_, &graph));
-    return median_replay(graph) / copies;
+    if (map.shape.channels > kMaxChannels) throw std::runtime_error("too many channels");
+    return microseconds(map.shape.elements(), [&](int64_t offset) {
+      run_forward(reduction, map, offset);
+      if (backward) run_backward(reduction, map, offset);
+    });
   }
 
  private:
-  static constexpr int kReplays = 3;
-
   void run_forward(const Plan& reduction, const Plan& map, int64_t offset) {
     statistics({arenas_[0] + offset, message_, workspace_}, reduction, queue_);
     output({arenas_[0] + offset,
@@ -117,31 +76,9 @@ class Bench {
     return {arenas_[1] + kArenaElements - (index + 1) * kMaxChannels, 1, DType::kBFloat16};
   }
 
-  float median_replay(cudaGraph_t graph) {
-    cudaGraphExec_t executable;
-    check_cuda(cudaGraphInstantiate(&executable, graph, 0));
-    for (cudaEvent_t event : events_) {
-      check_cuda(cudaGraphLaunch(executable, stream_));
-      check_cuda(cudaEventRecord(event, stream_));
-    }
-    check_cuda(cudaStreamSynchronize(stream_));
-    float milliseconds[kReplays];
-    for (int i = 0; i < kReplays; ++i) {
-      check_cuda(cudaEventElapsedTime(&milliseconds[i], events_[i], events_[i + 1]));
-    }
-    check_cuda(cudaGraphExecDestroy(executable));
-    check_cuda(cudaGraphDestroy(graph));
-    std::sort(milliseconds, milliseconds + kReplays);
-    return milliseconds[kReplays / 2] * 1000;
-  }
-
-  __nv_bfloat16* arenas_[4];  // x, dy, y, dx
   double* message_ = allocate<double>(2 * kMaxChannels + 1);
   double* workspace_ = allocate<double>(kWorkspaceDoubles);
   float* moments_ = allocate<float>(2 * kMaxChannels);
-  cudaStream_t stream_;
-  cudaEvent_t events_[kReplays + 1];
-  Queue queue_;
 };
 
 std::vector<int> teams_to_try(const Plan& plan, int threads) {
@@ -227,6 +164,6 @@ int main(int argc, char** argv) try {
     }
   }
 } catch (const std::exception& error) {
-  std::fprintf(stderr, "sweep_plans: %s\n", error.what());
+  std::fprintf(stderr, "sweep_batch_norm: %s\n", error.what());
   return 1;
 }

@@ -1,0 +1,51 @@
+"""GPU time, from a CUDA graph over rotating arrays: no host time, and L2 starts cold."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+ROTATED_BYTES = 200e6
+MIN_STEPS_IN_GRAPH = 8  # so that starting the graph is a small share of its time
+REPLAYS = 15
+
+Step = Callable[[Tensor, Tensor], object]
+
+
+def floor_step(x: Tensor, grad: Tensor) -> object:
+    """The least traffic that any norm needs: read x, write y; read x and dy, write dx."""
+    return x.detach().neg(), torch.add(x.detach(), grad)
+
+
+def rotating_inputs(
+    shape: tuple[int, ...], layout: torch.memory_format = torch.contiguous_format
+) -> list[tuple[Tensor, Tensor]]:
+    def random() -> Tensor:
+        return torch.empty(
+            shape, device="cuda", dtype=torch.bfloat16, memory_format=layout
+        ).normal_()
+
+    copies = max(MIN_STEPS_IN_GRAPH, math.ceil(ROTATED_BYTES / (2 * math.prod(shape))))
+    return [(random().requires_grad_(), random()) for _ in range(copies)]
+
+
+def microseconds(step: Step, inputs: list[tuple[Tensor, Tensor]]) -> float:
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for x, grad in inputs[:3]:
+            step(x, grad)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        results = [step(x, grad) for x, grad in inputs]  # kept, so that no two share memory
+
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    replays: list[float] = [a.elapsed_time(b) for a, b in itertools.pairwise(marks)]
+    return statistics.median(replays) * 1000 / len(results)

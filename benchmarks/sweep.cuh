@@ -1,0 +1,87 @@
+// What the plan sweeps share: bfloat16 arrays of noise, and timing by CUDA graph.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <algorithm>
+
+#include "common/arithmetic.h"
+#include "common/launch.cuh"
+
+namespace syncnorm::kernels {
+
+constexpr int64_t kArenaElements = int64_t{1} << 29;
+constexpr int64_t kRotatedElements = 100'000'000;  // 200 MB, so that L2 starts cold
+
+__global__ void fill_with_noise(__nv_bfloat16* data) {
+  const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
+  uint32_t hash = index * 0x9e3779b1u;
+  hash = (hash ^ hash >> 15) * 0x85ebca6bu;
+  data[index] = static_cast<float>(hash >> 8) / (1 << 22) - 2.f;
+}
+
+template <typename T>
+T* allocate(int64_t count) {
+  T* data = nullptr;
+  check_cuda(cudaMalloc(&data, count * sizeof(T)));
+  check_cuda(cudaMemset(data, 0, count * sizeof(T)));
+  return data;
+}
+
+class GraphTimer {
+ public:
+  GraphTimer() {
+    for (__nv_bfloat16*& arena : arenas_) {
+      arena = allocate<__nv_bfloat16>(kArenaElements);
+      fill_with_noise<<<kArenaElements / 256, 256>>>(arena);
+    }
+    check_cuda(cudaStreamCreate(&stream_));
+    for (cudaEvent_t& event : events_) check_cuda(cudaEventCreate(&event));
+    queue_ = {stream_, device_limits(0)};
+  }
+
+  const DeviceLimits& limits() const { return queue_.limits; }
+
+ protected:
+  // The time of one `step(offset)`, which works on `elements` elements at that place in the arenas.
+  template <typename Step>
+  float microseconds(int64_t elements, Step step) {
+    const int64_t pitch = ceil_div(elements, 256) * 256;
+    const int64_t copies = std::max<int64_t>(2, ceil_div(kRotatedElements, pitch));
+    if (copies * pitch > kArenaElements) throw std::runtime_error("the shape is too large");
+    cudaGraph_t graph;
+    check_cuda(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
+    for (int64_t copy = 0; copy < copies; ++copy) step(copy * pitch);
+    check_cuda(cudaStreamEndCapture(stream_, &graph));
+    return median_replay(graph) / copies;
+  }
+
+  __nv_bfloat16* arenas_[4];  // x, dy, y, dx
+  Queue queue_;
+
+ private:
+  static constexpr int kReplays = 5;
+
+  float median_replay(cudaGraph_t graph) {
+    cudaGraphExec_t executable;
+    check_cuda(cudaGraphInstantiate(&executable, graph, 0));
+    for (cudaEvent_t event : events_) {
+      check_cuda(cudaGraphLaunch(executable, stream_));
+      check_cuda(cudaEventRecord(event, stream_));
+    }
+    check_cuda(cudaStreamSynchronize(stream_));
+    float milliseconds[kReplays];
+    for (int i = 0; i < kReplays; ++i) {
+      check_cuda(cudaEventElapsedTime(&milliseconds[i], events_[i], events_[i + 1]));
+    }
+    check_cuda(cudaGraphExecDestroy(executable));
+    check_cuda(cudaGraphDestroy(graph));
+    std::sort(milliseconds, milliseconds + kReplays);
+    return milliseconds[kReplays / 2] * 1000;
+  }
+
+  cudaStream_t stream_;
+  cudaEvent_t events_[kReplays + 1];
+};
+
+}  // namespace syncnorm::kernels

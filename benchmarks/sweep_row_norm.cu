@@ -1,0 +1,146 @@
+// Times the row norms' kernels under many launch plans, to tune csrc/kernels/rownorm/plan.cpp.
+//
+//   sweep_row_norm [--chosen] ROWS,WIDTH ...
+//
+// Prints CSV: for each direction, the plan that the library chooses, then (unless --chosen) others.
+// bfloat16.
+#include <cstdio>
+#include <cstring>
+
+#include "rownorm/stages.h"
+#include "sweep.cuh"
+
+using namespace syncnorm::kernels;
+using namespace syncnorm::kernels::rownorm;
+
+namespace {
+
+constexpr int64_t kWorkspaceFloats = 1 << 25;
+
+class Bench : public GraphTimer {
+ public:
+  float time_forward(const Plan& plan, bool centred) {
+    return microseconds(plan.shape.rows * plan.shape.width, [&](int64_t offset) {
+      forward(forward_args(plan.shape, centred, offset), plan, queue_);
+    });
+  }
+
+  // With the statistics that the last time_forward left.
+  float time_backward(const Plan& plan, bool centred) {
+    if (backward_workspace_floats(backward_args(plan.shape, centred, 0), plan) > kWorkspaceFloats) {
+      throw std::runtime_error("the shape is too large");
+    }
+    return microseconds(plan.shape.rows * plan.shape.width, [&](int64_t offset) {
+      backward(backward_args(plan.shape, centred, offset), workspace_, plan, queue_);
+    });
+  }
+
+  ForwardArgs forward_args(const Shape& shape, bool centred, int64_t offset) const {
+    ForwardArgs args{};
+    args.input = rows(0, shape, offset);
+    args.output = {rows(2, shape, offset), vector(1, shape), centred ? vector(0, shape) : kAbsent};
+    args.statistics = statistics_;
+    args.eps = 1e-5f;
+    args.centred = centred;
+    args.sum_dtype = DType::kBFloat16;
+    return args;
+  }
+
+  BackwardArgs backward_args(const Shape& shape, bool centred, int64_t offset) const {
+    BackwardArgs args{};
+    args.source = rows(0, shape, offset);
+    args.grad_output = rows(1, shape, offset);
+    args.statistics = statistics_;
+    args.weight = vector(1, shape);
+    args.centred = centred;
+    args.grad_input = rows(3, shape, offset);
+    args.grad_weight = vector(2, shape);
+    args.grad_bias = centred ? vector(3, shape) : kAbsent;
+    return args;
+  }
+
+ private:
+  static constexpr ChannelVector kAbsent{};
+
+  Rows rows(int arena, const Shape& shape, int64_t offset) const {
+    return {arenas_[arena] + offset, DType::kBFloat16, false, shape.width};
+  }
+
+  ChannelVector vector(int arena, const Shape& shape) const {
+    return {arenas_[arena] + kArenaElements - shape.width, 1, DType::kBFloat16};
+  }
+
+  float* statistics_ = allocate<float>(kArenaElements);
+  float* workspace_ = allocate<float>(kWorkspaceFloats);
+};
+
+void report(Bench& bench, bool is_backward, const char* kind, const Choice& choice,
+            const Plan& plan) {
+  const auto time = is_backward ? &Bench::time_backward : &Bench::time_forward;
+  const float rms = (bench.*time)(plan, false);
+  std::printf("%ld,%ld,%s,%s,%d,%u,%u,%u,%d,%d,%.2f,%.2f\n", plan.shape.rows, plan.shape.width,
+              is_backward ? "backward" : "forward", kind, choice.chunks, plan.team, plan.teams,
+              plan.cluster, choice.stages, choice.blocks_per_multiprocessor, rms,
+              (bench.*time)(plan, true));
+}
+
+// Calls `body` with each choice whose blocks just hold a row, or hold several.
+template <typename Body>
+void for_each_division(const Problem& problem, int most_chunks, int most_threads,
+                       const DeviceLimits& limits, Body body) {
+  const int64_t in_row = problem.shape.width / lanes_of(problem.format);
+  for (int chunks = (most_chunks + 1) / 2; chunks <= most_chunks; ++chunks) {
+    for (int cluster = 1; cluster <= kMaxCluster && limits.resident_clusters[cluster];
+         cluster *= 2) {
+      const int64_t needed = ceil_div(in_row, cluster * chunks);
+      for (int threads = 64; threads <= most_threads; threads *= 2) {
+        if (needed > threads || (cluster > 1 && needed <= threads / 2)) continue;
+        body(Choice{chunks, threads, cluster});
+      }
+    }
+  }
+}
+
+void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
+  const DeviceLimits& limits = bench.limits();
+  const Problem ahead = problem_of(bench.forward_args(shape, true, 0), shape);
+  const Problem back = problem_of(bench.backward_args(shape, true, 0), shape);
+  const Choice first = choose_forward(ahead, limits), second = choose_backward(back, limits);
+  report(bench, false, "chosen", first, plan_forward(ahead, first));
+  report(bench, true, "chosen", second, plan_backward(back, second, limits));
+  if (chosen_only) return;
+
+  for_each_division(
+      ahead, forward_chunks(ahead.format), kMaxForwardThreads, limits,
+      [&](Choice choice) { report(bench, false, "other", choice, plan_forward(ahead, choice)); });
+  for_each_division(
+      back, backward_chunks(back.format), kMaxBackwardThreads, limits, [&](Choice choice) {
+        choice.blocks_per_multiprocessor = kMaxBackwardThreads / choice.threads;
+        for (choice.stages = 2; choice.stages <= kMaxStages; ++choice.stages) {
+          const Plan plan = plan_backward(back, choice, limits);
+          if (plan.shared_bytes * choice.blocks_per_multiprocessor > limits.shared_bytes) break;
+          report(bench, true, "other", choice, plan);
+        }
+      });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  Bench bench;
+  bool chosen_only = false;
+  std::puts("rows,width,direction,kind,chunks,team,teams,cluster,stages,blocks,rms_us,layer_us");
+  for (int i = 1; i < argc; ++i) {
+    int64_t rows = 0, width = 0;
+    if (std::strcmp(argv[i], "--chosen") == 0) {
+      chosen_only = true;
+    } else if (std::sscanf(argv[i], "%ld,%ld", &rows, &width) == 2 && rows > 0 && width > 0) {
+      sweep(bench, {rows, width}, chosen_only);
+    } else {
+      throw std::runtime_error(std::string("expected ROWS,WIDTH, but got ") + argv[i]);
+    }
+  }
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "sweep_row_norm: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,98 @@
+// Accesses of an exact width between global memory, registers and shared memory.
+#pragma once
+
+#include <cstdint>
+
+namespace syncnorm::kernels {
+
+// Hides how a pointer was made. The compiler would otherwise redo that 64-bit arithmetic for every
+// offset that is added to it.
+template <typename T>
+__device__ T* settled(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// For what is read again and again, such as a weight.
+template <int Bytes>
+__device__ void load_words(uint32_t* words, const void* source) {
+  if constexpr (Bytes == 32) {
+    load_words<16>(words, source);
+    load_words<16>(words + 4, static_cast<const char*>(source) + 16);
+  } else if constexpr (Bytes == 16) {
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(source));
+  } else if constexpr (Bytes == 8) {
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(source));
+  } else if constexpr (Bytes == 4) {
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(words[0]) : "l"(source));
+  } else {
+    static_assert(Bytes == 2);
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(words[0]) : "l"(source));
+  }
+}
+
+// For what is read once: it is kept out of L1, where it would displace the weights.
+template <int Bytes>
+__device__ void stream_words(uint32_t* words, const void* source) {
+  if constexpr (Bytes == 16) {
+    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(source));
+  } else {
+    load_words<Bytes>(words, source);
+  }
+}
+
+// The condition is the instruction's predicate: around a branch, the compiler would work out the
+// address anew for each store.
+#define SYNCNORM_IF(operand, instruction) \
+  "{ .reg .pred wanted; setp.ne.b32 wanted, " operand ", 0; @wanted " instruction "; }"
+
+template <int Bytes>
+__device__ void store_words(const uint32_t* words, void* target, int wanted) {
+  if constexpr (Bytes == 16) {
+    asm volatile(SYNCNORM_IF("%0", "st.global.v4.b32 [%1], {%2, %3, %4, %5}")::"r"(wanted),
+                 "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  } else if constexpr (Bytes == 8) {
+    asm volatile(SYNCNORM_IF("%0", "st.global.v2.b32 [%1], {%2, %3}")::"r"(wanted), "l"(target),
+                 "r"(words[0]), "r"(words[1]));
+  } else if constexpr (Bytes == 4) {
+    asm volatile(SYNCNORM_IF("%0", "st.global.b32 [%1], %2")::"r"(wanted), "l"(target),
+                 "r"(words[0]));
+  } else {
+    static_assert(Bytes == 2);
+    asm volatile(SYNCNORM_IF("%0", "st.global.u16 [%1], %2")::"r"(wanted), "l"(target),
+                 "r"(words[0]));
+  }
+}
+
+#undef SYNCNORM_IF
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy from global to shared memory, which holds no register while it is in flight.
+template <int Bytes>
+__device__ void start_copy(void* shared_target, const void* source) {
+  const uint32_t target = shared_address(shared_target);
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(source), "n"(Bytes)
+                 : "memory");
+  }
+}
+
+// Makes one group of the copies that this thread has started since the last call.
+__device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's newest `Pending` groups.
+template <int Pending>
+__device__ void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace syncnorm::kernels

@@ -1,0 +1,181 @@
+// The forward pass of both norms and every fusion: a row is read once and kept in registers.
+#include "common/launch.cuh"
+#include "rownorm/affine.cuh"
+#include "rownorm/team_sum.cuh"
+
+namespace syncnorm::kernels::rownorm {
+namespace {
+
+enum class Variant {
+  kPlain,
+  kFused,       // with the add, or the sum stored
+  kTwoOutputs,  // fused, with the second output
+  kLooping,     // everything, for a row that doesn't fit on the chip
+};
+
+// A lower bound leaves each thread more registers.
+template <Variant V>
+constexpr int kThreadBound = V == Variant::kLooping      ? kMaxLoopingThreads
+                             : V == Variant::kTwoOutputs ? kMaxTwoOutputThreads
+                                                         : kMaxForwardThreads;
+
+// The values to normalise.
+template <bool Fused, Format F, int Chunks>
+__device__ void load_sum(const ForwardArgs& args, const Share<F, Chunks>& share,
+                         typename Share<F, Chunks>::Values& x) {
+  typename Share<F, Chunks>::Loaded input, residual;
+  share.load(args.input, input);
+  if (Fused && args.residual.data) share.load(args.residual, residual);
+  share.unpack(input, args.input.dtype, [&](int c, int l, float value) { x[c][l] = value; });
+  if constexpr (Fused) {
+    if (args.residual.data) {
+      share.unpack(residual, args.residual.dtype,
+                   [&](int c, int l, float value) { x[c][l] = fmaf(args.alpha, value, x[c][l]); });
+    }
+    if (args.input_bias.data) {
+      with_parameter_type<F>(args.input_bias.dtype, [&](auto element) {
+        using T = decltype(element);
+        unrolled<Chunks>([&](int c) {
+          const auto bias = share.template read<T>(args.input_bias, c);
+          unrolled<kLanesOf<F>>([&](int l) { x[c][l] += bias.template get<T>(l); });
+        });
+      });
+    }
+    share.round_to(args.sum_dtype, x);
+  }
+}
+
+template <typename Share>
+__device__ float own_total(const Share& share, const typename Share::Values& x) {
+  float total = 0.f;
+  unrolled<Share::kChunks>([&](int c) {
+    float own = x[c][0];
+    unrolled<Share::kLanes - 1>([&](int l) { own += x[c][l + 1]; });
+    if (share.has(c)) total += own;
+  });
+  return total;
+}
+
+template <bool Centred, typename Share>
+__device__ void subtract(float shift, const Share& share, typename Share::Values& x) {
+  if constexpr (Centred) share.for_each_register([&](int c, int l) { x[c][l] -= shift; });
+}
+
+// Adds the squares to `sums.x` and, if centred, the values themselves to `sums.y`.
+template <bool Centred, typename Share>
+__device__ void add_moments(const Share& share, const typename Share::Values& x, float2& sums) {
+  unrolled<Share::kChunks>([&](int c) {
+    float squares = x[c][0] * x[c][0];
+    unrolled<Share::kLanes - 1>([&](int l) { squares = fmaf(x[c][l + 1], x[c][l + 1], squares); });
+    if (share.has(c)) sums.x += squares;
+  });
+  if constexpr (Centred) sums.y += own_total(share, x);
+}
+
+// `x` holds the deviations from the first estimate of the mean.
+template <bool Centred, Variant V, Format F, int Chunks>
+__device__ void write_outputs(const ForwardArgs& args, const Share<F, Chunks>& share,
+                              float correction, float scale, typename Share<F, Chunks>::Values& x) {
+  share.for_each_register(
+      [&](int c, int l) { x[c][l] = Centred ? (x[c][l] - correction) * scale : x[c][l] * scale; });
+  if constexpr (!Centred) share.round_to(args.normalised_dtype, x);
+
+  store_affine<Centred>(args.output, args.weight_offset, share, x);
+  if (V >= Variant::kTwoOutputs && args.second.rows.data) {
+    store_affine<Centred>(args.second, args.weight_offset, share, x);
+  }
+}
+
+template <Format F>
+constexpr int kForwardChunks = forward_chunks(F);
+
+template <Format F>
+using ForwardShare = Share<F, kForwardChunks<F>>;
+
+template <Format F, bool Centred, Variant V>
+__global__ void __launch_bounds__(kThreadBound<V>, 1)
+    forward_kernel(const __grid_constant__ ForwardArgs args, const __grid_constant__ Plan plan) {
+  constexpr bool kFused = V != Variant::kPlain, kLooping = V == Variant::kLooping;
+  extern __shared__ uint4 shared[];
+  TeamSum team_sum(plan, shared);
+
+  const unsigned first_slice = blockIdx.x & (plan.cluster - 1);
+  const int64_t row = int64_t{blockIdx.x >> plan.cluster_bits} * plan.teams + threadIdx.y;
+  const auto share_of = [&](unsigned slice) {
+    return ForwardShare<F>::of_slice(plan, slice).in_row(row, row < plan.shape.rows);
+  };
+  const auto share = share_of(first_slice);
+
+  await_previous_kernel();
+  admit_next_kernel();
+  typename ForwardShare<F>::Values x;
+  load_sum<kFused>(args, share, x);
+  if (kFused && !kLooping && args.sum.data) share.store(x, args.sum);
+
+  // The variance is taken about a first estimate of the mean, which the deviations then correct.
+  // When looping, the first slices' mean will do: it is within sqrt(slices) deviations of the
+  // row's.
+  float shift = 0.f;
+  if constexpr (Centred) {
+    const float total = team_sum.of<false>({own_total(share, x)}).x;
+    shift = kLooping ? total / (plan.cluster * plan.span) : total * plan.inverse_width;
+  }
+  float2 sums{};
+  subtract<Centred>(shift, share, x);
+  add_moments<Centred>(share, x, sums);
+  if constexpr (kLooping) {
+    for (unsigned slice = first_slice + plan.cluster; slice < plan.slices; slice += plan.cluster) {
+      const auto next = share_of(slice);
+      load_sum<kFused>(args, next, x);
+      subtract<Centred>(shift, next, x);
+      add_moments<Centred>(next, x, sums);
+    }
+  }
+  sums = team_sum.of<Centred>(sums);
+  const float correction = Centred ? sums.y * plan.inverse_width : 0.f;
+  const float variance = fmaf(-correction, correction, sums.x * plan.inverse_width);
+  const float scale = rsqrtf((variance < 0.f ? 0.f : variance) + args.eps);  // fmaxf would drop NaN
+
+  if (args.statistics && first_slice == 0 && threadIdx.x == 0 && share.has(0)) {
+    if constexpr (Centred) {
+      reinterpret_cast<float2*>(args.statistics)[row] = {shift + correction, scale};
+    } else {
+      args.statistics[row] = scale;
+    }
+  }
+  if constexpr (kLooping) {
+    // From the end, which L2 is likeliest to hold.
+    for (int64_t slice = plan.slices - plan.cluster + first_slice; slice >= 0;
+         slice -= plan.cluster) {
+      const auto next = share_of(slice);
+      load_sum<kFused>(args, next, x);
+      if (args.sum.data) next.store(x, args.sum);
+      subtract<Centred>(shift, next, x);
+      write_outputs<Centred, V>(args, next, correction, scale, x);
+    }
+  } else {
+    write_outputs<Centred, V>(args, share, correction, scale, x);
+  }
+}
+
+template <Format F, bool Centred>
+auto kernel_for(const ForwardArgs& args, const Plan& plan) {
+  if (!plan.fits_on_chip()) return forward_kernel<F, Centred, Variant::kLooping>;
+  if (args.second.rows.data) return forward_kernel<F, Centred, Variant::kTwoOutputs>;
+  return args.is_fused() ? forward_kernel<F, Centred, Variant::kFused>
+                         : forward_kernel<F, Centred, Variant::kPlain>;
+}
+
+}  // namespace
+
+void forward(const ForwardArgs& args, const Plan& plan, const Queue& queue) {
+  const auto kernel = with_format(plan.format, [&](auto format) {
+    constexpr Format kFormat = decltype(format)::value;
+    return args.centred ? kernel_for<kFormat, true>(args, plan)
+                        : kernel_for<kFormat, false>(args, plan);
+  });
+  launch(kernel, Grid(plan.groups * plan.cluster, plan.cluster), dim3(plan.team, plan.teams),
+         plan.shared_bytes, queue, args, plan);
+}
+
+}  // namespace syncnorm::kernels::rownorm

@@ -1,0 +1,56 @@
+"""A small vision transformer, in which each residual add is fused into the norm that follows it."""
+
+import torch
+from torch import Tensor, nn
+
+import syncnorm
+
+HEADS = 4
+DEPTH = 3
+PATCH = 4
+PATCH_STRIDE = 2  # the patches overlap, since the images are tiny
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.projection = nn.Linear(width, 3 * width)
+        self.query_norm = syncnorm.RMSNorm(width // HEADS)
+        self.key_norm = syncnorm.RMSNorm(width // HEADS)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The norms read these slices of the projection where they lie.
+        query, key, value = self.projection(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(
+            self.query_norm(query), self.key_norm(key), value
+        )
+        output: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
+        return output
+
+
+class Transformer(nn.Module):
+    """For square images of one channel."""
+
+    def __init__(self, width: int, classes: int, image_size: int) -> None:
+        super().__init__()
+        tokens = ((image_size - PATCH) // PATCH_STRIDE + 1) ** 2
+        self.patches = nn.Conv2d(1, width, PATCH, PATCH_STRIDE)
+        self.positions = nn.Parameter(torch.randn(tokens, width) * 0.5)
+        self.branches = nn.ModuleList()
+        for _ in range(DEPTH):
+            mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+            self.branches.extend([Attention(width), mlp])
+        self.norms = nn.ModuleList(
+            syncnorm.AddLayerNorm(width, residual_dtype=torch.float32) for _ in range(2 * DEPTH + 1)
+        )
+        self.head = nn.Linear(width, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        patches = self.patches(images).flatten(2).transpose(1, 2)
+        first_norm, *norms = self.norms
+        x, stream = first_norm(patches, self.positions.expand_as(patches))
+        for branch, norm in zip(self.branches, norms, strict=True):
+            x, stream = norm(branch(x), stream)
+        scores: Tensor = self.head(x.mean(dim=1))
+        return scores

@@ -1,0 +1,229 @@
+"""LayerNorm and RMSNorm as modules, alone and with the residual add."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _native
+from ._row_norm_functions import Pair, add_norm
+
+Shape = int | Sequence[int]
+
+# memory_efficient warns of a weight below the first, or of an error above the second in the
+# normalised value that it recovers.
+_TINY_WEIGHT = 1e-4
+_TOLERATED_ERROR = 0.05
+
+
+class _RowNorm(nn.Module):
+    """What the four modules add to their torch.nn base, whose constructor they call first."""
+
+    _centred: bool
+    normalized_shape: tuple[int, ...]
+    weight: Any
+    eps: Any
+    # Also the values that torch's constructors see, when they reset the parameters.
+    out_dtype: torch.dtype | None = None
+    memory_efficient = False
+    zero_centered_weight = False
+    round_before_weight = False
+    _weight_is_checked = False
+
+    _OPTIONS: tuple[str, ...] = (
+        "out_dtype",
+        "memory_efficient",
+        "zero_centered_weight",
+        "round_before_weight",
+    )
+
+    def _set_options(self, **options: object) -> None:
+        for name, value in options.items():
+            setattr(self, name, value)
+        self.reset_parameters()
+        _native.load()  # so that a first build happens now, and not in the middle of a step
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.constant_(self.weight, 0.0 if self.zero_centered_weight else 1.0)
+        if (bias := self._bias()) is not None:
+            nn.init.zeros_(bias)
+
+    def _bias(self) -> Any:
+        return self.bias if self._centred else None
+
+    def _normalise(self, input: Tensor) -> Tensor:
+        _native.load()
+        output: Tensor = torch.ops.syncnorm.row_norm.default(
+            input,
+            self.normalized_shape,
+            self.weight,
+            self._bias(),
+            self.eps,
+            self._centred,
+            self.out_dtype,
+            self.zero_centered_weight,
+            self.round_before_weight,
+            self.memory_efficient,
+        )
+        if self.memory_efficient:
+            self._check_weight_once(output)
+        return output
+
+    def _check_weight_once(self, output: Tensor) -> None:
+        """Reading the weight waits for the device, which a trace or a capture can't do."""
+        if torch.compiler.is_compiling() or self._weight_is_checked or self.weight is None:
+            return
+        if type(output) is not Tensor or output.is_meta or not output.requires_grad:
+            return
+        if torch._C._are_functorch_transforms_active():
+            return
+        if not (output.is_cuda and torch.cuda.is_current_stream_capturing()):
+            self._warn_of_tiny_weights(output.dtype)
+            self._weight_is_checked = True
+
+    def _warn_of_tiny_weights(self, output_dtype: torch.dtype) -> None:
+        gain = (self.weight.detach().float() + self.zero_centered_weight).abs()
+        tiny = gain < _TINY_WEIGHT
+        if (bias := self._bias()) is not None:
+            rounding = bias.detach().float().abs() * torch.finfo(output_dtype).eps / 2
+            tiny |= rounding > gain * _TOLERATED_ERROR
+        if count := int(tiny.sum()):
+            warnings.warn(
+                f"{self}: {count} of {gain.numel()} weights are zero or tiny, so a backward pass "
+                f"from the output gets their columns' gradients wrong. Use memory_efficient=False "
+                f"for this layer.",
+                stacklevel=2,
+            )
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
+        self._weight_is_checked = False
+
+    def extra_repr(self) -> str:
+        changed = [
+            name for name in self._OPTIONS if getattr(self, name) != getattr(type(self), name)
+        ]
+        options = (f"{name}={getattr(self, name)}" for name in changed)
+        return ", ".join([super().extra_repr(), *options])
+
+
+class _AddRowNorm(_RowNorm):
+    alpha = 1.0
+    post_norm = False
+    residual_dtype: torch.dtype | None = None
+
+    _OPTIONS = (*_RowNorm._OPTIONS, "alpha", "post_norm", "residual_dtype")
+
+    def __init__(
+        self,
+        *arguments: Any,
+        alpha: float = 1.0,
+        post_norm: bool = False,
+        residual_dtype: torch.dtype | None = None,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(*arguments, **keywords)
+        self.alpha, self.post_norm, self.residual_dtype = alpha, post_norm, residual_dtype
+
+    def forward(
+        self, input: Tensor, residual: Tensor | None, *, input_bias: Tensor | None = None
+    ) -> Pair:
+        norm = (self.normalized_shape, self.weight, self._bias(), self.eps, self._centred)
+        add = (self.alpha, self.post_norm, self.residual_dtype)
+        options = (*add, self.out_dtype, self.zero_centered_weight, self.round_before_weight)
+        results = add_norm((input, residual, input_bias, *norm), options, self.memory_efficient)
+        if self.memory_efficient:
+            self._check_weight_once(results[0])
+        return results
+
+
+class LayerNorm(_RowNorm, nn.LayerNorm):
+    """`torch.nn.LayerNorm` on syncnorm's kernels.
+
+    Args:
+        out_dtype: the output's dtype, whatever the input's and whatever autocast says.
+        memory_efficient: run backward from the output, so that the input isn't kept.
+        zero_centered_weight: scale by 1 + weight, and start the weight at 0.
+    """
+
+    _centred = True
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        out_dtype: torch.dtype | None = None,
+        memory_efficient: bool = False,
+        zero_centered_weight: bool = False,
+    ) -> None:
+        shape: Any = normalized_shape
+        super().__init__(shape, eps, elementwise_affine, bias, device, dtype)
+        self._set_options(
+            out_dtype=out_dtype,
+            memory_efficient=memory_efficient,
+            zero_centered_weight=zero_centered_weight,
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._normalise(input)
+
+
+class RMSNorm(_RowNorm, nn.RMSNorm):
+    """`torch.nn.RMSNorm` on syncnorm's kernels. It has `LayerNorm`'s options, and one more.
+
+    Args:
+        round_before_weight: round the normalised value to half precision before the weight scales
+            it, as Llama and T5 do.
+    """
+
+    _centred = False
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        out_dtype: torch.dtype | None = None,
+        memory_efficient: bool = False,
+        zero_centered_weight: bool = False,
+        round_before_weight: bool = False,
+    ) -> None:
+        shape: Any = normalized_shape
+        super().__init__(shape, eps, elementwise_affine, device, dtype)
+        self._set_options(
+            out_dtype=out_dtype,
+            memory_efficient=memory_efficient,
+            zero_centered_weight=zero_centered_weight,
+            round_before_weight=round_before_weight,
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._normalise(input)
+
+
+class AddLayerNorm(_AddRowNorm, LayerNorm):  # type: ignore[misc]
+    """`LayerNorm` of s = input + input_bias + alpha * residual, in one kernel.
+
+    `forward(input, residual, *, input_bias=None)` returns (output, next_residual). The arguments
+    are `LayerNorm`'s, and:
+
+    Args:
+        alpha: the residual's factor.
+        post_norm: the next residual is the output, and not s.
+        residual_dtype: the dtype of s and of the next residual.
+    """
+
+
+class AddRMSNorm(_AddRowNorm, RMSNorm):  # type: ignore[misc]
+    """`RMSNorm` of s = input + input_bias + alpha * residual: see `AddLayerNorm`."""
