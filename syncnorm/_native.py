@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import _batch_norm_stages, _row_norm_stages
-from ._build import cache, kernels, operators
+from ._build import cache, direct_call, kernels, operators
 from ._build.sources import PACKAGE
 from ._build.toolchain import BuildError, find_nvcc
 
@@ -49,6 +49,14 @@ def build_kernels(*, rebuild: bool = False) -> Path:
 def build_operators(kernel_library: Path | None) -> Path:
     name = operators.library_name(kernel_library)
     return cache.cached(name, lambda folder: operators.build(kernel_library, folder))
+
+
+def build_direct_call() -> Path | None:
+    """None where Python's headers are missing, unless the cache has it already."""
+    name = direct_call.library_name()
+    if direct_call.has_python_headers() or (cache.cache_folder() / name).is_file():
+        return cache.cached(name, direct_call.build)
+    return None
 
 
 def load() -> None:

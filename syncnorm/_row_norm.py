@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _native
+from . import _row_operators
 from ._row_norm_functions import Pair, add_norm
 
 Shape = int | Sequence[int]
@@ -43,7 +43,7 @@ class _RowNorm(nn.Module):
         for name, value in options.items():
             setattr(self, name, value)
         self.reset_parameters()
-        _native.load()  # so that a first build happens now, and not in the middle of a step
+        _row_operators.load()  # so that a first build happens now, and not in the middle of a step
 
     def reset_parameters(self) -> None:
         if self.weight is not None:
@@ -51,15 +51,19 @@ class _RowNorm(nn.Module):
         if (bias := self._bias()) is not None:
             nn.init.zeros_(bias)
 
-    def _bias(self) -> Any:
-        return self.bias if self._centred else None
+    def _parameter(self, name: str) -> Any:
+        """As an attribute, a parameter is found only after a failed lookup, which takes a µs."""
+        parameter = self._parameters.get(name)
+        return getattr(self, name) if parameter is None else parameter
 
-    def _normalise(self, input: Tensor) -> Tensor:
-        _native.load()
-        output: Tensor = torch.ops.syncnorm.row_norm.default(
+    def _bias(self) -> Any:
+        return self._parameter("bias") if self._centred else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        output: Tensor = _row_operators.operator("row_norm")(
             input,
             self.normalized_shape,
-            self.weight,
+            self._parameter("weight"),
             self._bias(),
             self.eps,
             self._centred,
@@ -128,10 +132,16 @@ class _AddRowNorm(_RowNorm):
         super().__init__(*arguments, **keywords)
         self.alpha, self.post_norm, self.residual_dtype = alpha, post_norm, residual_dtype
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, input: Tensor, residual: Tensor | None, *, input_bias: Tensor | None = None
     ) -> Pair:
-        norm = (self.normalized_shape, self.weight, self._bias(), self.eps, self._centred)
+        norm = (
+            self.normalized_shape,
+            self._parameter("weight"),
+            self._bias(),
+            self.eps,
+            self._centred,
+        )
         add = (self.alpha, self.post_norm, self.residual_dtype)
         options = (*add, self.out_dtype, self.zero_centered_weight, self.round_before_weight)
         results = add_norm((input, residual, input_bias, *norm), options, self.memory_efficient)
@@ -172,9 +182,6 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
             zero_centered_weight=zero_centered_weight,
         )
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._normalise(input)
-
 
 class RMSNorm(_RowNorm, nn.RMSNorm):
     """`torch.nn.RMSNorm` on syncnorm's kernels. It has `LayerNorm`'s options, and one more.
@@ -208,11 +215,8 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
             round_before_weight=round_before_weight,
         )
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._normalise(input)
 
-
-class AddLayerNorm(_AddRowNorm, LayerNorm):  # type: ignore[misc]
+class AddLayerNorm(_AddRowNorm, LayerNorm):
     """`LayerNorm` of s = input + input_bias + alpha * residual, in one kernel.
 
     `forward(input, residual, *, input_bias=None)` returns (output, next_residual). The arguments
@@ -225,5 +229,5 @@ class AddLayerNorm(_AddRowNorm, LayerNorm):  # type: ignore[misc]
     """
 
 
-class AddRMSNorm(_AddRowNorm, RMSNorm):  # type: ignore[misc]
+class AddRMSNorm(_AddRowNorm, RMSNorm):
     """`RMSNorm` of s = input + input_bias + alpha * residual: see `AddLayerNorm`."""

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _native
+from ._row_operators import operator
 
 Pair = tuple[Tensor, Tensor]
+
+_SIZE = (int, torch.SymInt)
 
 
 def layer_norm(
@@ -23,8 +25,12 @@ def layer_norm(
     zero_centered_weight: bool = False,
 ) -> Tensor:
     """(input - mean) / sqrt(var + eps) * weight + bias, over the last dimensions"""
-    options = (out_dtype, zero_centered_weight, False)
-    return _norm(input, normalized_shape, (weight, bias, eps, True), options, memory_efficient, out)
+    shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
+    arguments = (input, shape, weight, bias, eps, True, out_dtype, zero_centered_weight, False)
+    if out is not None:
+        return _norm_into(out, *arguments)
+    output: Tensor = operator("row_norm")(*arguments, memory_efficient)
+    return output
 
 
 def rms_norm(
@@ -40,10 +46,14 @@ def rms_norm(
     round_before_weight: bool = False,
 ) -> Tensor:
     """input / sqrt(mean(input^2) + eps) * weight, over the last dimensions"""
-    options = (out_dtype, zero_centered_weight, round_before_weight)
-    return _norm(
-        input, normalized_shape, (weight, None, eps, False), options, memory_efficient, out
+    shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
+    roundings = (out_dtype, zero_centered_weight, round_before_weight)
+    if out is not None:
+        return _norm_into(out, input, shape, weight, None, eps, False, *roundings)
+    output: Tensor = operator("row_norm")(
+        input, shape, weight, None, eps, False, *roundings, memory_efficient
     )
+    return output
 
 
 def add_layer_norm(
@@ -149,8 +159,7 @@ def dual_layer_norm(
     zero_centered_weight: bool = False,
 ) -> Pair:
     """n = (input - mean) / sqrt(var + eps);  returns (n * weight1 + bias1, n * weight2 + bias2)"""
-    _native.load()
-    first, second = torch.ops.syncnorm.dual_layer_norm.default(
+    first, second = operator("dual_layer_norm")(
         input, weight1, bias1, weight2, bias2, eps, out_dtype, zero_centered_weight
     )
     return first, second
@@ -162,25 +171,9 @@ def _required(residual: Tensor | None) -> Tensor:
     return residual
 
 
-# In these two, `norm` and `options` are runs of the operators' arguments: see csrc/ops/library.cpp.
-
-
-def _norm(
-    input: Tensor,
-    shape: int | Sequence[int],
-    norm: tuple[object, ...],
-    options: tuple[object, ...],
-    memory_efficient: bool,
-    out: Tensor | None,
-) -> Tensor:
-    _native.load()
-    operators = torch.ops.syncnorm
-    norm = ((shape,) if isinstance(shape, (int, torch.SymInt)) else shape, *norm)
-    if out is None:
-        output: Tensor = operators.row_norm.default(input, *norm, *options, memory_efficient)
-        return output
-    no_add = (False, 1.0, False, None)
-    operators.row_norm_into.default(input, None, None, *norm, *no_add, *options, out, None)
+def _norm_into(out: Tensor, input: Tensor, *arguments: object) -> Tensor:
+    norm, no_add, roundings = arguments[:5], (False, 1.0, False, None), arguments[5:]
+    operator("row_norm_into")(input, None, None, *norm, *no_add, *roundings, out, None)
     return out
 
 
@@ -191,10 +184,9 @@ def add_norm(
     out: Tensor | None = None,
     residual_out: Tensor | None = None,
 ) -> Pair:
-    _native.load()
-    operators = torch.ops.syncnorm
+    """`norm` and `options` are runs of the operators' arguments: see csrc/ops/library.cpp."""
     if out is None and residual_out is None:
-        results = operators.add_row_norm.default(*norm, *options, memory_efficient)
+        results = operator("add_row_norm")(*norm, *options, memory_efficient)
         return results[0], results[1]
-    new = operators.row_norm_into.default(*norm, True, *options, out, residual_out)
+    new = operator("row_norm_into")(*norm, True, *options, out, residual_out)
     return new[0] if out is None else out, new[0] if residual_out is None else residual_out

@@ -127,6 +127,21 @@ def test_a_moved_cache_needs_no_compiler(tmp_path):
     assert result.stdout == "[[0.0], [0.0]]\n", result.stderr
 
 
+@pytest.mark.parametrize("has_headers", [False, True])
+def test_the_row_norms_run_without_the_shortcut(tmp_path, has_headers):
+    _native.load()
+    without = shutil.ignore_patterns("libsyncnorm_call-*")
+    moved = shutil.copytree(cache.cache_folder(), tmp_path / "moved", ignore=without)
+    code = (
+        f"import syncnorm, torch; "
+        f"syncnorm._native.direct_call.has_python_headers = lambda: {has_headers}; "
+        f"print(syncnorm.RMSNorm(1, 0.0)(torch.tensor([-4.0])).tolist())"
+    )
+    result = python("-c", code, CXX="no-such-compiler", SYNCNORM_CACHE_DIR=str(moved))
+    assert result.stdout == "[-1.0]\n", result.stderr
+    assert ("a few µs longer" in result.stderr) == has_headers
+
+
 def test_a_wheel_built_without_nvcc_runs_on_the_cpu_and_refuses_cuda(tmp_path, device, empty_cache):
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "build", "lib", "*.egg*"))

@@ -91,6 +91,39 @@ def test_a_zero_centered_weight_starts_at_zero(ours, theirs):
 
 
 @twins
+def test_a_weight_that_is_computed_or_swapped_in(ours, theirs):
+    x, weight = torch.randn(3, 8), torch.randn(8)
+    outputs = []
+    for layer in ours(8), theirs(8):
+        outputs.append([torch.func.functional_call(layer, {"weight": weight}, x)])
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Sigmoid())
+        outputs[-1].append(layer(x))
+    assert_close(*outputs)
+
+
+def test_subclasses_modes_and_unusual_arguments_take_the_ordinary_route():
+    seen = []
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    class Marked(torch.Tensor):
+        pass
+
+    x = torch.randn(3, 8)
+    expected = F.rms_norm(x, 8, eps=1.0)
+    with Watcher():
+        F.rms_norm(x, 8)
+    assert seen == ["syncnorm.row_norm.default"]
+    assert type(F.rms_norm(x.as_subclass(Marked), 8)) is Marked
+    assert torch.equal(F.rms_norm(x, [torch.tensor(8)], eps=1), expected)
+    with pytest.raises(RuntimeError, match="argument 'weight'"):
+        F.rms_norm(x, 8, 1e-5)
+
+
+@twins
 def test_the_meta_device(ours, theirs):
     x = torch.empty(5, 8, device="meta", requires_grad=True)
     ours(8, device="meta", memory_efficient=True)(x).sum().backward()

@@ -1,1 +1,1 @@
-"""The two-stage build. Nothing here but `operators` imports torch, so setup.py can use the rest."""
+"""The two-stage build. Only `operators` and `direct_call` import torch: setup.py uses the rest."""

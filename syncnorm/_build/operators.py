@@ -11,41 +11,45 @@ from .toolchain import build_library, cxx_command
 _TORCH = Path(torch.__file__).parent
 _CXX11_ABI = int(torch.compiled_with_cxx11_abi())
 
+# All that a library built against torch depends on, and nothing of where it was built.
+TORCH_FACTS = (
+    str(torch.__version__),
+    str(torch.version.git_version),
+    str(torch.version.cuda),
+    str(_CXX11_ABI),
+    platform.machine(),
+)
 
-def library_name(kernels: Path | None) -> str:
-    """The name holds all that the library depends on, and nothing of where it was built."""
-    facts = (
-        str(torch.__version__),
-        str(torch.version.git_version),
-        str(torch.version.cuda),
-        str(_CXX11_ABI),
-        platform.machine(),
-        kernels.name if kernels else "no kernels",
-    )
-    return f"libsyncnorm_ops-{digest(CSRC, *facts)}.so"
+# No run path: both torch and the kernels are loaded first, so the library can be moved.
+TORCH_LIBRARIES = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
 
 
-def build(kernels: Path | None, folder: Path) -> Path:
-    """Build the operator library in `folder`, and return its path."""
-    cxx = cxx_command()
-    compiler = [
-        *cxx,
+def torch_compiler() -> list[str]:
+    return [
+        *cxx_command(),
         "-std=c++20",
         "-O2",
         "-fPIC",
         "-fvisibility=hidden",
         "-Wall",
         f"-D_GLIBCXX_USE_CXX11_ABI={_CXX11_ABI}",
-        f"-I{CSRC / 'kernels'}",
         f"-isystem{_TORCH / 'include'}",
         f"-isystem{_TORCH / 'include/torch/csrc/api/include'}",
     ]
-    sources = files_in(CSRC / "ops", ".cpp")
-    # No run path: both torch and the kernels are loaded first, so the library can be moved.
-    libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
+
+
+def library_name(kernels: Path | None) -> str:
+    kernel_name = kernels.name if kernels else "no kernels"
+    return f"libsyncnorm_ops-{digest(CSRC, *TORCH_FACTS, kernel_name)}.so"
+
+
+def build(kernels: Path | None, folder: Path) -> Path:
+    """Build the operator library in `folder`, and return its path."""
+    sources, libraries = files_in(CSRC / "ops", ".cpp"), list(TORCH_LIBRARIES)
     if kernels:
         libraries.append(str(kernels))
     else:
         sources = [source for source in sources if not source.stem.endswith("_cuda")]
-    commands = dict.fromkeys(sources, compiler)
-    return build_library(folder, library_name(kernels), commands, [*cxx, "-shared"], libraries)
+    commands = dict.fromkeys(sources, [*torch_compiler(), f"-I{CSRC / 'kernels'}"])
+    linker = [*cxx_command(), "-shared"]
+    return build_library(folder, library_name(kernels), commands, linker, libraries)
