@@ -216,7 +216,7 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         )
 
 
-class AddLayerNorm(_AddRowNorm, LayerNorm):
+class AddLayerNorm(_AddRowNorm, LayerNorm):  # type: ignore[misc]
     """`LayerNorm` of s = input + input_bias + alpha * residual, in one kernel.
 
     `forward(input, residual, *, input_bias=None)` returns (output, next_residual). The arguments
@@ -229,5 +229,5 @@ class AddLayerNorm(_AddRowNorm, LayerNorm):
     """
 
 
-class AddRMSNorm(_AddRowNorm, RMSNorm):
+class AddRMSNorm(_AddRowNorm, RMSNorm):  # type: ignore[misc]
     """`RMSNorm` of s = input + input_bias + alpha * residual: see `AddLayerNorm`."""
