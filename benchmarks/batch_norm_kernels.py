@@ -51,7 +51,7 @@ def measure_section(section: str, with_compile: bool) -> None:
             multiples.setdefault(name, []).append(time / floor)
         cells = (f"{time:.1f} ({time / floor:.2f})" for time in times.values())
         print_row(shape, layout_name, f"{floor:.1f}", *cells)
-    means = (f"**{statistics.geometric_mean(values):.2f}**" for values in multiples.values())
+    means = (f"**{statistics.geometric_mean(values):.3f}**" for values in multiples.values())
     print_row("geometric mean", "", "", *means)
     print()
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 import syncnorm
 from harness import announce_gpu, print_header, print_row, shapes
 
-ROUNDS = 15
-CALLS_IN_ROUND = 200
+ROUNDS = 101
+CALLS_IN_ROUND = 50
 TWINS = [(syncnorm.RMSNorm, nn.RMSNorm), (syncnorm.LayerNorm, nn.LayerNorm)]
 
 

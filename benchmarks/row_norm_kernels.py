@@ -61,6 +61,12 @@ def copy_step(x: Tensor, _: Tensor) -> object:
     return x.detach().neg()
 
 
+def measure_floors(inputs: list[tuple[Tensor, Tensor]]) -> list[float]:
+    """The better of two, since a floor that is too high would flatter every contender."""
+    rounds = [[microseconds(step, inputs) for step in (copy_step, floor_step)] for _ in range(2)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 class Table:
     """Times in µs beside their floors, and at the end each column's geometric mean multiple."""
 
@@ -90,7 +96,7 @@ def measure_norm(section: str, centred: bool, with_compile: bool) -> None:
     table = Table(f"{'LayerNorm' if centred else 'RMSNorm'}: forward / forward + backward")
     for shape in shapes(section):
         inputs, parameters = rotating_inputs(shape), new_parameters(1 + centred, shape[-1])
-        floors = [microseconds(step, inputs) for step in (copy_step, floor_step)]
+        floors = measure_floors(inputs)
         cells = {"floor": [(floor, floor) for floor in floors]}
         for name, function in contenders(centred, with_compile).items():
             steps = (as_step(function, parameters, backward) for backward in (False, True))
@@ -140,7 +146,8 @@ def measure_fusions() -> None:
     table = Table("Fused forms: forward / forward + backward")
     for shape in shapes("row_norm"):
         inputs = rotating_inputs(shape)
-        one_array = microseconds(copy_step, inputs) / 2, microseconds(floor_step, inputs) / 5
+        forward_floor, both_floor = measure_floors(inputs)
+        one_array = forward_floor / 2, both_floor / 5
         cells = {
             name: [
                 (
@@ -160,10 +167,10 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile (slow)")
     with_compile = not parser.parse_args().no_compile
     announce_gpu()
-    measure_fusions()
     for section in "row_norm", "row_norm_small":
         for centred in False, True:
             measure_norm(section, centred, with_compile)
+    measure_fusions()
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ std::vector<Choice> maps_to_try(const Plan& chosen) {
   std::vector<Choice> choices;
   for (const int threads : {64, 128, 256}) {
     if (chosen.walk == Walk::kPlanes) {
-      choices.push_back({threads, threads, 1});
+      for (const int batch : {1, 2, kMapBatch}) choices.push_back({threads, threads, 1, batch});
       continue;
     }
     for (const int team : teams_to_try(chosen, threads)) {
@@ -128,9 +128,9 @@ void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
   const auto report = [&](const char* kind, const Plan& varied, const Plan& first,
                           const Plan& second) {
     const float forward = bench.time(first, second, false);
-    std::printf("%ld,%ld,%ld,%s,%d,%d,%ld,%ld,%.2f,%.2f\n", shape.rows, shape.channels, shape.plane,
-                kind, varied.threads(), varied.team, varied.tiles, varied.splits, forward,
-                bench.time(first, second, true));
+    std::printf("%ld,%ld,%ld,%s,%d,%d,%ld,%ld,%d,%.2f,%.2f\n", shape.rows, shape.channels,
+                shape.plane, kind, varied.threads(), varied.team, varied.tiles, varied.splits,
+                varied.batch, forward, bench.time(first, second, true));
   };
   report("chosen", reduction, reduction, map);
   if (chosen_only) return;
@@ -150,7 +150,7 @@ void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
 int main(int argc, char** argv) try {
   Bench bench;
   bool chosen_only = false;
-  std::puts("rows,channels,plane,kind,threads,team,tiles,splits,forward_us,both_us");
+  std::puts("rows,channels,plane,kind,threads,team,tiles,splits,batch,forward_us,both_us");
   for (int i = 1; i < argc; ++i) {
     Shape shape{};
     if (std::strcmp(argv[i], "--chosen") == 0) {

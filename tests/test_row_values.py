@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from row_cases import RowCase, check
+from row_cases import RowCase, call, check, hold, make_operands
 from syncnorm import functional as F
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -228,6 +228,15 @@ def test_the_roundings_of_llama_t5_and_gemma(device, dtype):
 @pytest.mark.parametrize("width", [100, 4096, 50_000, 400_000])
 def test_a_large_mean(device, width):
     check(RowCase((4, width), mean=1e4), device)
+
+
+@pytest.mark.parametrize("width", [512, 8192, 131_072])
+@pytest.mark.parametrize("outliers", [1, 256])
+def test_a_row_that_starts_far_from_its_mean(device, width, outliers):
+    case = RowCase((4, width))
+    operands = make_operands(case, device)
+    operands["input"][:, :outliers] += 1000
+    hold(case, {"result 0": call(case, operands)[0]}, operands, {})
 
 
 @pytest.mark.parametrize("width", [7, 1000, 12_345])

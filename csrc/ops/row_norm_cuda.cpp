@@ -18,7 +18,7 @@ Tensor new_like(const Tensor& like, at::IntArrayRef sizes, ScalarType dtype) {
 // Parameters as vectors, with the copies that this takes kept alive until the launch.
 class Vectors {
  public:
-  // Forward needs dense, aligned parameters for its vector loads, and a copy of one is cheap.
+  // Vector loads need dense, aligned parameters, and a copy of one is cheap.
   explicit Vectors(bool realign) : realign_(realign) {}
 
   kernels::ChannelVector of(const MaybeTensor& parameter) {
@@ -167,7 +167,7 @@ std::vector<Tensor> backward(const Tensor& grad_output, const MaybeTensor& grad_
   // Saved-tensor hooks may hand the statistics back anywhere, in any layout.
   const bool as_saved = statistics.is_contiguous() && vector_aligned({statistics.const_data_ptr()});
   const Tensor moments = as_saved ? statistics : statistics.clone(at::MemoryFormat::Contiguous);
-  Vectors vectors(false);
+  Vectors vectors(true);
   const auto gradient_of = [&](Operand operand) {
     return vectors.of(if_defined(gradients[operand]));
   };

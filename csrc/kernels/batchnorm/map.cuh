@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 // Entries in a block's table of constants: the planes that its run of elements can touch, and one
 // more for the neighbour that a ragged plane's last vector looks up.
 __host__ __device__ inline int planes_in_run(const Plan& plan) {
-  return plan.by_plane.divide(plan.team * kMapBatch * plan.lanes).quotient + 3;
+  return plan.by_plane.divide(plan.team * plan.batch * plan.lanes).quotient + 3;
 }
 
 // A block takes a run of consecutive elements. Where planes are ragged, not whole vectors, one
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   auto* const table = reinterpret_cast<Constants*>(dynamic_shared);
   if (blockIdx.x < odd_job_blocks) return do_odd_jobs(pass, plan);
 
-  const int run = plan.team * kMapBatch * Lanes;
+  const int run = plan.team * plan.batch * Lanes;
   const int64_t start = int64_t{gridDim.x - 1 - blockIdx.x} * run;
   const int length = min(int64_t{run}, plan.covered - start);
   const auto position = [&](int i) -> int { return (i * plan.team + threadIdx.x) * Lanes; };

@@ -100,10 +100,14 @@ Choice choose_reduction(const Problem& problem, const DeviceLimits& limits) {
 
 // Small blocks that do one batch each beat large or persistent ones: they free their registers, and
 // new loads start, a little at a time.
-Choice choose_map(const Problem& problem, const DeviceLimits&) {
+Choice choose_map(const Problem& problem, const DeviceLimits& limits) {
   constexpr int kThreads = 128;
   const Plan layout = lay_out(problem);
-  return {kThreads, layout.walk == Walk::kPlanes ? kThreads : even_column_team(layout), 1};
+  if (layout.walk == Walk::kColumns) return {kThreads, even_column_team(layout), 1};
+  // An input that leaves the GPU mostly idle is done sooner by more threads with less to do.
+  const int64_t threads = layout.covered / (layout.lanes * kMapBatch);
+  const bool idle = threads < int64_t{2} * kThreads * limits.multiprocessors;
+  return {kThreads, kThreads, 1, idle ? kMapBatch / 2 : kMapBatch};
 }
 
 Plan plan_reduction(const Problem& problem, const Choice& choice) {
@@ -114,13 +118,14 @@ Plan plan_reduction(const Problem& problem, const Choice& choice) {
 
 Plan plan_map(const Problem& problem, const Choice& choice) {
   Plan plan = tile(problem, choice);
+  plan.batch = choice.batch;
   if (plan.walk == Walk::kColumns) {
     plan.splits = ceil_div(plan.covered / plan.width, plan.teams * kMapBatch);
   } else {
     // A map needs no team a channel: each block takes one run of consecutive elements.
     plan.team = choice.threads;
     plan.teams = 1;
-    plan.tiles = ceil_div(plan.covered, plan.team * kMapBatch * plan.lanes);
+    plan.tiles = ceil_div(plan.covered, plan.team * plan.batch * plan.lanes);
     plan.splits = 1;
   }
   return with_divisors(plan);

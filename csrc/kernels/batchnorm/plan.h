@@ -32,11 +32,14 @@ enum class Walk {
   kPlanes,
 };
 
+constexpr int kMapBatch = 4;  // a map over columns has this batch, and one over planes no more
+
 // What tuning may vary. Any choice within the limits below gives a correct plan.
 struct Choice {
   int threads;     // a block's threads, at most
   int team;        // threads side by side: across a tile of columns, or along one channel's planes
   int64_t splits;  // reductions: blocks that share one tile's rows, or one channel's planes
+  int batch = kMapBatch;  // maps over planes: vectors of each tensor in flight in a thread
 };
 
 constexpr int kMaxThreads = 512;
@@ -44,7 +47,6 @@ constexpr int kMaxColumnReductionThreads = 256;  // more would outgrow 48 KiB of
 constexpr int kMaxColumnTeam = 32;
 constexpr int kMinPlane = 32;             // smaller planes are walked as columns
 constexpr int kMaxRaggedPlane = 1 << 30;  // a vectorised ragged plane is indexed in 32 bits
-constexpr int kMapBatch = 4;  // vectors of each tensor that a thread of a map has in flight
 
 struct Plan {
   Shape shape;
@@ -58,6 +60,7 @@ struct Plan {
   int teams;        // blockDim.y
   int64_t tiles;    // groups of columns, of channels (reduction) or of elements (map)
   int64_t splits;
+  int batch;
 
   int64_t plane_vectors;  // kPlanes: the most vectors that one plane touches
   Divisor by_channels, by_plane, by_row, by_plane_vectors, by_tiles, by_splits;

@@ -48,8 +48,8 @@ __global__ void __launch_bounds__(kFinishWarps* kWarpSize)
     finish_kernel(const Pass pass, const Plan plan, const double2* const partials) {
   const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;
   const int64_t count = plan.partials_per_channel();
-  await_previous_kernel();
   admit_next_kernel();
+  await_previous_kernel();
   if (channel >= plan.shape.channels) return;
 
   const auto constants = pass.constants(plan.shape, channel);

@@ -94,8 +94,8 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
     }
   };
 
-  await_previous_kernel();
   admit_next_kernel();
+  await_previous_kernel();
   load_batch();
   typename Pass::Constants constants[Lanes];
   shared_constants.share(pass, plan, tile, constants);

@@ -23,8 +23,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int64_t channel = tile * plan.teams + threadIdx.y;
   Cursor cursor(plan, channel, split * plan.team + threadIdx.x);
 
-  await_previous_kernel();
   admit_next_kernel();
+  await_previous_kernel();
   const auto channel_constants = pass.constants(plan.shape, min(channel, plan.shape.channels - 1));
   typename Pass::Constants constants[kLanes];
 #pragma unroll

@@ -44,6 +44,19 @@ struct Mailbox {
 #endif
   }
 
+  __device__ void send(uint32_t rank, float4* slot, float4 value) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile(
+        "{ .reg .b32 slot, box;\n"
+        "mapa.shared::cluster.u32 slot, %0, %2;\n"
+        "mapa.shared::cluster.u32 box, %1, %2;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [slot], "
+        "{%3, %4, %5, %6}, [box]; }" ::"r"(shared_address(slot)),
+        "r"(shared_address(this)), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+        : "memory");
+#endif
+  }
+
   // Waits for the delivery with this number, counted from 0.
   __device__ void await(uint32_t delivery) {
 #if __CUDA_ARCH__ >= 900

@@ -24,7 +24,8 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
-// Lets the next kernel be scheduled, which hides its launch latency. It still waits for our writes.
+// Lets the next kernel be scheduled, which hides its launch latency. It still waits for our writes,
+// and so for those of the kernels that we wait for, even if this is called before that wait.
 __device__ inline void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -13,7 +13,7 @@ __device__ T* settled(T* pointer) {
   return pointer;
 }
 
-// For what is read again and again, such as a weight.
+// With no cache hint: bypassing L1 also makes L2 drop the lines first, which costs the next reader.
 template <int Bytes>
 __device__ void load_words(uint32_t* words, const void* source) {
   if constexpr (Bytes == 32) {
@@ -30,18 +30,6 @@ __device__ void load_words(uint32_t* words, const void* source) {
   } else {
     static_assert(Bytes == 2);
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(words[0]) : "l"(source));
-  }
-}
-
-// For what is read once: it is kept out of L1, where it would displace the weights.
-template <int Bytes>
-__device__ void stream_words(uint32_t* words, const void* source) {
-  if constexpr (Bytes == 16) {
-    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(source));
-  } else {
-    load_words<Bytes>(words, source);
   }
 }
 

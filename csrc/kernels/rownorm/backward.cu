@@ -148,20 +148,26 @@ __global__ void __launch_bounds__(kMaxBackwardThreads, 1)
     close_copy_group();
   };
 
+  const bool has_others = V == Variant::kDual || (Gradient::kFused && args.from_output);
+  const ChannelVector& other = V == Variant::kDual ? args.second_weight : args.bias;
+  typename Table<F>::Loaded weights = {}, others = {};
+
   await_previous_kernel();
-  admit_next_kernel();
-  // The tables go between the stages, so that they neither delay the first nor queue behind all.
-  fetch(0, lead - threadIdx.y);
+  // One team fills the tables for all. Its loads go first, so as not to queue behind the rows.
   if (threadIdx.y == 0) {
-    gradient.weights.fill(args.weight, columns, args.weight_offset, 1.f);
-    if (V == Variant::kDual) {
-      gradient.others.fill(args.second_weight, columns, args.weight_offset, 1.f);
-    } else if (Gradient::kFused && args.from_output) {
-      gradient.others.fill(args.bias, columns, 0.f, 0.f);
-    }
+    Table<F>::load(args.weight, columns, weights);
+    if (has_others) Table<F>::load(other, columns, others);
   }
 #pragma unroll 1
-  for (int stage = 1; stage < plan.stages; ++stage) fetch(stage, lead - threadIdx.y - stage * step);
+  for (int stage = 0; stage < plan.stages; ++stage) fetch(stage, lead - threadIdx.y - stage * step);
+  if (threadIdx.y == 0) {
+    gradient.weights.fill(args.weight, weights, args.weight_offset, 1.f);
+    if (V == Variant::kDual) {
+      gradient.others.fill(other, others, args.weight_offset, 1.f);
+    } else if (has_others) {
+      gradient.others.fill(other, others, 0.f, 0.f);
+    }
+  }
   __syncthreads();
 
   for (int turn = 0; lead >= 0; lead -= step, turn = turn + 1 < plan.stages ? turn + 1 : 0) {
@@ -175,8 +181,8 @@ __global__ void __launch_bounds__(kMaxBackwardThreads, 1)
     if (slice_sums.sums && !slice_sums.gathering) {
       sums = {};
 #pragma unroll 1
-      for (unsigned other = threadIdx.x; other < slices; other += plan.team) {
-        const float2 part = slice_sums.sums[row * slices + other];
+      for (unsigned i = threadIdx.x; i < slices; i += plan.team) {
+        const float2 part = slice_sums.sums[row * slices + i];
         sums = {sums.x + part.x, sums.y + part.y};
       }
     }
@@ -191,6 +197,7 @@ __global__ void __launch_bounds__(kMaxBackwardThreads, 1)
     fetch(turn, row - plan.stages * step);
   }
 
+  admit_next_kernel();
   if (slice_sums.gathering) return;
   unrolled<Gradient::kSums>([&](int i) {
     if (!column_sums.partials[i]) return;
@@ -205,8 +212,9 @@ ColumnSums wanted_sums(const BackwardArgs& args) {
   return {{args.grad_weight, args.grad_bias, third, args.grad_second_bias}, {}};
 }
 
+// A multiple of 16 bytes, since the partial rows follow.
 int64_t slice_sum_floats(const Plan& plan) {
-  return plan.fits_on_chip() ? 0 : 2 * plan.shape.rows * plan.slices;
+  return plan.fits_on_chip() ? 0 : 4 * ceil_div(plan.shape.rows * plan.slices, 2);
 }
 
 }  // namespace

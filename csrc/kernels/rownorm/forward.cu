@@ -8,7 +8,7 @@ namespace {
 
 enum class Variant {
   kPlain,
-  kFused,       // with the add, or the sum stored
+  kFused,       // with the add, the sum stored, or LayerNorm's weight offset
   kTwoOutputs,  // fused, with the second output
   kLooping,     // everything, for a row that doesn't fit on the chip
 };
@@ -45,15 +45,17 @@ __device__ void load_sum(const ForwardArgs& args, const Share<F, Chunks>& share,
   }
 }
 
+// A first estimate of the mean, from the first chunks of a team's threads in one warp. Those are a
+// fixed share of the warp's values, so it lies within a few deviations of their mean.
 template <typename Share>
-__device__ float own_total(const Share& share, const typename Share::Values& x) {
-  float total = 0.f;
-  unrolled<Share::kChunks>([&](int c) {
-    float own = x[c][0];
-    unrolled<Share::kLanes - 1>([&](int l) { own += x[c][l + 1]; });
-    if (share.has(c)) total += own;
-  });
-  return total;
+__device__ float first_mean(const Share& share, const typename Share::Values& x) {
+  float own = 0.f;
+  unrolled<Share::kLanes>([&](int l) { own += x[0][l]; });
+  const float total = sum_lanes<false>({share.has(0) ? own : 0.f}, share.plan.team).x;
+  const int before = threadIdx.x / kWarpSize * kWarpSize * Share::kLanes;
+  const int most = min(share.plan.team, unsigned{kWarpSize}) * Share::kLanes;
+  const int values = min(static_cast<int>(share.columns) - before, most);
+  return values > 0 ? __fdividef(total, values) : 0.f;
 }
 
 template <bool Centred, typename Share>
@@ -61,28 +63,40 @@ __device__ void subtract(float shift, const Share& share, typename Share::Values
   if constexpr (Centred) share.for_each_register([&](int c, int l) { x[c][l] -= shift; });
 }
 
-// Adds the squares to `sums.x` and, if centred, the values themselves to `sums.y`.
-template <bool Centred, typename Share>
-__device__ void add_moments(const Share& share, const typename Share::Values& x, float2& sums) {
-  unrolled<Share::kChunks>([&](int c) {
-    float squares = x[c][0] * x[c][0];
-    unrolled<Share::kLanes - 1>([&](int l) { squares = fmaf(x[c][l + 1], x[c][l + 1], squares); });
-    if (share.has(c)) sums.x += squares;
-  });
-  if constexpr (Centred) sums.y += own_total(share, x);
-}
+// A thread's sums of the squares and, if centred, of the values themselves.
+struct OwnSums {
+  float2 sums{};
+  unsigned count = 0;
+
+  template <bool Centred, typename Share>
+  __device__ void add(const Share& share, const typename Share::Values& x) {
+    unrolled<Share::kChunks>([&](int c) {
+      float squares = x[c][0] * x[c][0], total = x[c][0];
+      unrolled<Share::kLanes - 1>([&](int l) {
+        squares = fmaf(x[c][l + 1], x[c][l + 1], squares);
+        total += x[c][l + 1];
+      });
+      if (!share.has(c)) return;
+      sums = {sums.x + squares, Centred ? sums.y + total : 0.f};
+      count += Share::kLanes;
+    });
+  }
+};
 
 // `x` holds the deviations from the first estimate of the mean.
 template <bool Centred, Variant V, Format F, int Chunks>
 __device__ void write_outputs(const ForwardArgs& args, const Share<F, Chunks>& share,
                               float correction, float scale, typename Share<F, Chunks>::Values& x) {
+  const float offset = -correction * scale;
   share.for_each_register(
-      [&](int c, int l) { x[c][l] = Centred ? (x[c][l] - correction) * scale : x[c][l] * scale; });
+      [&](int c, int l) { x[c][l] = Centred ? fmaf(x[c][l], scale, offset) : x[c][l] * scale; });
   if constexpr (!Centred) share.round_to(args.normalised_dtype, x);
 
-  store_affine<Centred>(args.output, args.weight_offset, share, x);
+  // LayerNorm has few instructions to spare, and adding -0 compiles to none.
+  const float weight_offset = Centred && V == Variant::kPlain ? -0.f : args.weight_offset;
+  store_affine<Centred>(args.output, weight_offset, share, x);
   if (V >= Variant::kTwoOutputs && args.second.rows.data) {
-    store_affine<Centred>(args.second, args.weight_offset, share, x);
+    store_affine<Centred>(args.second, weight_offset, share, x);
   }
 }
 
@@ -113,27 +127,21 @@ __global__ void __launch_bounds__(kThreadBound<V>, 1)
   if (kFused && !kLooping && args.sum.data) share.store(x, args.sum);
 
   // The variance is taken about a first estimate of the mean, which the deviations then correct.
-  // When looping, the first slices' mean will do: it is within sqrt(slices) deviations of the
-  // row's.
-  float shift = 0.f;
-  if constexpr (Centred) {
-    const float total = team_sum.of<false>({own_total(share, x)}).x;
-    shift = kLooping ? total / (plan.cluster * plan.span) : total * plan.inverse_width;
-  }
-  float2 sums{};
+  const float shift = Centred ? first_mean(share, x) : 0.f;
+  OwnSums own;
   subtract<Centred>(shift, share, x);
-  add_moments<Centred>(share, x, sums);
+  own.add<Centred>(share, x);
   if constexpr (kLooping) {
     for (unsigned slice = first_slice + plan.cluster; slice < plan.slices; slice += plan.cluster) {
       const auto next = share_of(slice);
       load_sum<kFused>(args, next, x);
       subtract<Centred>(shift, next, x);
-      add_moments<Centred>(next, x, sums);
+      own.add<Centred>(next, x);
     }
   }
-  sums = team_sum.of<Centred>(sums);
-  const float correction = Centred ? sums.y * plan.inverse_width : 0.f;
-  const float variance = fmaf(-correction, correction, sums.x * plan.inverse_width);
+  const auto [correction, variance] =
+      Centred ? team_sum.moments(shift, own.sums, own.count)
+              : TeamSum::Moments{0.f, team_sum.of<false>(own.sums).x * plan.inverse_width};
   const float scale = rsqrtf((variance < 0.f ? 0.f : variance) + args.eps);  // fmaxf would drop NaN
 
   if (args.statistics && first_slice == 0 && threadIdx.x == 0 && share.has(0)) {

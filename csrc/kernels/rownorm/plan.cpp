@@ -47,13 +47,15 @@ Plan divide_rows(const Problem& problem, const Choice& choice) {
   plan.last_span = shape.width - int64_t{plan.filled_slices - 1} * plan.span;
   plan.groups = ceil_div(shape.rows, plan.teams);
 
+  plan.parts = plan.cluster * ceil_div(plan.team, kWarpSize);
+  plan.part_lanes = team_of(std::min<int>(plan.parts, kWarpSize));
   plan.inverse_width = static_cast<float>(1. / shape.width);
   if (shape.inner < shape.rows) {
     plan.by_inner = Divisor(shape.inner);
     plan.by_middle = Divisor(shape.middle);
   }
-  // Two mailboxes, and two buffers of a pair of floats for each warp of the cluster.
-  plan.shared_bytes = 16 + 16 * plan.cluster * plan.threads() / kWarpSize;
+  // Two mailboxes, and two buffers of four floats for each warp of the cluster.
+  plan.shared_bytes = 16 + 32 * plan.cluster * plan.threads() / kWarpSize;
   return plan;
 }
 
@@ -77,14 +79,11 @@ Plan with_ring(const Problem& problem, const Choice& choice) {
 Choice choose_forward(const Problem& problem, const DeviceLimits& limits) {
   constexpr int kSmallBlock = 128, kClusterBlock = 256, kLargeBlock = 512;
   const int64_t in_row = chunks_in_row(problem);
-  int chunks = forward_chunks(problem.format);
-  // With too few rows to fill the GPU, a wide team is done sooner.
-  while (chunks > 1 && in_row <= chunks / 2 * kLargeBlock &&
-         problem.shape.rows * in_row < int64_t{chunks} * kLargeBlock * limits.multiprocessors) {
-    chunks /= 2;
-  }
+  const int chunks = forward_chunks(problem.format);
+  // Two outputs take more registers, and only one large block would fit.
+  const int largest = problem.two_outputs ? kClusterBlock : kLargeBlock;
   const int cluster =
-      in_row <= chunks * kLargeBlock ? 1 : cluster_for(problem, chunks * kClusterBlock, limits);
+      in_row <= chunks * largest ? 1 : cluster_for(problem, chunks * kClusterBlock, limits);
   const int64_t needed = ceil_div(in_row, cluster * chunks);
   if (needed > (problem.two_outputs ? kMaxTwoOutputThreads : kMaxForwardThreads)) {
     return {chunks, kMaxLoopingThreads, cluster};
@@ -92,9 +91,10 @@ Choice choose_forward(const Problem& problem, const DeviceLimits& limits) {
   return {chunks, std::max(team_of(needed), kSmallBlock), cluster};
 }
 
-// One block a multiprocessor leaves the fewest partial sums. Its ring keeps the loads in flight.
+// One block a multiprocessor leaves the fewest partial sums. Its ring keeps the loads in flight;
+// a deeper one takes longer to fill and to drain, and gains no bandwidth.
 Choice choose_backward(const Problem& problem, const DeviceLimits& limits) {
-  constexpr int kRingBytes = 144 * 1024;
+  constexpr int kRingBytes = 72 * 1024;
   Choice choice{backward_chunks(problem.format), kMaxBackwardThreads, 1, 2};
   for (;; choice.threads /= 2) {
     const int capacity = choice.chunks * choice.threads;
@@ -103,7 +103,7 @@ Choice choose_backward(const Problem& problem, const DeviceLimits& limits) {
     const Plan plan = with_ring(problem, choice);
     if (plan.shared_bytes > limits.shared_bytes) continue;
     const int room = (limits.shared_bytes - plan.ring_offset) / plan.stage_bytes;
-    const int wanted = std::clamp(kRingBytes / plan.stage_bytes, 3, kMaxStages);
+    const int wanted = std::clamp(kRingBytes / plan.stage_bytes, 2, kMaxStages);
     choice.stages = std::min(room, wanted);
     return choice;
   }

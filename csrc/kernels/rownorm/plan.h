@@ -34,7 +34,7 @@ constexpr int kMaxForwardThreads = 1024;
 constexpr int kMaxTwoOutputThreads = 768;  // forward
 constexpr int kMaxLoopingThreads = 512;    // forward, where a row doesn't fit on the chip
 constexpr int kMaxBackwardThreads = 512;
-constexpr int kMaxStages = 6;
+constexpr int kMaxStages = 4;
 
 struct Problem {
   Shape shape;
@@ -63,6 +63,8 @@ struct Plan {
   unsigned slices;
   unsigned filled_slices;    // those with any column
   unsigned span, last_span;  // the columns of a slice, and of the last that has any
+  unsigned parts;            // warps that share a row
+  unsigned part_lanes;       // that, rounded up to a power of two, and at most 32
   int64_t groups;            // blocks that take the same slice of different rows
   float inverse_width;
   Divisor by_inner, by_middle;

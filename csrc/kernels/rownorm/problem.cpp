@@ -27,23 +27,30 @@ Format widest_format(std::initializer_list<Rows> arrays, int64_t width) {
   return all_have_chunks_of(4, false) ? Format::kFourOfAny : Format::kOneOfAny;
 }
 
+bool all_vectorise(std::initializer_list<ChannelVector> vectors) {
+  return std::all_of(vectors.begin(), vectors.end(), [](const ChannelVector& vector) {
+    return vector.stride == 1 && starts_on(vector.data, kVectorBytes);
+  });
+}
+
 }  // namespace
 
 Problem problem_of(const ForwardArgs& args, const Shape& shape) {
   Format format = widest_format(
       {args.input, args.residual, args.output.rows, args.second.rows, args.sum}, shape.width);
   if (lanes_of(format) == 8 && args.sum_dtype != args.input.dtype) format = Format::kFourOfAny;
-  for (const ChannelVector& vector : {args.input_bias, args.output.weight, args.output.bias,
-                                      args.second.weight, args.second.bias}) {
-    if (vector.stride != 1 || !starts_on(vector.data, kVectorBytes)) format = Format::kOneOfAny;
+  if (!all_vectorise({args.input_bias, args.output.weight, args.output.bias, args.second.weight,
+                      args.second.bias})) {
+    format = Format::kOneOfAny;
   }
   return {shape, format, args.second.rows.data != nullptr};
 }
 
 Problem problem_of(const BackwardArgs& args, const Shape& shape) {
-  const Format format = widest_format({args.source, args.grad_output, args.grad_second_output,
-                                       args.grad_sum, args.grad_input, args.grad_residual},
-                                      shape.width);
+  Format format = widest_format({args.source, args.grad_output, args.grad_second_output,
+                                 args.grad_sum, args.grad_input, args.grad_residual},
+                                shape.width);
+  if (!all_vectorise({args.weight, args.bias, args.second_weight})) format = Format::kOneOfAny;
   const int streams = 2 + !!args.grad_second_output.data + !!args.grad_sum.data;
   return {shape, format, false, streams, args.dual || args.from_output ? 2 : 1};
 }

@@ -145,7 +145,7 @@ struct Share {
       unrolled<Chunks>([&](int chunk) {
         loaded[chunk] = {};
         if (has(chunk)) {
-          stream_words<kLanes * sizeof(element)>(loaded[chunk].words, source + offset(chunk));
+          load_words<kLanes * sizeof(element)>(loaded[chunk].words, source + offset(chunk));
         }
       });
     });

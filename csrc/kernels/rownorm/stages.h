@@ -38,7 +38,8 @@ struct ForwardArgs {
   DType normalised_dtype;  // and the normalised value to this, before the weight
 
   bool is_fused() const {
-    return residual.data || input_bias.data || sum.data || sum_dtype != input.dtype;
+    return residual.data || input_bias.data || sum.data || sum_dtype != input.dtype ||
+           (centred && weight_offset != 0.f);
   }
 };
 

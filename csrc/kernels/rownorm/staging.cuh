@@ -94,20 +94,27 @@ class Table {
         entries_(reinterpret_cast<Entry*>(shared + plan.tables_offset) +
                  table * kChunks * kEntriesInChunk * team_ + threadIdx.x) {}
 
-  // One team fills it for all.
-  __device__ void fill(const ChannelVector& vector, const BackwardShare<F>& share, float offset,
+  using Loaded = typename BackwardShare<F>::Loaded;
+
+  // Issues the loads, and uses none of them.
+  __device__ static void load(const ChannelVector& vector, const BackwardShare<F>& share,
+                              Loaded& loaded) {
+    if (!vector.data) return;
+    with_any_type(vector.dtype, [&](auto element) {
+      unrolled<kChunks>(
+          [&](int c) { loaded[c] = share.template read<decltype(element)>(vector, c); });
+    });
+  }
+
+  __device__ void fill(const ChannelVector& vector, const Loaded& loaded, float offset,
                        float if_absent) const {
     float values[kChunks][kLanes];
-    share.for_each_register([&](int c, int l) { values[c][l] = if_absent; });
-    if (vector.data) {
-      with_any_type(vector.dtype, [&](auto element) {
-        const auto* const source = static_cast<const decltype(element)*>(vector.data);
-        share.for_each_register([&](int c, int l) {
-          const int64_t column = share.first_column + share.safe_offset(c) + l;
-          values[c][l] = static_cast<float>(source[column * vector.stride]) + offset;
-        });
+    with_any_type(vector.dtype, [&](auto element) {
+      BackwardShare<F>::for_each_register([&](int c, int l) {
+        const float value = loaded[c].template get<decltype(element)>(l) + offset;
+        values[c][l] = vector.data ? value : if_absent;
       });
-    }
+    });
     unrolled<kChunks * kEntriesInChunk>([&](int i) {
       Entry entry;
       memcpy(&entry, &values[i / kEntriesInChunk][i % kEntriesInChunk * 4], sizeof(entry));
