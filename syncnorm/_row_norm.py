@@ -1,6 +1,5 @@
 """LayerNorm and RMSNorm as modules, alone and with the residual add."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +8,13 @@ from torch import Tensor, nn
 
 from . import _row_operators
 from ._row_norm_functions import Pair, add_norm
+from ._tiny_weights import warn_of_tiny_weights
 
 Shape = int | Sequence[int]
 
-# memory_efficient warns of a weight below the first, or of an error above the second in the
-# normalised value that it recovers.
-_TINY_WEIGHT = 1e-4
-_TOLERATED_ERROR = 0.05
+
+def _keep_forward(module: nn.Module, arguments: object) -> None:
+    """Without a hook, nn.TransformerEncoderLayer's fast path applies a norm's parameters itself."""
 
 
 class _RowNorm(nn.Module):
@@ -43,6 +42,8 @@ class _RowNorm(nn.Module):
         for name, value in options.items():
             setattr(self, name, value)
         self.reset_parameters()
+        if self._centred and (self.zero_centered_weight or self.out_dtype):
+            self.register_forward_pre_hook(_keep_forward)
         _row_operators.load()  # so that a first build happens now, and not in the middle of a step
 
     def reset_parameters(self) -> None:
@@ -59,7 +60,9 @@ class _RowNorm(nn.Module):
     def _bias(self) -> Any:
         return self._parameter("bias") if self._centred else None
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
+        if isinstance(input, Tensor) and input.is_nested:
+            return self._forward_nested(input, out_dtype)
         output: Tensor = _row_operators.operator("row_norm")(
             input,
             self.normalized_shape,
@@ -67,44 +70,57 @@ class _RowNorm(nn.Module):
             self._bias(),
             self.eps,
             self._centred,
-            self.out_dtype,
+            out_dtype or self.out_dtype,
             self.zero_centered_weight,
             self.round_before_weight,
             self.memory_efficient,
         )
         if self.memory_efficient:
-            self._check_weight_once(output)
+            self._check_weight_for(output)
         return output
 
-    def _check_weight_once(self, output: Tensor) -> None:
-        """Reading the weight waits for the device, which a trace or a capture can't do."""
-        if torch.compiler.is_compiling() or self._weight_is_checked or self.weight is None:
+    def _forward_nested(self, input: Any, out_dtype: torch.dtype | None) -> Tensor:
+        if input.layout != torch.jagged:
+            parts = [_RowNorm.forward(self, part, out_dtype=out_dtype) for part in input.unbind()]
+            return torch.nested.as_nested_tensor(parts)
+        if input.dim() - len(self.normalized_shape) <= input._ragged_idx:
+            raise RuntimeError("normalized_shape can't include the input's ragged dimension")
+        values = _RowNorm.forward(self, input.values(), out_dtype=out_dtype)
+        return torch.nested.nested_tensor_from_jagged(
+            values, input.offsets(), input.lengths(), input._ragged_idx
+        )
+
+    def _check_weight_for(self, output: Tensor) -> None:
+        if isinstance(output, Tensor) and output.requires_grad:
+            self._check_weight_once(output.dtype, "")
+
+    def _check_weight_once(self, output_dtype: torch.dtype, loaded_as: str) -> None:
+        """After a load that looks sound, the next call checks again, with the true output dtype."""
+        if self._weight_is_checked:
             return
-        if type(output) is not Tensor or output.is_meta or not output.requires_grad:
+        weight = self.weight
+        # Reading the weight waits for the device, which a trace or a capture can't do.
+        if type(weight) not in (Tensor, nn.Parameter) or weight.is_meta:
             return
         if torch._C._are_functorch_transforms_active():
             return
-        if not (output.is_cuda and torch.cuda.is_current_stream_capturing()):
-            self._warn_of_tiny_weights(output.dtype)
-            self._weight_is_checked = True
+        if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        gain = weight.detach().float() + self.zero_centered_weight
+        name = f"{loaded_as} {self}".strip()
+        warned = warn_of_tiny_weights(name, gain, self._bias(), output_dtype)
+        self._weight_is_checked = warned or not loaded_as
 
-    def _warn_of_tiny_weights(self, output_dtype: torch.dtype) -> None:
-        gain = (self.weight.detach().float() + self.zero_centered_weight).abs()
-        tiny = gain < _TINY_WEIGHT
-        if (bias := self._bias()) is not None:
-            rounding = bias.detach().float().abs() * torch.finfo(output_dtype).eps / 2
-            tiny |= rounding > gain * _TOLERATED_ERROR
-        if count := int(tiny.sum()):
-            warnings.warn(
-                f"{self}: {count} of {gain.numel()} weights are zero or tiny, so a backward pass "
-                f"from the output gets their columns' gradients wrong. Use memory_efficient=False "
-                f"for this layer.",
-                stacklevel=2,
-            )
+    # torch.compile then runs it as it traces: see _native.load.
+    _check_weight_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
-    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        super()._load_from_state_dict(*arguments, **keywords)
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *arguments: Any, **keywords: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
         self._weight_is_checked = False
+        if self.memory_efficient and self.weight is not None:
+            self._check_weight_once(self.out_dtype or self.weight.dtype, f"{prefix}weight of")
 
     def extra_repr(self) -> str:
         changed = [
@@ -115,22 +131,11 @@ class _RowNorm(nn.Module):
 
 
 class _AddRowNorm(_RowNorm):
-    alpha = 1.0
+    alpha: float = 1.0
     post_norm = False
     residual_dtype: torch.dtype | None = None
 
     _OPTIONS = (*_RowNorm._OPTIONS, "alpha", "post_norm", "residual_dtype")
-
-    def __init__(
-        self,
-        *arguments: Any,
-        alpha: float = 1.0,
-        post_norm: bool = False,
-        residual_dtype: torch.dtype | None = None,
-        **keywords: Any,
-    ) -> None:
-        super().__init__(*arguments, **keywords)
-        self.alpha, self.post_norm, self.residual_dtype = alpha, post_norm, residual_dtype
 
     def forward(  # type: ignore[override]
         self, input: Tensor, residual: Tensor | None, *, input_bias: Tensor | None = None
@@ -146,7 +151,7 @@ class _AddRowNorm(_RowNorm):
         options = (*add, self.out_dtype, self.zero_centered_weight, self.round_before_weight)
         results = add_norm((input, residual, input_bias, *norm), options, self.memory_efficient)
         if self.memory_efficient:
-            self._check_weight_once(results[0])
+            self._check_weight_for(results[0])
         return results
 
 
@@ -228,6 +233,39 @@ class AddLayerNorm(_AddRowNorm, LayerNorm):  # type: ignore[misc]
         residual_dtype: the dtype of s and of the next residual.
     """
 
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        alpha: float = 1.0,
+        post_norm: bool = False,
+        residual_dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype, **options)
+        self.alpha, self.post_norm, self.residual_dtype = alpha, post_norm, residual_dtype
+
 
 class AddRMSNorm(_AddRowNorm, RMSNorm):  # type: ignore[misc]
     """`RMSNorm` of s = input + input_bias + alpha * residual: see `AddLayerNorm`."""
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        alpha: float = 1.0,
+        post_norm: bool = False,
+        residual_dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype, **options)
+        self.alpha, self.post_norm, self.residual_dtype = alpha, post_norm, residual_dtype

@@ -75,8 +75,8 @@ def add_layer_norm(
 ) -> Pair:
     """s = input + input_bias + alpha * residual;  output = layer_norm(s)
 
-    Returns (output, s), or (output, output) with `post_norm`. A row has the parameters' shape, or
-    without any is the last dimension.
+    Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
+    or the bias, and without those is the last dimension.
     """
     norm = (input, residual, input_bias, None, weight, bias, eps, True)
     options = (alpha, post_norm, residual_dtype, out_dtype, zero_centered_weight, False)
@@ -102,8 +102,8 @@ def add_rms_norm(
 ) -> Pair:
     """s = input + input_bias + alpha * residual;  output = rms_norm(s)
 
-    Returns (output, s), or (output, output) with `post_norm`. A row has the parameters' shape, or
-    without any is the last dimension.
+    Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
+    or the bias, and without those is the last dimension.
     """
     norm = (input, residual, input_bias, None, weight, None, eps, False)
     roundings = (zero_centered_weight, round_before_weight)
@@ -121,12 +121,15 @@ def add_layer_norm_(
     input_bias: Tensor | None = None,
     alpha: float = 1.0,
     post_norm: bool = False,
+    residual_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    memory_efficient: bool = False,
     zero_centered_weight: bool = False,
 ) -> Pair:
     """`add_layer_norm` for inference: `input` becomes the output, `residual` the next residual."""
     norm = (input, _required(residual), input_bias, None, weight, bias, eps, True)
-    options = (alpha, post_norm, None, None, zero_centered_weight, False)
-    return add_norm(norm, options, False, input, residual)
+    options = (alpha, post_norm, residual_dtype, out_dtype, zero_centered_weight, False)
+    return add_norm(norm, options, memory_efficient, input, residual)
 
 
 def add_rms_norm_(
@@ -138,13 +141,23 @@ def add_rms_norm_(
     input_bias: Tensor | None = None,
     alpha: float = 1.0,
     post_norm: bool = False,
+    residual_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
+    memory_efficient: bool = False,
     zero_centered_weight: bool = False,
     round_before_weight: bool = False,
 ) -> Pair:
     """`add_rms_norm` for inference: `input` becomes the output, `residual` the next residual."""
     norm = (input, _required(residual), input_bias, None, weight, None, eps, False)
-    options = (alpha, post_norm, None, None, zero_centered_weight, round_before_weight)
-    return add_norm(norm, options, False, input, residual)
+    options = (
+        alpha,
+        post_norm,
+        residual_dtype,
+        out_dtype,
+        zero_centered_weight,
+        round_before_weight,
+    )
+    return add_norm(norm, options, memory_efficient, input, residual)
 
 
 def dual_layer_norm(
@@ -185,6 +198,8 @@ def add_norm(
     residual_out: Tensor | None = None,
 ) -> Pair:
     """`norm` and `options` are runs of the operators' arguments: see csrc/ops/library.cpp."""
+    if isinstance(options[0], Tensor):  # torch.ops would take its value, and drop its gradient
+        raise TypeError("alpha must be a number, not a tensor")
     if out is None and residual_out is None:
         results = operator("add_row_norm")(*norm, *options, memory_efficient)
         return results[0], results[1]

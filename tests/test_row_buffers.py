@@ -111,10 +111,18 @@ def test_the_results_may_swap_places(device):
 )
 def test_bad_buffers_are_refused_and_nothing_is_written(device, attempt, message):
     buffer = torch.randn(8, 8, device=device)
-    before = buffer.clone()
+    before, version = buffer.clone(), buffer._version
     with pytest.raises(RuntimeError, match=message):
         attempt(buffer)
     assert torch.equal(buffer, before)
+    assert buffer._version == version
+
+
+def test_the_in_place_forms_cannot_change_a_dtype():
+    with pytest.raises(
+        RuntimeError, match="residual has dtype BFloat16, but residual_dtype is Float"
+    ):
+        F.add_rms_norm_(*torch.ones(2, 2, dtype=BF16), residual_dtype=torch.float32)
 
 
 def test_the_in_place_forms_need_a_residual():

@@ -128,6 +128,7 @@ def test_the_meta_device(ours, theirs):
     x = torch.empty(5, 8, device="meta", requires_grad=True)
     ours(8, device="meta", memory_efficient=True)(x).sum().backward()
     assert x.grad.shape == x.shape
+    assert nn.utils.skip_init(getattr(syncnorm, f"Add{ours.__name__}"), 8).weight.shape == (8,)
 
 
 @twins
@@ -143,6 +144,7 @@ def test_autocast_gives_torchs_dtype(device, ours, theirs, dtype, mode):
         adding = getattr(syncnorm, f"Add{ours.__name__}")(16, **keywords)
         assert_close(adding(x, torch.zeros_like(x)), (expected, x))
         assert ours(16, **keywords, out_dtype=dtype)(x).dtype == dtype
+        assert ours(16, **keywords)(x, out_dtype=dtype).dtype == dtype
 
 
 @pytest.mark.gpu
@@ -194,17 +196,54 @@ def test_memory_efficient_keeps_one_activation_fewer(device, name):
 )
 def test_memory_efficient_warns_once_of_weights_it_cannot_invert(device, name, value, options):
     layer = syncnorm.LayerNorm(8, device=device, memory_efficient=True, **options)
-    x, state = torch.randn(4, 8, device=device), copy.deepcopy(layer.state_dict())
-    state[name][:2] = value
+    x, sound = torch.randn(4, 8, device=device), copy.deepcopy(layer.state_dict())
+    getattr(layer, name).data[:2] = value
+    unsound = {f"0.{key}": tensor.clone() for key, tensor in layer.state_dict().items()}
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        layer(x)
-        layer.load_state_dict(state)
         with torch.no_grad():
             layer(x)
         with pytest.warns(UserWarning, match=r"LayerNorm\(.*2 of 8 weights are zero or tiny"):
             layer(x)
         layer(x)
+        layer.load_state_dict(sound)
+        layer(x)
+        with pytest.warns(UserWarning, match=r"0\.weight of LayerNorm"):
+            nn.Sequential(layer).load_state_dict(unsound)
+        layer(x)
+
+
+def test_memory_efficient_keeps_the_input_where_the_output_is_wider(device):
+    x, kept = torch.randn(32, 8, device=device, dtype=BF16, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        F.layer_norm(x, 8, out_dtype=torch.float32, memory_efficient=True)
+    assert [tensor.dtype for tensor in kept if tensor.shape == x.shape] == [BF16]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("padded", [False, True])
+def test_torchs_encoder_does_not_bypass_the_options(device, padded):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True, device=device)
+    theirs = nn.TransformerEncoder(layer, 2).eval()
+    layer.norm1, layer.norm2 = (
+        syncnorm.LayerNorm(16, device=device, zero_centered_weight=True) for _ in range(2)
+    )
+    ours = nn.TransformerEncoder(layer, 2).eval()
+    x = torch.randn(2, 5, 16, device=device)
+    mask = torch.tensor([[False] * 5, [False] * 3 + [True] * 2], device=device) if padded else None
+    with torch.no_grad():
+        assert_close(*(model(x, src_key_padding_mask=mask) for model in (ours, theirs)))
+
+
+@twins
+def test_a_jagged_input(device, ours, theirs):
+    parts = [torch.randn(rows, 8, device=device) for rows in (3, 5)]
+    x = torch.nested.nested_tensor(parts, layout=torch.jagged, requires_grad=True)
+    layer, twin = ours(8, device=device), theirs(8, device=device)
+    output = layer(x) + x
+    assert_close(output.values(), twin(x.values()) + x.values())
+    gradients = (torch.autograd.grad(f(x).values().sin().sum(), f.weight) for f in (layer, twin))
+    assert_close(*gradients)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -242,6 +281,8 @@ def test_activation_checkpointing_and_offloading(device, reentrant, post_norm):
         (lambda x: F.rms_norm(x, 8, x[0].to("meta")), RuntimeError, "weight is on meta"),
         (lambda x: F.rms_norm(x, 8, eps=-1.0), ValueError, "eps must be non-negative"),
         (lambda x: F.rms_norm(x, 8, out_dtype=torch.int8), RuntimeError, "out_dtype is Char"),
+        (lambda x: F.add_rms_norm(x, x, alpha=x[0, 0]), TypeError, "alpha must be a number"),
+        (lambda x: F.add_rms_norm(x, x, input_bias=x), RuntimeError, "input_bias has shape"),
         (lambda x: F.add_rms_norm(x, x[:1]), RuntimeError, "add_rms_norm: residual has shape"),
         (lambda x: F.add_rms_norm(x, x.double()), RuntimeError, "residual is Double"),
         (lambda x: F.add_rms_norm(x, x.to("meta")), RuntimeError, "residual is on meta"),

@@ -202,6 +202,23 @@ def test_the_in_place_forms_compile(device, compile_once, mode):
             assert_close((compiled(*ours), ours), (function(*eager), eager))
 
 
+def test_a_layer_that_only_runs_compiled_warns_of_zero_weights(compile_once):
+    layer = syncnorm.RMSNorm(8, memory_efficient=True)
+    nn.init.zeros_(layer.weight)
+    compiled = compile_once(layer, backend="aot_eager")
+    with pytest.warns(UserWarning, match="8 of 8 weights are zero"):
+        compiled(torch.randn(3, 8))
+    compiled(torch.randn(5, 8))
+
+
+def test_sizes_that_depend_on_data(compile_once):
+    def function(x, first, second):
+        return F.add_rms_norm(x[first], x[second])
+
+    arguments = torch.randn(4, 8), torch.arange(4) < 2, torch.arange(4) >= 2
+    assert_close(compile_once(function, backend="aot_eager")(*arguments), function(*arguments))
+
+
 def test_the_first_call_of_a_process_may_be_compiled():
     _native.load()
     code = (
@@ -221,3 +238,10 @@ def test_fx_and_export():
     model, x = EveryForm().eval(), torch.randn(3, 24)
     assert_close(torch.fx.symbolic_trace(model)(x), model(x))
     assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+def test_a_decomposed_export_refuses_backward():
+    x = torch.randn(3, 8)
+    exported = torch.export.export(syncnorm.LayerNorm(8), (x,)).run_decompositions().module()
+    with pytest.raises(RuntimeError, match="derivative for syncnorm::row_norm_forward"):
+        exported(x).sum().backward()

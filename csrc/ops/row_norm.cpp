@@ -1,4 +1,5 @@
 // The row norms' operators: each checks a request, and picks the route that can differentiate it.
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include "row_norm_node.h"
@@ -107,8 +108,6 @@ std::vector<Tensor> row_norm_into(const Tensor& input, const MaybeTensor& residu
 
   std::vector<Tensor> allocated;
   const auto buffer = [&](const MaybeTensor& given, ScalarType dtype) {
-    // A graph that saved the old values then raises in backward.
-    if (given) torch::autograd::impl::bump_version(*given);
     return given ? *given
                  : allocated.emplace_back(
                        input.new_empty_symint(input.sym_sizes(), input.options().dtype(dtype)));
@@ -119,6 +118,9 @@ std::vector<Tensor> row_norm_into(const Tensor& input, const MaybeTensor& residu
   stages::row_write().call(input, residual, input_bias, weight, bias, settings.dims, centred,
                            settings.eps, alpha, zero_centered, settings.rounding,
                            settings.sum_dtype, post_norm, first, second);
+  // A graph that saved the old values then raises in backward.
+  if (out) torch::autograd::impl::bump_version(*out);
+  if (residual_out) torch::autograd::impl::bump_version(*residual_out);
   return allocated;
 }
 
@@ -136,6 +138,12 @@ TORCH_LIBRARY_IMPL(syncnorm, CompositeImplicitAutograd, m) {
 }
 
 TORCH_LIBRARY_IMPL(syncnorm, FuncTorchBatchedDecomposition, m) { register_differentiable(m); }
+
+// A decomposed export calls the stages directly. Its backward must raise, not lose the gradients.
+TORCH_LIBRARY_IMPL(syncnorm, Autograd, m) {
+  m.impl("row_norm_forward", torch::autograd::autogradNotImplementedFallback());
+  m.impl("row_norm_backward", torch::autograd::autogradNotImplementedFallback());
+}
 
 TORCH_LIBRARY_IMPL(syncnorm, CompositeExplicitAutograd, m) {
   m.impl("row_norm_write", write_by_copying);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/grad_mode.h>
+#include <c10/core/InferenceMode.h>
 
 #include <array>
 #include <limits>
@@ -78,9 +79,14 @@ inline void check_row_device(const RowNormRequest& request, const char* name,
 inline void check_like_input(const RowNormRequest& request, const char* name,
                              const Tensor& tensor) {
   check_row_device(request, name, tensor);
-  TORCH_CHECK(tensor.sym_sizes() == request.input().sym_sizes(), request.function(), ": ", name,
-              " has shape ", tensor.sym_sizes(), ", but the input has shape ",
-              request.input().sym_sizes());
+  const c10::SymIntArrayRef sizes = tensor.sym_sizes(), expected = request.input().sym_sizes();
+  // Unlike ==, this lets torch.compile put off the check of sizes that depend on data.
+  c10::SymBool same = sizes.size() == expected.size();
+  for (size_t dim = 0; dim < std::min(sizes.size(), expected.size()); ++dim) {
+    same = same & sizes[dim].sym_eq(expected[dim]);
+  }
+  TORCH_SYM_CHECK(same, request.function(), ": ", name, " has shape ", sizes,
+                  ", but the input has shape ", expected);
   check_row_dtype(request, name, tensor.scalar_type());
 }
 
@@ -88,7 +94,7 @@ inline c10::SymIntArrayRef checked_row_shape(const RowNormRequest& request) {
   const c10::SymIntArrayRef sizes = request.input().sym_sizes();
   const char* origin = "normalized_shape";
   at::OptionalSymIntArrayRef shape = request.normalized_shape;
-  for (const int operand : {kWeight, kBias, kSecondWeight, kSecondBias, kInputBias}) {
+  for (const int operand : {kWeight, kBias, kSecondWeight, kSecondBias}) {
     if (shape || !request.operands[operand]) continue;
     shape = request.operands[operand]->sym_sizes();
     origin = request.name_of(operand);
@@ -153,18 +159,16 @@ inline RowNormSettings check_row_norm(const RowNormRequest& request) {
   if (request.form == Form::kPostNorm && !request.residual_dtype) {
     next_dtype = c10::promoteTypes(sum_dtype, output_dtype);
   }
+  // An output that is wider than the input, as under autocast, would be the larger one to keep.
+  const bool from_output =
+      request.memory_efficient && c10::elementSize(output_dtype) <= c10::elementSize(sum_dtype);
   MaybeDType rounding;
   if (request.round_before_weight) rounding = input.element_size() == 2 ? dtype : output_dtype;
-  return {request.form,
-          static_cast<int64_t>(shape.size()),
-          request.centred,
-          eps,
-          request.alpha,
-          request.zero_centered,
-          request.memory_efficient,
-          rounding,
-          sum_dtype,
-          output_dtype,
+  return {request.form,    static_cast<int64_t>(shape.size()),
+          request.centred, eps,
+          request.alpha,   request.zero_centered,
+          from_output,     rounding,
+          sum_dtype,       output_dtype,
           next_dtype};
 }
 
@@ -177,6 +181,8 @@ inline void adopt_buffer(const RowNormRequest& request, const char* name, const 
   TORCH_CHECK(!buffer.requires_grad() && !buffer._fw_grad(0).defined(), request.function(),
               " can't overwrite ", name,
               ": it requires a gradient. Writing in place is for inference.");
+  TORCH_CHECK(!buffer.is_inference() || c10::InferenceMode::is_enabled(), request.function(),
+              " can't overwrite ", name, ", an inference tensor, outside torch.inference_mode()");
   dtype = buffer.scalar_type();
 }
 
