@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from ._activation import NONE, activate, backpropagate
+from ._precision import widened
 
 
 def statistics(input: Tensor) -> Tensor:
     """[sum(x), sum(x^2), count] over this rank's input."""
-    x = _widened(input)
+    x = widened(input)
     count = _values_per_channel(x)
     # Sums about the mean keep their digits; float64 then has the room to drop the shift.
     shift = (_channel_sums(x) / max(count, 1)).to(x.dtype)
@@ -55,7 +56,7 @@ def output(
         mean, mean_square, count = _means(message)
         variance = (mean_square - mean.square()).clamp(min=0)
         _track(mean, variance, count, running_mean, running_var, batches_tracked, momentum)
-    x = _widened(input)
+    x = widened(input)
     moments = torch.stack([mean, (variance + eps).rsqrt()]).to(x.dtype)
     z = _before_activation(x, residual, moments, weight, bias)
     return _like(input, activate(z, activation, slope)), moments
@@ -77,7 +78,7 @@ def parameter_gradients(
     dz is the gradient before the activation. Where a residual was added, x alone doesn't give it:
     the residual is passed, or an output that has z's sign, and dz is the fourth result.
     """
-    x, grad = _widened(input), _widened(grad_output)
+    x, grad = widened(input), widened(grad_output)
     grad_residual = None
     if activation != NONE:
         z = _before_activation(x, residual, moments, weight, bias) if output is None else output
@@ -108,7 +109,7 @@ def data_gradient(
 
     Without a message the statistics were frozen, and only weight * invstd * dz is left.
     """
-    x, grad = _widened(input), _widened(grad_output)
+    x, grad = widened(input), widened(grad_output)
     if activation != NONE:
         z = _before_activation(x, None, moments, weight, bias)
         grad = backpropagate(grad, z, activation, slope)
@@ -170,10 +171,6 @@ def _means(message: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     count = message[-1]
     first, second = (message[:-1] / count.clamp(min=1)).chunk(2)
     return first, second, count
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _values_per_channel(tensor: Tensor) -> int:

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._precision import widened
+
 # The numbers of c10::ScalarType, for `gradient_dtypes`. Any other means that none is wanted.
 _DTYPES = {5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16}
 
@@ -37,22 +39,23 @@ def forward(
     keep_statistics: bool,
 ) -> list[Tensor]:
     """[output, second output, sum, statistics]"""
-    total = _widened(input)
+    total = widened(input)
     if residual is not None:
-        total = total.add(_widened(residual), alpha=alpha)
+        total = total.add(widened(residual), alpha=alpha)
     if input_bias is not None:
         total = total + input_bias
     total = total.to(sum_dtype)
 
-    x, means = _widened(total), []
+    x, means = widened(total), []
     if centred:  # the deviations correct a first estimate, which keeps a large mean's digits
         shift = _row_mean(x, dims)
-        correction = _row_mean(x - shift, dims)
-        x, means = x - shift - correction, [shift + correction]
+        x = x - shift
+        correction = _row_mean(x, dims)
+        x, means = x - correction, [shift + correction]
     scale = (_row_mean(x.square(), dims) + eps).rsqrt()
     normalised = x * scale
     if rounding is not None:
-        normalised = _widened(normalised.to(rounding))
+        normalised = widened(normalised.to(rounding))
 
     def affine(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         output = normalised * _gain(weight, zero_centered)
@@ -98,12 +101,12 @@ def backward(
 
     scale, gain = per_row(statistics, -1), _gain(weight, zero_centered)
     if from_output:
-        normalised = _recover(_widened(source), gain, bias, bound=width**0.5)
+        normalised = _recover(widened(source), gain, bias, bound=width**0.5)
     else:
-        normalised = (_widened(source) - (per_row(statistics, 0) if centred else 0)) * scale
+        normalised = (widened(source) - (per_row(statistics, 0) if centred else 0)) * scale
 
-    grad = _widened(grad_output)
-    second = None if grad_second is None else _widened(grad_second)
+    grad = widened(grad_output)
+    second = None if grad_second is None else widened(grad_second)
     if second is not None and not dual:
         grad = grad + second
     weighted = grad * gain
@@ -148,11 +151,7 @@ def _recover(output: Tensor, gain: Tensor | float, bias: Tensor | None, bound: f
 def _gain(weight: Tensor | None, zero_centered: bool) -> Tensor | float:
     if weight is None:
         return 1.0
-    return _widened(weight) + 1 if zero_centered else _widened(weight)
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return widened(weight) + 1 if zero_centered else widened(weight)
 
 
 def _row_mean(x: Tensor, dims: int) -> Tensor:

@@ -142,6 +142,18 @@ def test_the_row_norms_run_without_the_shortcut(tmp_path, has_headers):
     assert ("a few µs longer" in result.stderr) == has_headers
 
 
+def test_the_first_call_of_a_process_may_be_compiled():
+    _native.load()
+    code = (
+        "import torch; from syncnorm import functional as F; "
+        "f = torch.compile(lambda x: F.rms_norm(x, 2, eps=0.0), fullgraph=True, "
+        "backend='aot_eager'); "
+        "print(f(torch.full((2,), 4.0)).tolist())"
+    )
+    result = python("-c", code)
+    assert result.stdout == "[1.0, 1.0]\n", result.stderr
+
+
 def test_a_wheel_built_without_nvcc_runs_on_the_cpu_and_refuses_cuda(tmp_path, device, empty_cache):
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "build", "lib", "*.egg*"))

@@ -1,10 +1,6 @@
 """The row norms under torch.compile, opcheck, torch.func and higher derivatives."""
 
 import functools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -217,21 +213,6 @@ def test_sizes_that_depend_on_data(compile_once):
 
     arguments = torch.randn(4, 8), torch.arange(4) < 2, torch.arange(4) >= 2
     assert_close(compile_once(function, backend="aot_eager")(*arguments), function(*arguments))
-
-
-def test_the_first_call_of_a_process_may_be_compiled():
-    _native.load()
-    code = (
-        "import torch; from syncnorm import functional as F; "
-        "f = torch.compile(lambda x: F.rms_norm(x, 2, eps=0.0), fullgraph=True, "
-        "backend='aot_eager'); "
-        "print(f(torch.full((2,), 4.0)).tolist())"
-    )
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}
-    result = subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
-    )
-    assert result.stdout == "[1.0, 1.0]\n", result.stderr
 
 
 def test_fx_and_export():

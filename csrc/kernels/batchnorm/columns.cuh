@@ -3,6 +3,7 @@
 #pragma once
 
 #include "batchnorm/plan.h"
+#include "common/launch.cuh"
 
 namespace syncnorm::kernels::batchnorm {
 
@@ -19,8 +20,6 @@ struct ColumnTile {
     columns = min(int64_t{plan.team} * lanes, plan.width - first_column);
   }
 };
-
-__device__ inline int thread_rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
 __device__ inline int64_t channel_of(const Plan& plan, int64_t element) {
   return plan.by_channels.divide(plan.by_plane.divide(element).quotient).remainder;

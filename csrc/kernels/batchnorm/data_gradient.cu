@@ -46,20 +46,20 @@ struct DataGradientPass : DataGradientArgs {
   __device__ void apply(const Loaded<Lanes>& loaded, const Constants (&constants)[Lanes],
                         int64_t offset) const {
     float grad[Lanes];
-    for_each_lane<Lanes>([&](int i) { grad[i] = loaded.grad_output[i]; });
+    unrolled<Lanes>([&](int i) { grad[i] = loaded.grad_output[i]; });
     if constexpr (Fused) {
       float z[Lanes];
-      for_each_lane<Lanes>([&](int i) { z[i] = constants[i].affine(loaded.input[i]); });
+      unrolled<Lanes>([&](int i) { z[i] = constants[i].affine(loaded.input[i]); });
       backpropagate(activation, z, grad);
     }
     if (message) {
-      for_each_lane<Lanes>([&](int i) {
+      unrolled<Lanes>([&](int i) {
         const Constants& channel = constants[i];
         grad[i] =
             fmaf(channel.affine.mean - loaded.input[i], channel.slope, grad[i] - channel.grad_mean);
       });
     }
-    for_each_lane<Lanes>([&](int i) { grad[i] *= constants[i].affine.scale; });
+    unrolled<Lanes>([&](int i) { grad[i] *= constants[i].affine.scale; });
     Pack<T, Lanes>::round(grad).store(static_cast<T*>(grad_input) + offset);
   }
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "batchnorm/stages.h"
+#include "common/pack.cuh"
 
 namespace syncnorm::kernels::batchnorm {
 
@@ -17,22 +18,16 @@ struct Affine {
 
 __device__ inline float sigmoid(float z) { return __fdividef(1.f, 1.f + __expf(-z)); }
 
-template <int Lanes, typename Body>
-__device__ void for_each_lane(Body body) {
-#pragma unroll
-  for (int lane = 0; lane < Lanes; ++lane) body(lane);
-}
-
 // The comparisons here and below treat NaN as torch's activations do.
 template <int Lanes>
 __device__ void activate(Activation activation, float (&z)[Lanes]) {
   using Kind = Activation::Kind;
   if (activation.kind == Kind::kRelu) {
-    for_each_lane<Lanes>([&](int i) { z[i] = z[i] <= 0.f ? 0.f : z[i]; });
+    unrolled<Lanes>([&](int i) { z[i] = z[i] <= 0.f ? 0.f : z[i]; });
   } else if (activation.kind == Kind::kLeakyRelu) {
-    for_each_lane<Lanes>([&](int i) { z[i] = z[i] > 0.f ? z[i] : z[i] * activation.slope; });
+    unrolled<Lanes>([&](int i) { z[i] = z[i] > 0.f ? z[i] : z[i] * activation.slope; });
   } else if (activation.kind == Kind::kSilu) {
-    for_each_lane<Lanes>([&](int i) { z[i] *= sigmoid(z[i]); });
+    unrolled<Lanes>([&](int i) { z[i] *= sigmoid(z[i]); });
   }
 }
 
@@ -42,11 +37,11 @@ __device__ void backpropagate(Activation activation, const float (&z)[Lanes],
                               float (&grad)[Lanes]) {
   using Kind = Activation::Kind;
   if (activation.kind == Kind::kRelu) {
-    for_each_lane<Lanes>([&](int i) { grad[i] = z[i] <= 0.f ? 0.f : grad[i]; });
+    unrolled<Lanes>([&](int i) { grad[i] = z[i] <= 0.f ? 0.f : grad[i]; });
   } else if (activation.kind == Kind::kLeakyRelu) {
-    for_each_lane<Lanes>([&](int i) { grad[i] *= z[i] > 0.f ? 1.f : activation.slope; });
+    unrolled<Lanes>([&](int i) { grad[i] *= z[i] > 0.f ? 1.f : activation.slope; });
   } else if (activation.kind == Kind::kSilu) {
-    for_each_lane<Lanes>([&](int i) {
+    unrolled<Lanes>([&](int i) {
       const float gate = sigmoid(z[i]);
       grad[i] *= gate * fmaf(z[i], 1.f - gate, 1.f);
     });

@@ -78,9 +78,9 @@ struct OutputPass : OutputArgs {
   __device__ void apply(const Loaded<Lanes>& loaded, const Affine (&affine)[Lanes],
                         int64_t offset) const {
     float z[Lanes];
-    for_each_lane<Lanes>([&](int i) { z[i] = affine[i](loaded.input[i]); });
+    unrolled<Lanes>([&](int i) { z[i] = affine[i](loaded.input[i]); });
     if constexpr (Fused) {
-      if (residual) for_each_lane<Lanes>([&](int i) { z[i] += loaded.residual[i]; });
+      if (residual) unrolled<Lanes>([&](int i) { z[i] += loaded.residual[i]; });
       activate(activation, z);
     }
     Pack<T, Lanes>::round(z).store(static_cast<T*>(output) + offset);

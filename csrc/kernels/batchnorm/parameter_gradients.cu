@@ -44,23 +44,22 @@ struct ParameterGradientPass : ParameterGradientArgs {
   __device__ void terms(const Loaded<Lanes>& loaded, const Constants (&constants)[Lanes],
                         int64_t offset, LaneMask mask, float2 (&out)[Lanes]) const {
     float grad[Lanes];
-    for_each_lane<Lanes>([&](int i) { grad[i] = loaded.grad_output[i]; });
+    unrolled<Lanes>([&](int i) { grad[i] = loaded.grad_output[i]; });
     if constexpr (Fused) {
       float z[Lanes];
       if (output) {
         // Only the sign is used, and the activation has kept it.
-        for_each_lane<Lanes>([&](int i) { z[i] = loaded.residual_or_output[i]; });
+        unrolled<Lanes>([&](int i) { z[i] = loaded.residual_or_output[i]; });
       } else {
-        for_each_lane<Lanes>([&](int i) { z[i] = constants[i].affine(loaded.input[i]); });
-        if (residual) for_each_lane<Lanes>([&](int i) { z[i] += loaded.residual_or_output[i]; });
+        unrolled<Lanes>([&](int i) { z[i] = constants[i].affine(loaded.input[i]); });
+        if (residual) unrolled<Lanes>([&](int i) { z[i] += loaded.residual_or_output[i]; });
       }
       backpropagate(activation, z, grad);
       if (grad_residual) {
         store_lanes(Pack<T, Lanes>::round(grad), static_cast<T*>(grad_residual) + offset, mask);
       }
     }
-    for_each_lane<Lanes>(
-        [&](int i) { out[i] = {grad[i], loaded.input[i] - constants[i].affine.mean}; });
+    unrolled<Lanes>([&](int i) { out[i] = {grad[i], loaded.input[i] - constants[i].affine.mean}; });
   }
 
   __device__ void publish(const Shape& shape, int64_t channel, const Constants& constants,

@@ -26,7 +26,6 @@ constexpr int kMaxCluster = 8;  // the most blocks that every GPU with clusters 
 
 struct DeviceLimits {
   int multiprocessors;
-  int64_t l2_bytes;
   bool dependent_launch;  // a kernel may be scheduled while the one before it still runs
   int shared_bytes;       // the most that one block can have
   // By cluster size, a power of two: how many run at once if each block fills a multiprocessor.

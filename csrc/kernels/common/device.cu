@@ -74,7 +74,6 @@ DeviceLimits query_limits(int device) {
   // Code compiled from sm_80's PTX has no wait for the previous kernel, even on a newer GPU.
   // CUDA graphs can hold dependent launches from 12.3 on.
   DeviceLimits limits{attribute(cudaDevAttrMultiProcessorCount, device),
-                      attribute(cudaDevAttrL2CacheSize, device),
                       probe.ptxVersion >= 90 && CUDART_VERSION >= 12030,
                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
                       {}};

@@ -16,6 +16,8 @@ inline void check_cuda(cudaError_t status) {
   }
 }
 
+__device__ inline int thread_rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
 // Every kernel calls this before it touches global memory: `launch` lets it start early. No load
 // may be `__ldg` or `__restrict__`, because the compiler moves those above the wait.
 __device__ inline void await_previous_kernel() {

@@ -7,11 +7,18 @@
 #include <type_traits>
 
 #include "common/api.h"
+#include "common/memory.cuh"
 
 namespace syncnorm::kernels {
 
 template <typename T>
 constexpr int kVectorLanes = kVectorBytes / sizeof(T);
+
+template <int Count, typename Body>
+__device__ void unrolled(Body body) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) body(i);
+}
 
 // Word `word` of an array of T that holds `values`, rounded.
 template <typename T>
@@ -49,10 +56,7 @@ struct Pack {
 
   __device__ static Pack load(const T* source) {
     Pack pack;
-    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]),
-                   "=r"(pack.words[3])
-                 : "l"(source));
+    load_words<kVectorBytes>(pack.words, source);
     return pack;
   }
 

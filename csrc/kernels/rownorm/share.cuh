@@ -52,12 +52,6 @@ auto with_format(Format format, Body body) {
 template <Format F>
 constexpr int kLanesOf = lanes_of(F);
 
-template <int Count, typename Body>
-__device__ void unrolled(Body body) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) body(i);
-}
-
 // Neighbouring elements, in the words that memory holds them in.
 template <int Lanes>
 struct Chunk {

@@ -1,6 +1,7 @@
 // What the backward kernel keeps in shared memory: the rows in flight, and the parameters.
 #pragma once
 
+#include "common/launch.cuh"
 #include "rownorm/share.cuh"
 
 namespace syncnorm::kernels::rownorm {
@@ -10,8 +11,6 @@ constexpr int kBackwardChunks = backward_chunks(F);
 
 template <Format F>
 using BackwardShare = Share<F, kBackwardChunks<F>>;
-
-__device__ inline int thread_rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
 // One stage of the ring: a row of each array. A thread reads back only what it copied in itself,
 // so the ring needs no barrier.
