@@ -101,12 +101,14 @@ std::vector<onchip::Choice> choices_to_try(const onchip::Task& task, const Devic
       for (int team = 2; team <= threads; ++team) {
         const bool is_even = (team & (team - 1)) == 0;
         const bool columns = walk == Walk::kColumns;
-        if (found > 0 && (!is_even || (columns && team > 16))) continue;
+        if (found > 0 && (!is_even || (columns && team > 32))) continue;
         onchip::Choice choice{walk, threads, team, 1, resident};
         const auto load = onchip::load_of(task, choice, limits);
         if (!load) continue;
         ++found;
-        for (const int parts : parts_to_try(*load, blocks)) {
+        std::set<int> tried = parts_to_try(*load, blocks);
+        if (columns && load->groups <= blocks) tried.insert(blocks / load->groups);  // may overflow
+        for (const int parts : tried) {
           choice.parts = parts;
           choices.push_back(choice);
         }

@@ -80,6 +80,7 @@ def sweep(tmp_path_factory):
 def test_every_path_gives_the_reference_values(sweep):
     paths = {f"{way} {walk}, {kind}" for way in DIRECTIONS for walk in WALKS for kind in STASHES}
     paths -= {f"{way} folded columns, prefetching" for way in DIRECTIONS}  # they are one group
+    paths |= {f"{way} {walk}, overflowing" for way in DIRECTIONS for walk in WALKS[:3]}
     paths |= {f"{walk}, merged {how}" for walk in WALKS[:3] for how in ("in warps", "in memory")}
     paths |= {f"{walk}, {meeting}" for walk in WALKS for meeting in MEETINGS}
     paths |= {f"{walk}, partial last group" for walk in WALKS if walk != "folded columns"}
@@ -88,7 +89,8 @@ def test_every_path_gives_the_reference_values(sweep):
 
 
 def test_bits_do_not_depend_on_how_many_blocks_are_resident(sweep):
-    assert sweep("orphans") >= {*MEETINGS, *(f"{way} {r}" for way in DIRECTIONS for r in STASHES)}
+    stashes = {f"{way} {kind}" for way in DIRECTIONS for kind in [*STASHES, "overflowing"]}
+    assert sweep("orphans") >= {*MEETINGS, *stashes}
 
 
 def test_ranks_agree_whichever_route_each_takes(sweep):

@@ -30,6 +30,7 @@ std::string walk_of(const onchip::Plan& plan) {
 }
 
 std::string stash_of(const onchip::Plan& plan) {
+  if (plan.steps > plan.slots) return "overflowing";
   if (plan.prefetching_groups > 0) return "prefetching";
   return plan.steps > 8 ? "fetched in rounds" : "fetched at once";
 }
@@ -60,7 +61,7 @@ std::optional<onchip::Plan> try_random_choice(const onchip::Task& task) {
 // Left to chance, most plans would have few steps and few would take two hops.
 std::optional<onchip::Plan> random_plan(const onchip::Task& task) {
   const std::string wish =
-      one_of({"fetched at once", "fetched in rounds", "prefetching", "two hops"});
+      one_of({"fetched at once", "fetched in rounds", "prefetching", "overflowing", "two hops"});
   std::optional<onchip::Plan> first;
   for (int attempt = 0; attempt < 1000; ++attempt) {
     const auto plan = try_random_choice(task);

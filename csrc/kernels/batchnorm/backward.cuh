@@ -19,16 +19,24 @@ struct SavedChannel {
   float unit;
 };
 
-__device__ inline SavedChannel saved_channel(const float* moments, const Shape& shape,
-                                             int64_t channel, const ChannelVector& weight,
-                                             const ChannelVector& bias, bool from_output) {
-  const PendingValue gain(weight, channel, 1.f), offset(bias, channel);
-  const float mean = moments[channel];
-  const float invstd = moments[shape.channels + channel];
-  const float scale = gain.get() * invstd;
-  if (!from_output) return {{mean, scale, offset.get()}, invstd, 1.f};
-  const bool lost = fabsf(gain.get()) < kLeastInvertibleWeight;
-  return {{offset.get(), scale, offset.get()}, invstd, lost ? 0.f : __fdividef(1.f, scale)};
+// What a SavedChannel is made of, with the loads issued.
+struct PendingChannel {
+  PendingValue gain, offset;
+  float mean, invstd;
+
+  __device__ SavedChannel get(bool from_output) const {
+    const float scale = gain.get() * invstd;
+    if (!from_output) return {{mean, scale, offset.get()}, invstd, 1.f};
+    const bool lost = fabsf(gain.get()) < kLeastInvertibleWeight;
+    return {{offset.get(), scale, offset.get()}, invstd, lost ? 0.f : __fdividef(1.f, scale)};
+  }
+};
+
+__device__ inline PendingChannel load_channel(const float* moments, const Shape& shape,
+                                              int64_t channel, const ChannelVector& weight,
+                                              const ChannelVector& bias) {
+  return {
+      {weight, channel, 1.f}, {bias, channel}, moments[channel], moments[shape.channels + channel]};
 }
 
 template <typename T, int Lanes>

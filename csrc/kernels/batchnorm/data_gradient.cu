@@ -23,8 +23,8 @@ struct DataGradientPass : DataGradientArgs {
 
   __device__ Constants constants(const Shape& shape, int64_t channel) const {
     const SavedChannel saved =
-        saved_channel(moments, shape, channel, weight, F == Form::kPlain ? ChannelVector{} : bias,
-                      F == Form::kFromOutput);
+        load_channel(moments, shape, channel, weight, F == Form::kPlain ? ChannelVector{} : bias)
+            .get(F == Form::kFromOutput);
     return Constants::of(saved, message ? read_message(message, shape, channel) : ChannelMeans{});
   }
 

@@ -22,14 +22,15 @@ class Mail {
   using Number = unsigned long long;
   static constexpr Number kFailed = ~Number{0};  // the verdict from a failure on
 
-  // One thread of every block calls this once, and gets the launch's number, from 1. The blocks'
-  // shares add up to one launch, and any fewer of them to less, so all get the same.
+  // One thread of every block calls this once. The blocks' shares add up to one launch, and any
+  // fewer of them to less, so all make the same number of what they get.
   __device__ static Number arrive(const Station& station) {
-    constexpr int kBlockBits = 20;
-    static_assert(kStationPartials < 1 << kBlockBits);
     const Number share = blockIdx.x == 0 ? (1 << kBlockBits) - (gridDim.x - 1) : 1;
-    return (atomicAdd(&station.memory->arrivals, share) >> kBlockBits) + 1;
+    return start_atomic_add(&station.memory->arrivals, share);
   }
+
+  // The launch's, from 1. Apart from `arrive`, so that a thread needn't wait for the answer there.
+  __device__ static Number number_from(Number arrivals) { return (arrivals >> kBlockBits) + 1; }
 
   __device__ Mail(const Station& station, Number number) : station_(station), number_(number) {}
 
@@ -141,7 +142,8 @@ class Mail {
   }
 
  private:
-  static constexpr int kTagBits = 20;
+  static constexpr int kTagBits = 20, kBlockBits = 20;
+  static_assert(kStationPartials < 1 << kBlockBits);
 
   __device__ Slot& slot(int receiver, int sender) const {
     return station_.mailboxes[receiver][stamp() % 2 * station_.ranks + sender];

@@ -16,8 +16,8 @@ struct ParameterGradientPass : ParameterGradientArgs {
   static constexpr int kColumnBatch = 4;
 
   __device__ Constants constants(const Shape& shape, int64_t channel) const {
-    if constexpr (!Fused) return saved_channel(moments, shape, channel, {}, {}, false);
-    return saved_channel(moments, shape, channel, weight, bias, from_output);
+    if constexpr (!Fused) return load_channel(moments, shape, channel, {}, {}).get(false);
+    return load_channel(moments, shape, channel, weight, bias).get(from_output);
   }
 
   template <int Lanes>

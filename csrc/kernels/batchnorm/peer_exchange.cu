@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kThreads)
   double* const sums[] = {message + first, message + channels + first};
   double* const trailer = message + int64_t{2} * channels;
   await_previous_kernel();
-  if (threadIdx.x == 0) number = Mail::arrive(station);
+  if (threadIdx.x == 0) number = Mail::number_from(Mail::arrive(station));
   __syncthreads();
   const Mail mail(station, number);
   const uint64_t start = nanoseconds();

@@ -45,6 +45,15 @@ __device__ inline int own_thread() {
   return thread;
 }
 
+// atomicAdd, without waiting for the answer. Where a warp's threads would all have one address,
+// ptxas joins their sums and shuffles the answer out at once, so it gets a zero that it can't know.
+__device__ inline unsigned long long start_atomic_add(unsigned long long* target,
+                                                      unsigned long long amount) {
+  uint32_t own_lane_bit;
+  asm("mov.u32 %0, %%lanemask_eq;" : "=r"(own_lane_bit));
+  return atomicAdd(target + (own_lane_bit == 0), amount);
+}
+
 __device__ inline uint64_t nanoseconds() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

@@ -12,7 +12,7 @@ struct Backward : BackwardArgs {
   using Accumulator = ProductSums;
   using Channel = SavedChannel;
   using Constants = GradientConstants;
-  struct Parameters {};
+  using Parameters = PendingChannel;
   static constexpr int kMain = 2, kLanes = kVectorLanes<T>;
 
   __device__ Sources<kMain> sources() const { return {{grad_output, input}, side()}; }
@@ -20,13 +20,16 @@ struct Backward : BackwardArgs {
     return from_output || activation.kind != Activation::Kind::kNone;
   }
   __device__ bool side_in_first_pass() const { return side(); }
-  __device__ bool side_in_second_pass() const { return from_output && residual; }
-
-  __device__ Channel channel(const Shape& shape, int index) const {
-    return saved_channel(moments, shape, index, weight, bias, from_output);
+  template <bool Fused>
+  __device__ Sources<kMain> second_sources() const {
+    return {{Fused && grad_residual ? grad_residual : grad_output, input},
+            Fused && from_output ? residual : nullptr};
   }
 
-  __device__ Parameters parameters(int, bool) const { return {}; }
+  __device__ Parameters parameters(const Shape& shape, int index, bool) const {
+    return load_channel(moments, shape, index, weight, bias);
+  }
+  __device__ Channel channel(const Parameters& loaded) const { return loaded.get(from_output); }
 
   template <bool Fused>
   __device__ bool terms(Vectors<T, kMain>& vectors, const Channel (&channels)[kLanes],

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "batchnorm/onchip/meeting.cuh"
+#include "common/channel_vector.cuh"
 
 namespace syncnorm::kernels::batchnorm::onchip {
 
@@ -59,8 +60,13 @@ class Clerk {
     if (!__syncthreads_and(sound_)) return false;
     for_batches([&](int first) {
       if (channels() > kBatch * plan_.threads) load(first);
-      write(mean, first, &uint4::x);
-      write(variance, first, &uint4::z);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int channel = first + i * plan_.threads;
+        if (channel >= channels()) break;
+        write_if_present(mean, channel, __uint_as_float(notes_[i].x));
+        write_if_present(variance, channel, __uint_as_float(notes_[i].z));
+      }
     });
     __syncthreads();  // a late worker may propose again, from whatever the caller changes next
     return true;
@@ -82,22 +88,6 @@ class Clerk {
     unrolled<kBatch>([&](int i) {
       notes_[i] = peek(proposals + min(first + i * plan_.threads, channels() - 1));
     });
-  }
-
-  // The launch may be waiting for this alone, so the dtype is looked at only once.
-  __device__ void write(const ChannelVector& vector, int first, unsigned uint4::* word) const {
-    const auto write_as = [&](auto* values) {
-      using Value = std::remove_pointer_t<decltype(values)>;
-      unrolled<kBatch>([&](int i) {
-        const int channel = first + i * plan_.threads;
-        if (channel >= channels()) return;
-        values[channel * vector.stride] = Value(__uint_as_float(notes_[i].*word));
-      });
-    };
-    if (!vector.data) return;
-    if (vector.dtype == DType::kFloat32) return write_as(static_cast<float*>(vector.data));
-    if (vector.dtype == DType::kFloat16) return write_as(static_cast<__half*>(vector.data));
-    write_as(static_cast<__nv_bfloat16*>(vector.data));
   }
 
   __device__ int channels() const { return plan_.shape.channels; }

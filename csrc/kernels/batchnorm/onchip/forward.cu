@@ -24,9 +24,12 @@ struct Forward : OutputArgs {
     return residual || activation.kind != Activation::Kind::kNone;
   }
   __device__ bool side_in_first_pass() const { return false; }
-  __device__ bool side_in_second_pass() const { return residual; }
+  template <bool Fused>
+  __device__ Sources<kMain> second_sources() const {
+    return {{input}, Fused ? residual : nullptr};
+  }
 
-  __device__ Parameters parameters(int index, bool leads) const {
+  __device__ Parameters parameters(const Shape&, int index, bool leads) const {
     Parameters loaded{{weight, index, 1.f}, {bias, index}};
     if (leads && tracks()) {
       loaded.mean = {running_mean, index}, loaded.variance = {running_var, index};

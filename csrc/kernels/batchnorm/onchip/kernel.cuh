@@ -2,9 +2,9 @@
 // Direction has `tag` and `watch`, and says what to compute:
 //
 //   Element, Accumulator, kMain, Constants
-//   Channel, channel(shape, index)       what the first pass needs of a channel; may be empty
-//   Parameters, parameters(index, leads) what its owner alone needs, afterwards
-//   sources(), is_fused(), side_in_first_pass(), side_in_second_pass()
+//   Parameters, parameters(shape, index, leads)   what a channel's owner loads, and doesn't await
+//   Channel, channel(parameters)         what the first pass needs of a channel; may be empty
+//   is_fused(), sources(), side_in_first_pass(), second_sources<Fused>()
 //   terms<Fused>(vectors, channels, access, out)   each lane's term; true if it changed main[0]
 //   scaled(channel, sums)                sums of terms, as those of the message
 //   report(index, channel, sums)         with this rank's sums
@@ -80,8 +80,7 @@ class Worker {
     const Path walk(plan_, group_, part);
     const OwnStash stash(plan_, walk, direction_.sources(), shared_);
     await_previous_kernel();
-    stash.start_first_pass();
-    const Parameters parameters = introduce(must_arrive);
+    const Parameters parameters = start(stash, must_arrive);
     const auto* const items = sum(walk, stash);
 
     const Desk desk(plan_, meeting_.channels());
@@ -115,21 +114,20 @@ class Worker {
     return kSharesChannels ? channels()[spread<kLanes>(index)] : Channel{};
   }
 
-  // Runs while the first vectors are in flight.
-  __device__ Parameters introduce(bool must_arrive) const {
+  // The small loads go first, or they would wait behind all the vectors of the multiprocessor.
+  __device__ Parameters start(const OwnStash& stash, bool must_arrive) const {
     const bool arrives = must_arrive && own_thread() == plan_.threads - 1;
-    const Mail::Number number = arrives ? Mail::arrive(station_) : 0;
+    const Mail::Number arrivals = arrives ? Mail::arrive(station_) : 0;
     const Desk desk(plan_, meeting_.channels());
     const int index = meeting_.first_channel() + desk.channel;
     Parameters parameters{};
-    if (desk.owns()) {
-      parameters = direction_.parameters(index, own_part_ == 0);
-      if constexpr (kSharesChannels) {
-        channels()[spread<kLanes>(desk.channel)] = direction_.channel(plan_.shape, index);
-      }
+    if (desk.owns()) parameters = direction_.parameters(plan_.shape, index, own_part_ == 0);
+    stash.start_first_pass(direction_.side_in_first_pass());
+    if constexpr (kSharesChannels) {
+      if (desk.owns()) channels()[spread<kLanes>(desk.channel)] = direction_.channel(parameters);
     }
     if (arrives) {
-      board_.number = number;
+      board_.number = Mail::number_from(arrivals);
       meeting_.claim_own_part();
     }
     if (kSharesChannels) __syncthreads();
@@ -193,8 +191,8 @@ class Worker {
     with_fusion([&](auto fused) {
       Constants own[kLanes];
       walk.look_up(constants(), own);
-      stash.second_pass(decltype(fused)::value && direction_.side_in_second_pass(),
-                        [&](int, const VectorAccess& access, const auto& vectors) {
+      stash.second_pass(direction_.template second_sources<decltype(fused)::value>(),
+                        [&](const VectorAccess& access, const auto& vectors) {
                           direction_.template apply<decltype(fused)::value>(vectors, own, access);
                         });
     });
@@ -243,7 +241,7 @@ __global__ void __launch_bounds__(kResidentThreads, 1)
     if (worker.try_to_finish()) return;
   } else {
     await_previous_kernel();
-    if (own_thread() == 0) board.number = Mail::arrive(station);
+    if (own_thread() == 0) board.number = Mail::number_from(Mail::arrive(station));
     __syncthreads();
     Clerk clerk(plan, station, board.number);
     if (clerk.await_workers()) return direction.commit(clerk);

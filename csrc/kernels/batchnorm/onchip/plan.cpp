@@ -90,6 +90,20 @@ int room_for_steps(const Plan& dealt, int resident, const DeviceLimits& limits) 
   return std::max(block - kStaticBytes - dealt.shared_bytes, 0) / dealt.step_bytes;
 }
 
+// A ring has whole rounds, and room for all that are in flight.
+bool arrange_stash(Plan& plan, int round, int room) {
+  const bool overflows = plan.steps > room;
+  plan.slots = overflows ? room / round * round : plan.steps;
+  if (overflows && (plan.walk != Walk::kColumns || plan.slots <= kRoundsAhead * round))
+    return false;
+  plan.last_round = (plan.steps - 1) / round * round;
+  plan.last_slot = plan.last_round % plan.slots;
+  plan.scratch_offset = plan.slots * plan.step_bytes;
+  plan.table_offset += plan.scratch_offset;
+  plan.shared_bytes += plan.scratch_offset;
+  return true;
+}
+
 void arrange_meeting(Plan& plan, int resident_blocks) {
   // A wider desk takes another round of shuffles, which costs about as much as a batch of loads.
   const auto widen_for = [&](int values) {
@@ -131,10 +145,9 @@ std::optional<Load> load_of(const Task& task, const Choice& choice, const Device
 
 std::optional<Plan> plan_for(const Task& task, const Choice& choice, const DeviceLimits& limits) {
   auto plan = deal(task, choice);
-  if (!plan || plan->steps > room_for_steps(*plan, choice.resident, limits)) return std::nullopt;
-  plan->scratch_offset = plan->steps * plan->step_bytes;
-  plan->table_offset += plan->scratch_offset;
-  plan->shared_bytes += plan->scratch_offset;
+  if (!plan) return std::nullopt;
+  const int room = room_for_steps(*plan, choice.resident, limits);
+  if (!arrange_stash(*plan, task.round_steps(), room)) return std::nullopt;
 
   const int resident_blocks = choice.resident * limits.multiprocessors;
   arrange_meeting(*plan, resident_blocks);

@@ -16,6 +16,8 @@ constexpr int kResidentThreads = 512;  // their registers leave no room for more
 constexpr int kTableEntryBytes = 40;   // for each channel of a group
 constexpr int kMergeRows = 8;          // threads' sums are merged in float32 this many at a time
 constexpr int kNarrowTeam = 8;         // columns: teams that divide it are merged by shuffles
+constexpr int kRoundVectors = 4;       // of the main tensors, which a thread handles together
+constexpr int kRoundsAhead = 2;        // in flight beside the one that is awaited
 
 struct Task {
   Problem problem;
@@ -23,6 +25,7 @@ struct Task {
   bool has_side;  // a further tensor is read: the residual or the output
 
   int tensors() const { return 1 + backward + has_side; }
+  int round_steps() const { return kRoundVectors / (1 + backward); }
 };
 
 // What tuning may vary. Every choice that gives a plan gives a correct one.
@@ -45,6 +48,8 @@ struct Plan {
   int extent;  // what a group's parts deal out: the matrix's rows, or a channel's vectors
   int stride;  // how many of those in one step
   int steps;   // vectors of each tensor in a thread; some threads have one fewer
+  int slots;   // the steps that the stash holds. Columns may have more, which are read twice.
+  int last_round, last_slot;  // that round's first step, and its place
 
   uint32_t width;  // elements in a row; for kColumns, one of the matrix, which is whole vectors
   int folds;       // kColumns: rows of the shape in one row of the matrix

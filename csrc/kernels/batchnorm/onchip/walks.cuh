@@ -1,5 +1,6 @@
 // A thread's share of one part of a group, in either layout. A walk provides:
 //
+//   kMayOverflow         whether a plan may have more steps than slots
 //   at(step)             the thread's vector
 //   look_up(table, own)  each lane's entry of a table of the group's channels
 //   Sums<Accumulator>    add(step, terms, mask); then merge(walk, scratch), which is for the whole
@@ -27,6 +28,7 @@ template <int Lanes>
 class ColumnWalk {
  public:
   static constexpr int kLanes = Lanes;
+  static constexpr bool kMayOverflow = true;
 
   __device__ ColumnWalk(const Plan& plan, int group, int part) : plan_(plan) {
     const auto [row, vector] = plan.by_team.divide(own_thread());
@@ -167,6 +169,7 @@ template <int Lanes, bool Ragged>
 class PlaneWalk {
  public:
   static constexpr int kLanes = Lanes;
+  static constexpr bool kMayOverflow = false;
 
   __device__ PlaneWalk(const Plan& plan, int group, int part) : plan_(plan) {
     const auto [own_team, member] = plan.by_team.divide(own_thread());

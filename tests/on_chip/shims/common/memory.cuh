@@ -29,6 +29,12 @@ inline void start_last_copy(void* shared_target, const void* source, int wanted)
   start_vector_copy(shared_target, source);
 }
 
+template <int Bytes>
+void start_copy(void* shared_target, const void* source) {
+  static_assert(Bytes == kVectorBytes);
+  start_last_copy(shared_target, source, true);
+}
+
 // Reads, so that an address outside the tensor shows.
 inline void prefetch_to_l2(const void* source, int wanted) {
   if (wanted) static_cast<void>(*static_cast<const volatile char*>(source));

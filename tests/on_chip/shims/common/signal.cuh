@@ -20,6 +20,10 @@ void poke(Word* target, Word word) {
 uint4 peek(const uint4* source);
 void poke(uint4* target, uint4 words);
 
+inline unsigned long long start_atomic_add(unsigned long long* target, unsigned long long amount) {
+  return atomicAdd(target, amount);
+}
+
 inline int own_thread() { return threadIdx.x; }
 uint64_t nanoseconds();
 
