@@ -40,13 +40,22 @@ std::vector<int> teams_to_try(const Plan& plan, int threads) {
   return teams;
 }
 
-std::vector<Choice> reductions_to_try(const Problem& problem, const Plan& chosen, int processors) {
+std::vector<Choice> reductions_to_try(const Problem& problem, const Plan& chosen,
+                                      const DeviceLimits& limits) {
+  const int processors = limits.multiprocessors;
+  const bool may_cluster = chosen.width == problem.shape.channels;
   std::vector<Choice> choices;
   for (const int threads : {128, 256, 512}) {
     if (chosen.walk == Walk::kColumns && threads > kMaxColumnReductionThreads) continue;
     for (const int team : teams_to_try(chosen, threads)) {
       const int64_t tiles = plan_reduction(problem, {threads, team, 1}).tiles;
       if (tiles >= 16) choices.push_back({threads, team, 1});
+      if (may_cluster && team <= kMaxClusteredTeam) {
+        for (int size = 2; size <= kMaxCluster && limits.resident_clusters[size] > 0; size *= 2) {
+          const bool sensible = tiles * size >= processors / 5 && tiles * size <= 4 * processors;
+          if (sensible) choices.push_back({threads, team, size, kMapBatch, true});
+        }
+      }
       if (team < 4 && team < chosen.team) continue;
       for (const int blocks : {processors / 2, processors, 2 * processors, 4 * processors}) {
         if (blocks / tiles > 1) choices.push_back({threads, team, blocks / tiles});
@@ -83,10 +92,9 @@ void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
   };
   report("chosen", reduction, reduction, map);
   if (chosen_only) return;
-  for (const Choice& choice :
-       reductions_to_try(problem, reduction, bench.limits().multiprocessors)) {
+  for (const Choice& choice : reductions_to_try(problem, reduction, bench.limits())) {
     const Plan plan = plan_reduction(problem, choice);
-    report("reduction", plan, plan, map);
+    report(choice.clustered ? "cluster" : "reduction", plan, plan, map);
   }
   for (const Choice& choice : maps_to_try(map)) {
     const Plan plan = plan_map(problem, choice);

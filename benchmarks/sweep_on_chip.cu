@@ -3,8 +3,9 @@
 //   sweep_on_chip [--chosen] [--fused] ROWS,CHANNELS,PLANE ...
 //
 // Prints CSV. For each direction there is a row for the staged kernels, one for the library's
-// choice, and the others unless --chosen. Backward's times include a staged forward. `error` is the
-// largest difference from the staged kernels' result. --fused adds a residual and a ReLU. bfloat16.
+// choice, and the others unless --chosen. Each time is of both directions, the other one as the
+// library chooses. `error` is the largest difference from the staged kernels' result. --fused adds
+// a residual and a ReLU. bfloat16.
 #include <cstring>
 #include <set>
 #include <vector>
@@ -35,9 +36,12 @@ class Bench : public Layer {
     const int64_t elements = problem.shape.elements();
     __nv_bfloat16* const result = arenas_[backward ? 3 : 2];
     check_cuda(cudaMemset(result, 0xff, 2 * elements));
+    const onchip::Task other_task{problem, !backward, fused};
+    const auto choice = onchip::choose(other_task, limits());
+    const auto other = choice ? onchip::plan_for(other_task, *choice, limits()) : std::nullopt;
     const float time = microseconds(elements, [&](int64_t offset) {
-      run_forward(problem, backward ? std::nullopt : plan, offset);
-      if (backward) run_backward(problem, plan, offset);
+      run_forward(problem, backward ? other : plan, offset);
+      run_backward(problem, backward ? plan : other, offset);
     });
     if (!plan) check_cuda(cudaMemcpy(expected_, result, 2 * elements, cudaMemcpyDefault));
     check_cuda(cudaMemset(largest_, 0, sizeof(int)));

@@ -13,6 +13,13 @@ def kernels_of(function):
     return result, [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
 
 
+def shape_beyond_the_chip(dtype, channels=64):
+    """Rows and channels that take a quarter more than all the shared memory there is."""
+    gpu = torch.cuda.get_device_properties()
+    room = gpu.shared_memory_per_block_optin * gpu.multi_processor_count
+    return 5 * room // (4 * channels * dtype.itemsize) | 1, channels
+
+
 def run_side_by_side(functions, repeats):
     """Each function's results from a side stream of its own, with all the streams busy at once."""
     streams = [torch.cuda.Stream() for _ in functions]

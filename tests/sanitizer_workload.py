@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import syncnorm
 from cases import ACTIVATIONS, Case, lay_out
+from cuda_runs import shape_beyond_the_chip
 from row_cases import RowCase, call, make_operands
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -31,7 +32,8 @@ WALKS = {
     "ragged planes that end inside a vector": Case([(3, 5, 33)]),
     "planes, one element wide": Case([(3, 5, 33)], layout="misaligned contiguous"),
     "planes that blocks share": Case([(3, 2, 8200)]),
-    "columns that blocks share": Case([(3000, 72)]),
+    "columns that a cluster shares": Case([(3000, 72)]),
+    "columns that more blocks share": Case([(7300, 72)]),
     "ragged planes that go on chip": Case([(2, 8, 131)]),
     "columns whose blocks meet in two hops": Case([(9000, 32)]),
 }
@@ -56,6 +58,11 @@ def batch_norm_cases():
             yield Case([(3, 13, 7, 7)], layout=layout, **options)
         yield Case([(0, 8, 6, 6)], layout=layout, cumulative=True)
     yield Case([(2, 4, 17_000)], layout="misaligned contiguous")  # a map's larger batch
+
+
+def overflowing_cases(device):
+    if device == "cuda":
+        yield Case([shape_beyond_the_chip(FP32)], activation="silu")
 
 
 def invertible_cases():
@@ -144,6 +151,7 @@ def run_all(device):
     try:
         for run, cases in (
             (one_launch, batch_norm_cases()),
+            (one_launch, overflowing_cases(device)),
             (in_stages, batch_norm_cases()),
             (functools.partial(one_launch, memory_efficient=True), invertible_cases()),
             (functools.partial(in_stages, memory_efficient=True), invertible_cases()),

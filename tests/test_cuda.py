@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import syncnorm
-from cases import Case, check_alone
-from cuda_runs import kernels_of, run_side_by_side
+from cases import Case, check, check_alone, run_rank
+from cuda_runs import kernels_of, run_side_by_side, shape_beyond_the_chip
 from routes import in_stages
 
 pytestmark = pytest.mark.gpu
@@ -44,9 +44,33 @@ def test_what_fits_on_chip_takes_one_launch_each_way(layout, batch, side, dtype)
 def test_channels_take_turns_on_chip_where_they_can():
     layer = syncnorm.SyncBatchNorm(256, device="cuda")
     for layout, on_chip in (torch.contiguous_format, 2), (torch.channels_last, 0):
-        x = random((32, 256, 64, 64), layout)
+        x = random((128, 256, 64, 64), layout)
         _, names = kernels_of(functools.partial(step, layer, x, x))
         assert sum("on_chip_kernel" in name for name in names) == on_chip, names
+
+
+@pytest.mark.parametrize(
+    ("dtype", "activation"),
+    [(torch.float32, None), (torch.float32, "silu"), (torch.bfloat16, "relu")],
+    ids=str,
+)
+def test_one_launch_reads_again_what_the_chip_has_no_room_for(dtype, activation):
+    case = Case([shape_beyond_the_chip(dtype)], dtype, activation=activation)
+    results, names = kernels_of(lambda: run_rank(case, 0, "cuda"))
+    assert sum("on_chip_kernel" in name for name in names) == 2, names
+    check(case, [results], "cuda")
+
+
+@pytest.mark.parametrize("shape", [(2100, 256), (1501, 72), (777, 2048)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_cluster_merges_a_small_inputs_sums_with_no_second_kernel(shape, dtype):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs clusters of eight blocks")
+    case = Case([shape], dtype, activation="relu", residual=True)
+    results, names = kernels_of(lambda: in_stages(run_rank)(case, 0, "cuda"))
+    assert sum("reduce_columns_kernel" in name for name in names) == 2, names
+    assert not any("finish_kernel" in name for name in names), names
+    check(case, [results], "cuda")
 
 
 @layouts

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import loops
 import syncnorm
 from cases import error_floor, lay_out
+from cuda_runs import shape_beyond_the_chip
 from routes import by_each_route
 from syncnorm import functional as F
 
@@ -62,6 +63,17 @@ def exact_from(output, layer, slope, x, residual, grad):
     return [grad_input, *of_residual, (grad * normalised).sum(dims), grad.sum(dims)]
 
 
+def check_gradients(run, layer, slope, x, residual, grad):
+    output, ours = run(layer, x, residual, grad)
+    exact = exact_from(output, layer, slope, x, residual, grad)
+    for own, right in zip(ours, exact, strict=True):
+        is_sum = right.dim() == 1  # whose terms can cancel
+        scale = max(right.abs().max(), is_sum * (x.numel() / x.size(1)) ** 0.5)
+        # With a residual, dz may be rounded before the second pass.
+        allowed = (1 + (residual is not None)) * error_floor(own.dtype) * scale
+        assert (own - right).abs().max() <= allowed, (x.shape, x.stride(), x.storage_offset())
+
+
 @pytest.mark.parametrize("with_residual", [False, True])
 @pytest.mark.parametrize("slope", [None, 0.01, 1.5])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -73,14 +85,14 @@ def test_only_the_outputs_rounding_is_lost(device, dtype, slope, with_residual):
                 lay_out(torch.randn(shape, device=device).to(dtype), layout) for _ in range(3)
             )
             residual = residual if with_residual else None
-            output, ours = run(layer, x, residual, grad)
-            exact = exact_from(output, layer, slope, x, residual, grad)
-            for own, right in zip(ours, exact, strict=True):
-                is_sum = right.dim() == 1  # whose terms can cancel
-                scale = max(right.abs().max(), is_sum * (x.numel() / shape[1]) ** 0.5)
-                # With a residual, dz may be rounded before the second pass.
-                allowed = (1 + with_residual) * error_floor(own.dtype) * scale
-                assert (own - right).abs().max() <= allowed, (shape, layout)
+            check_gradients(run, layer, slope, x, residual, grad)
+
+
+@pytest.mark.gpu
+def test_an_output_that_the_chip_has_no_room_for():
+    shape = (*shape_beyond_the_chip(torch.bfloat16), 1, 1)
+    x, grad = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    check_gradients(gradients, new_layer(shape[1], 0.01, "cuda"), 0.01, x, None, grad)
 
 
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"affine": False}], ids=str)

@@ -97,6 +97,8 @@ def every_path(family, gpu):
         walks = ["columns", "scalar columns", "folded columns"]
         walks += ["planes", "scalar planes", "ragged planes", "ragged planes by rows"]
         reductions = {f"{split} {walk}" for split in ("split", "unsplit") for walk in walks}
+        if DEVICES[gpu].clusters[-1]:
+            reductions.add("clustered columns")
         return reductions | {"uncovered elements", "short runs", "long runs"}
     clusters = zip((2, 4, 8), DEVICES[gpu].clusters, strict=True)
     ways = ["within a warp", "within a block", "reading twice"]

@@ -8,13 +8,13 @@
 namespace syncnorm::kernels::batchnorm {
 
 // The dynamic shared memory that the kernels declare.
-double2 group_sums[kSharedCapacity / sizeof(double2)];
+double2 column_scratch[kSharedCapacity / sizeof(double2)];
 
 namespace {
 
 using std::to_string;
 
-std::span<std::byte> dynamic_shared() { return std::as_writable_bytes(std::span(group_sums)); }
+std::span<std::byte> dynamic_shared() { return std::as_writable_bytes(std::span(column_scratch)); }
 
 template <typename Pass>
 constexpr size_t kColumnConstantsBytes =
@@ -36,6 +36,7 @@ void check_layout(const Plan& plan) {
 
 void check_reduction_totals(const Plan& plan) {
   check_layout(plan);
+  REQUIRE(plan.cluster == 1 || (plan.cluster == plan.splits && plan.finishes_in_one_kernel()));
   REQUIRE((plan.splits > 0) == (plan.covered > 0));
   if (plan.covered == 0) return;
   if (plan.walk == Walk::kColumns) {
@@ -77,6 +78,7 @@ void check_reduction(const Problem& problem, Threads threads) {
   const bool by_rows =
       reduction_kernel<Pass>(plan) == reduce_planes_kernel<Pass, RowCursor<kVectorLanes<T>>>;
   reached((plan.splits > 1 ? "split " : "unsplit ") + walk_of(plan) + (by_rows ? " by rows" : ""));
+  if (plan.cluster > 1) reached("clustered columns");
   if (plan.covered < problem.shape.elements()) reached("uncovered elements");
 
   const auto bounds_of = [&](const void* kernel) -> KernelBounds {
@@ -161,8 +163,13 @@ void check_coverage() {
     }
   }
   // Few channels with many values are split, in each walk.
-  for (const Shape& shape :
-       {Shape{8003, 3, 1}, {1030, 16, 1}, {5, 3, 4096}, {3, 2, 8191}, {330, 8, 49}}) {
+  for (const Shape& shape : {Shape{8003, 3, 1},
+                             {1030, 16, 1},
+                             {9000, 16, 1},
+                             {700, 72, 1},
+                             {5, 3, 4096},
+                             {3, 2, 8191},
+                             {330, 8, 49}}) {
     check_in_every_format(shape, Threads::kAll);
   }
   // Enough to keep every multiprocessor busy, which lengthens a map's runs.

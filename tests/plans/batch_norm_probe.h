@@ -56,6 +56,10 @@ struct ProbePass {
     return {channel, {}};
   }
 
+  void prefetch(int64_t offset, bool wanted) const {
+    REQUIRE(!wanted || (0 <= offset && offset < problem.shape.elements()));
+  }
+
   template <int Lanes>
   Loaded<Lanes> load(int64_t offset) const {
     REQUIRE(0 <= offset && offset + Lanes <= problem.shape.elements());

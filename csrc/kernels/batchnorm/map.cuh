@@ -29,6 +29,7 @@ struct OddJobs {
 template <typename Pass>
 __device__ void do_odd_jobs(const Pass& pass, const Plan& plan, OddJobs odd_jobs) {
   const int64_t job = int64_t{blockIdx.x} * plan.threads() + thread_rank();
+  warm_up(pass, plan);
   await_previous_kernel();
   admit_next_kernel();
   if (blockIdx.x < odd_jobs.recording_blocks) {
@@ -43,7 +44,8 @@ __device__ void do_odd_jobs(const Pass& pass, const Plan& plan, OddJobs odd_jobs
 
 template <typename Pass, int Lanes>
 __global__ void __launch_bounds__(kMaxThreads)
-    map_columns_kernel(const Pass pass, const Plan plan, const OddJobs odd_jobs) {
+    map_columns_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                       const OddJobs odd_jobs) {
   __shared__ ColumnConstants<Pass, Lanes> shared_constants;
   if (blockIdx.x < odd_jobs.blocks) return do_odd_jobs(pass, plan, odd_jobs);
 
@@ -53,6 +55,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   int64_t offset = plan.covered - rows_from_end * plan.width + tile.first_column;
   offset = threadIdx.x * Lanes < tile.columns ? offset + threadIdx.x * Lanes : -1;
 
+  warm_up(pass, plan);
   await_previous_kernel();
   admit_next_kernel();
   typename Pass::template Loaded<Lanes> batch[kMapBatch];
@@ -78,7 +81,8 @@ __host__ __device__ inline int planes_in_run(const Plan& plan) {
 // vector can straddle two channels.
 template <typename Pass, int Lanes, bool Ragged>
 __global__ void __launch_bounds__(kMaxThreads)
-    map_planes_kernel(const Pass pass, const Plan plan, const OddJobs odd_jobs) {
+    map_planes_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                      const OddJobs odd_jobs) {
   using Constants = typename Pass::Constants;
   extern __shared__ double2 dynamic_shared[];
   auto* const table = reinterpret_cast<Constants*>(dynamic_shared);
@@ -89,6 +93,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int length = min(int64_t{run}, plan.covered - start);
   const auto position = [&](int i) -> int { return (i * plan.team + threadIdx.x) * Lanes; };
 
+  warm_up(pass, plan);
   await_previous_kernel();
   admit_next_kernel();
   typename Pass::template Loaded<Lanes> batch[kMapBatch];

@@ -20,6 +20,11 @@ struct ParameterGradientPass : ParameterGradientArgs {
     return load_channel(moments, shape, channel, weight, bias).get(from_output);
   }
 
+  __device__ void prefetch(int64_t offset, bool wanted) const {
+    prefetch_to_l2(static_cast<const T*>(grad_output) + offset, wanted);
+    prefetch_to_l2(static_cast<const T*>(input) + offset, wanted);
+  }
+
   template <int Lanes>
   __device__ Loaded<Lanes> load(int64_t offset) const {
     const auto fetch = [&](const void* tensor) {

@@ -20,21 +20,31 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ Mail::Number number;
   double* const sums[] = {message + first, message + channels + first};
   double* const trailer = message + int64_t{2} * channels;
+  const auto own_sums = [&](int channel) {
+    return channel < count ? double2{sums[0][channel], sums[1][channel]} : double2{};
+  };
+  warm_up(station);
   await_previous_kernel();
+  double2 outgoing = own_sums(threadIdx.x);  // loaded while the number is being fetched
+  const double own_count = trailer[0];
   if (threadIdx.x == 0) number = Mail::number_from(Mail::arrive(station));
   __syncthreads();
   const Mail mail(station, number);
   const uint64_t start = nanoseconds();
 
-  if (threadIdx.x == 0) mail.send_header(trailer[0], tag, channels);
+  if (threadIdx.x == kThreads - 1) mail.send_header(own_count, tag, channels);
   for (int channel = threadIdx.x; channel < count; channel += kThreads) {
-    mail.send_channel(channel, {sums[0][channel], sums[1][channel]});
+    const double2 next = own_sums(channel + kThreads);
+    mail.send_channel(channel, outgoing);
+    outgoing = next;
   }
 
   Roll roll{};
   bool failed = false;
   while (!failed) {
-    bool complete = threadIdx.x >= kWarpSize || mail.receive_headers(tag, channels, kTries, roll);
+    // The last warp takes the headers, since it is the likeliest to have no channels.
+    bool complete =
+        threadIdx.x < kThreads - kWarpSize || mail.receive_headers(tag, channels, kTries, roll);
     for (int channel = threadIdx.x; complete && channel < count; channel += kThreads) {
       double2 total;
       complete = mail.receive_channel(channel, kTries, total);
@@ -47,7 +57,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int channel = threadIdx.x; failed && channel < count; channel += kThreads) {
     sums[0][channel] = sums[1][channel] = NAN;
   }
-  if (threadIdx.x == 0 && first + count == channels && !failed) {
+  if (threadIdx.x == kThreads - 1 && first + count == channels && !failed) {
     trailer[0] = roll.count;
     memcpy(trailer + 1, &roll.tags, sizeof(TagSums));
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 
 namespace syncnorm::kernels::batchnorm {
 namespace {
@@ -27,6 +28,7 @@ Plan lay_out(const Problem& problem) {
 
 Plan tile(const Problem& problem, const Choice& choice) {
   Plan plan = lay_out(problem);
+  plan.cluster = choice.clustered ? choice.splits : 1;
   plan.team = choice.team;
   plan.teams = choice.threads / choice.team;
   plan.tiles = plan.walk == Walk::kColumns ? ceil_div(plan.width / plan.lanes, plan.team)
@@ -44,11 +46,20 @@ Plan with_divisors(Plan plan) {
   return plan;
 }
 
+// Its time is that of a few blocks' chains of instructions, and not of its bytes.
+bool is_small(const Plan& layout, const DeviceLimits& limits) {
+  constexpr int kVectorsInMultiprocessor = 4096;
+  return layout.covered / layout.lanes <=
+         int64_t{kVectorsInMultiprocessor} * limits.multiprocessors;
+}
+
 // Tiles of equal width, up to 256 bytes. Wider ones leave more partial sums and need more constants
 // a block; those under 128 bytes split cache lines between blocks.
-int even_column_team(const Plan& layout) {
+int even_column_team(const Plan& layout, const DeviceLimits& limits) {
   const int64_t vectors = layout.width / layout.lanes;
-  const int widest = layout.lanes == 1 ? kMaxColumnTeam : 16;
+  const int widest = layout.lanes == 1                              ? kMaxColumnTeam
+                     : is_small(layout, limits) && vectors % 8 == 0 ? 8
+                                                                    : 16;
   return static_cast<int>(ceil_div(vectors, ceil_div(vectors, widest)));
 }
 
@@ -61,12 +72,35 @@ Choice split_to_fill(const Problem& problem, Choice choice, int64_t blocks, int6
 // A split needs a second kernel, so it pays only where each thread is left with this many vectors.
 constexpr int kVectorsWorthAThread = 4;
 
-Choice choose_column_reduction(const Problem& problem, const Plan& layout, int multiprocessors) {
-  constexpr int kResidentBlocks = 2;  // what the kernels' registers allow a multiprocessor
-  const Choice choice{kMaxColumnReductionThreads, even_column_team(layout), 1};
-  const int64_t steps = ceil_div(layout.covered / layout.width, choice.threads / choice.team);
-  return split_to_fill(problem, choice, kResidentBlocks * multiprocessors,
-                       steps / kVectorsWorthAThread);
+constexpr int kResidentColumnBlocks = 2;  // what the kernels' registers allow a multiprocessor
+
+// A cluster spares the second kernel. But it has few blocks, which the GPU spreads unevenly, so it
+// pays only where each has little to read.
+std::optional<Choice> choose_cluster(const Plan& layout, const DeviceLimits& limits) {
+  constexpr int kMostVectorsInBlock = 1792;
+  if (limits.resident_clusters[kMaxCluster] == 0) return {};
+  if (layout.lanes == 1 || layout.width != layout.shape.channels) return {};
+  const int clusters = limits.multiprocessors / kMaxCluster;
+  const int64_t vectors = layout.width / layout.lanes;
+  int team = 2;  // a whole sector
+  while (team < kMaxClusteredTeam && 2 * vectors > team * clusters) team *= 2;
+  const int64_t tiles = ceil_div(vectors, team);
+  const int64_t in_block = ceil_div(layout.shape.rows, kMaxCluster) * team;
+  if (in_block > kMostVectorsInBlock || tiles > kResidentColumnBlocks * clusters) return {};
+  const int threads = kMaxColumnReductionThreads / (tiles > clusters ? 2 : 1);
+  return Choice{threads, team, kMaxCluster, kMapBatch, true};
+}
+
+Choice choose_column_reduction(const Problem& problem, const Plan& layout,
+                               const DeviceLimits& limits) {
+  const int64_t rows = layout.covered / layout.width;
+  const int64_t blocks = kResidentColumnBlocks * limits.multiprocessors;
+  const int team = even_column_team(layout, limits);
+  const int64_t steps = ceil_div(rows, kMaxColumnReductionThreads / team);
+  const Choice whole{kMaxColumnReductionThreads, team, 1};
+  if (split_to_fill(problem, whole, blocks, steps / kVectorsWorthAThread).splits == 1) return whole;
+  // Once there is a second kernel, thinner splits cost nothing more.
+  return choose_cluster(layout, limits).value_or(split_to_fill(problem, whole, blocks, steps / 2));
 }
 
 Choice choose_plane_reduction(const Problem& problem, const Plan& layout, int multiprocessors) {
@@ -94,7 +128,7 @@ Choice choose_plane_reduction(const Problem& problem, const Plan& layout, int mu
 Choice choose_reduction(const Problem& problem, const DeviceLimits& limits) {
   const Plan layout = lay_out(problem);
   return layout.walk == Walk::kColumns
-             ? choose_column_reduction(problem, layout, limits.multiprocessors)
+             ? choose_column_reduction(problem, layout, limits)
              : choose_plane_reduction(problem, layout, limits.multiprocessors);
 }
 
@@ -103,7 +137,11 @@ Choice choose_reduction(const Problem& problem, const DeviceLimits& limits) {
 Choice choose_map(const Problem& problem, const DeviceLimits& limits) {
   constexpr int kThreads = 128;
   const Plan layout = lay_out(problem);
-  if (layout.walk == Walk::kColumns) return {kThreads, even_column_team(layout), 1};
+  if (layout.walk == Walk::kColumns) {
+    // A small input is done sooner with fewer constants for each thread to work out.
+    const int threads = is_small(layout, limits) ? 2 * kThreads : kThreads;
+    return {threads, even_column_team(layout, limits), 1};
+  }
   // An input that leaves the GPU mostly idle is done sooner by more threads with less to do.
   const int64_t threads = layout.covered / (layout.lanes * kMapBatch);
   const bool idle = threads < int64_t{2} * kThreads * limits.multiprocessors;

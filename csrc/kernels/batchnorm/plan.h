@@ -40,11 +40,14 @@ struct Choice {
   int team;        // threads side by side: across a tile of columns, or along one channel's planes
   int64_t splits;  // reductions: blocks that share one tile's rows, or one channel's planes
   int batch = kMapBatch;  // maps over planes: vectors of each tensor in flight in a thread
+  // Reductions whose columns are channels: a tile's splits are a cluster, and merge their own sums.
+  bool clustered = false;
 };
 
 constexpr int kMaxThreads = 512;
 constexpr int kMaxColumnReductionThreads = 256;  // more would outgrow 48 KiB of shared memory
 constexpr int kMaxColumnTeam = 32;
+constexpr int kMaxClusteredTeam = 8;
 constexpr int kMinPlane = 32;             // smaller planes are walked as columns
 constexpr int kMaxRaggedPlane = 1 << 30;  // a vectorised ragged plane is indexed in 32 bits
 
@@ -60,6 +63,7 @@ struct Plan {
   int teams;        // blockDim.y
   int64_t tiles;    // groups of columns, of channels (reduction) or of elements (map)
   int64_t splits;
+  int cluster;  // `splits`, or 1
   int batch;
 
   int64_t plane_vectors;  // kPlanes: the most vectors that one plane touches
@@ -75,9 +79,9 @@ struct Plan {
   SYNCNORM_HOST_DEVICE int64_t partials_per_channel() const {
     return walk == Walk::kColumns ? splits * folds * shape.plane : splits;
   }
-  // Reductions: each channel is summed within one block, so no second kernel is needed.
+  // Reductions: each channel is summed within one cluster, so no second kernel is needed.
   bool finishes_in_one_kernel() const {
-    return partials_per_channel() == 1 && covered == shape.elements();
+    return partials_per_channel() == cluster && covered == shape.elements();
   }
   int64_t workspace_doubles() const {
     return finishes_in_one_kernel() ? 0 : 2 * shape.channels * partials_per_channel();

@@ -4,12 +4,13 @@
 //   Element, Accumulator, Constants, Loaded<Lanes>
 //   kColumnBatch                              Loaded values in flight in a column walk's thread
 //   constants(shape, channel)                 what the channel's elements have in common
+//   prefetch(offset, wanted)                  asks L2 for what a load there will read
 //   load<Lanes>(offset)                       issues the loads, and uses none of them
 //   terms(loaded, constants, offset, mask, out)   each lane's term of the sums
 //   publish(shape, channel, constants, sums)  called once a channel
 //
-// Partial sums are merged by a second kernel in a fixed order. Merging them within the launch, as
-// onchip/ does, takes longer than that kernel.
+// Partial sums are merged in a fixed order, within a cluster or else by a second kernel. Merging
+// them through global memory, as onchip/ does, takes longer than that kernel.
 #pragma once
 
 #include "batchnorm/reduce_columns.cuh"
@@ -45,10 +46,12 @@ __device__ double2 sum_uncovered(const Pass& pass, const Plan& plan, int64_t cha
 // A warp to a channel.
 template <typename Pass>
 __global__ void __launch_bounds__(kFinishWarps* kWarpSize)
-    finish_kernel(const Pass pass, const Plan plan, const double2* const partials) {
+    finish_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                  const double2* const partials) {
   const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;
   const int64_t count = plan.partials_per_channel();
   admit_next_kernel();
+  warm_up(pass, plan);
   await_previous_kernel();
   if (channel >= plan.shape.channels) return;
 
@@ -92,8 +95,8 @@ void reduce(const Pass& pass, const Plan& plan, double* workspace, const Queue& 
   if (plan.blocks() > 0) {
     const int shared_bytes =
         plan.walk == Walk::kColumns ? ColumnScratch<typename Pass::Accumulator>(plan).bytes : 0;
-    launch(reduction_kernel<Pass>(plan), plan.blocks(), dim3(plan.team, plan.teams), shared_bytes,
-           queue, pass, plan, partials);
+    launch(reduction_kernel<Pass>(plan), Grid(plan.blocks(), plan.cluster),
+           dim3(plan.team, plan.teams), shared_bytes, queue, pass, plan, partials);
   }
   if (!one_kernel) {
     launch(finish_kernel<Pass>, ceil_div(plan.shape.channels, kFinishWarps),

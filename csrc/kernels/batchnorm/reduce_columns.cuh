@@ -3,6 +3,7 @@
 
 #include "batchnorm/accumulators.cuh"
 #include "batchnorm/columns.cuh"
+#include "common/cluster.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
 
@@ -15,24 +16,77 @@ constexpr int kMergeGroup = 8;
 template <typename Accumulator>
 struct ColumnScratch {
   int groups;
+  int inbox_entries;   // in a cluster: a Mailbox, then double2 [split][column]
   int group_entries;   // double2 [group][lane][threadIdx.x]
   int thread_entries;  // Accumulator [lane][threadIdx.y][threadIdx.x], then float [threadIdx.y]
   int bytes;
 
   __host__ __device__ explicit ColumnScratch(const Plan& plan)
       : groups((plan.teams + kMergeGroup - 1) / kMergeGroup),
+        inbox_entries(plan.cluster > 1 ? 1 + plan.cluster * plan.team * plan.lanes : 0),
         group_entries(plan.lanes * groups * plan.team),
         thread_entries(plan.lanes * plan.threads()),
-        bytes(group_entries * sizeof(double2) + thread_entries * sizeof(Accumulator) +
-              plan.teams * sizeof(float)) {}
+        bytes((inbox_entries + group_entries) * sizeof(double2) +
+              thread_entries * sizeof(Accumulator) + plan.teams * sizeof(float)) {}
+};
+
+// Brings the sums of a cluster's blocks to its last one. Calls are for every thread, but for
+// `send`.
+class ClusterInbox {
+ public:
+  __device__ ClusterInbox(const Plan& plan, const ColumnTile& tile, double2* shared)
+      : plan_(plan),
+        tile_(tile),
+        mailbox_(*reinterpret_cast<Mailbox*>(shared)),
+        sums_(shared + 1) {}
+
+  __device__ void open() const {
+    if (thread_rank() == 0) {
+      mailbox_.open();
+      mailbox_.expect(plan_.cluster * tile_.columns * sizeof(double2));
+    }
+    announce_mailboxes();
+  }
+
+  // After await_mailboxes.
+  __device__ void send(int column, double2 sums) const {
+    float4 bits;
+    memcpy(&bits, &sums, sizeof(bits));
+    mailbox_.send(plan_.cluster - 1, reinterpret_cast<float4*>(slot(tile_.split, column)), bits);
+  }
+
+  // `emit(column, sums)`, once a column of the cluster.
+  template <typename Emit>
+  __device__ void collect(Emit emit) const {
+    if (tile_.split != plan_.cluster - 1 || thread_rank() >= tile_.columns) return;
+    mailbox_.await(0);
+    for (int column = thread_rank(); column < tile_.columns; column += plan_.threads()) {
+      double2 totals{};
+      unrolled<kMaxCluster>([&](int split) {
+        if (split < plan_.cluster) totals += *slot(split, column);
+      });
+      emit(column, totals);
+    }
+  }
+
+ private:
+  __device__ double2* slot(int split, int column) const {
+    return sums_ + split * tile_.columns + column;
+  }
+
+  const Plan& plan_;
+  const ColumnTile& tile_;
+  Mailbox& mailbox_;
+  double2* const sums_;
 };
 
 // Adds up a block's accumulators down each column, and calls `emit(column, sums)` once a column.
 template <typename Accumulator, int Lanes, typename Emit>
 __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
-                              const Accumulator (&own)[Lanes], float own_count, Emit emit) {
-  extern __shared__ double2 group_sums[];
+                              const Accumulator (&own)[Lanes], float own_count, double2* shared,
+                              Emit emit) {
   const ColumnScratch<Accumulator> scratch(plan);
+  double2* const group_sums = shared + scratch.inbox_entries;
   auto* const thread_sums = reinterpret_cast<Accumulator*>(group_sums + scratch.group_entries);
   auto* const counts = reinterpret_cast<float*>(thread_sums + scratch.thread_entries);
 
@@ -76,11 +130,17 @@ __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
 // `partials` is [channel][the channel's columns][split], or null to publish from here.
 template <typename Pass, int Lanes>
 __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
-    reduce_columns_kernel(const Pass pass, const Plan plan, double2* const partials) {
+    reduce_columns_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                          double2* const partials) {
   using Accumulator = typename Pass::Accumulator;
   __shared__ ColumnConstants<Pass, Lanes> shared_constants;
 
-  const ColumnTile tile(plan, blockIdx.x, Lanes);
+  extern __shared__ double2 column_scratch[];
+
+  const bool clustered = plan.cluster > 1;
+  const auto [cluster, rank] = plan.by_splits.divide(blockIdx.x);
+  const ColumnTile tile(plan, clustered ? rank * plan.tiles + cluster : blockIdx.x, Lanes);
+  const ClusterInbox inbox(plan, tile, column_scratch);
   const int64_t step = plan.splits * plan.teams * plan.width;
   const int64_t end = threadIdx.x * Lanes < tile.columns ? plan.covered : 0;
   int64_t offset = (int64_t{tile.split} * plan.teams + threadIdx.y) * plan.width +
@@ -95,6 +155,10 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
   };
 
   admit_next_kernel();
+  if (clustered) inbox.open();
+  warm_up(pass, plan);
+  unrolled<Pass::kColumnBatch>(
+      [&](int i) { pass.prefetch(offset + i * step, offset + i * step < end); });
   await_previous_kernel();
   load_batch();
   typename Pass::Constants constants[Lanes];
@@ -121,13 +185,17 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
     for (int lane = 0; lane < Lanes; ++lane) sums[lane].recentre(count);
   }
 
-  merge_columns(plan, tile, sums, count, [&](int tile_column, double2 totals) {
-    const Shape& shape = plan.shape;
-    const int64_t column = tile.first_column + tile_column;
-    if (!partials) return pass.publish(shape, column, shared_constants.of(tile_column), totals);
-    const auto [fold, unfolded] = plan.by_row.divide(column);
+  const auto publish = [&](int column, double2 totals) {
+    pass.publish(plan.shape, tile.first_column + column, shared_constants.of(column), totals);
+  };
+  if (clustered) await_mailboxes();
+  merge_columns(plan, tile, sums, count, column_scratch, [&](int column, double2 totals) {
+    if (clustered) return inbox.send(column, totals);
+    if (!partials) return publish(column, totals);
+    const auto [fold, unfolded] = plan.by_row.divide(tile.first_column + column);
     partials[(unfolded * plan.folds + fold) * plan.splits + tile.split] = totals;
   });
+  if (clustered) inbox.collect(publish);
 }
 
 }  // namespace syncnorm::kernels::batchnorm

@@ -14,7 +14,8 @@ constexpr int kPlaneBatch = 4;
 // `partials` is [channel][split], or null to publish from here.
 template <typename Pass, typename Cursor>
 __global__ void __launch_bounds__(kMaxThreads)
-    reduce_planes_kernel(const Pass pass, const Plan plan, double2* const partials) {
+    reduce_planes_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                         double2* const partials) {
   using Accumulator = typename Pass::Accumulator;
   constexpr int kLanes = Cursor::kLanes;
   __shared__ double2 warp_sums[kMaxThreads / kWarpSize];
@@ -24,6 +25,12 @@ __global__ void __launch_bounds__(kMaxThreads)
   Cursor cursor(plan, channel, split * plan.team + threadIdx.x);
 
   admit_next_kernel();
+  warm_up(pass, plan);
+  Cursor scout = cursor;
+  unrolled<kPlaneBatch>([&](int) {
+    const VectorAccess access = scout.next();
+    pass.prefetch(access.offset, access.wanted);
+  });
   await_previous_kernel();
   const auto channel_constants = pass.constants(plan.shape, min(channel, plan.shape.channels - 1));
   typename Pass::Constants constants[kLanes];

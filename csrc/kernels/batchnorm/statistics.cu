@@ -16,6 +16,10 @@ struct StatisticsPass : StatisticsArgs {
 
   __device__ Constants constants(const Shape&, int64_t) const { return {}; }
 
+  __device__ void prefetch(int64_t offset, bool wanted) const {
+    prefetch_to_l2(static_cast<const T*>(input) + offset, wanted);
+  }
+
   template <int Lanes>
   __device__ Loaded<Lanes> load(int64_t offset) const {
     return Loaded<Lanes>::load(static_cast<const T*>(input) + offset);

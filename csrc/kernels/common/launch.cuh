@@ -18,8 +18,9 @@ inline void check_cuda(cudaError_t status) {
 
 __device__ inline int thread_rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
-// Every kernel calls this before it touches global memory: `launch` lets it start early. No load
-// may be `__ldg` or `__restrict__`, because the compiler moves those above the wait.
+// Every kernel calls this before it touches global memory, other than to prefetch it: `launch` lets
+// it start early. No load may be `__ldg` or `__restrict__`, because the compiler moves those above
+// the wait.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -31,6 +32,28 @@ __device__ inline void await_previous_kernel() {
 __device__ inline void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Brings a kernel's __grid_constant__ arguments into the constant caches, before
+// await_previous_kernel. Each first use of 64 bytes would otherwise stall a short chain of work.
+template <typename... Arguments>
+__device__ void warm_up(const Arguments&... arguments) {
+#if __CUDA_ARCH__ >= 900
+  constexpr unsigned kLineWords = 16, kEarlyBlocks = 2048;  // later ones find the caches warm
+  if (blockIdx.x >= kEarlyBlocks) return;
+  uint32_t mixed = 0;
+  const auto touch = [&](const auto& argument) {
+    constexpr unsigned kLast = sizeof(argument) / sizeof(uint32_t) - 1;
+    const auto* const words = reinterpret_cast<const uint32_t*>(&argument);
+#pragma unroll
+    for (unsigned word = 0; word < kLast + kLineWords; word += kLineWords) {
+      mixed ^= words[min(word, kLast)];
+    }
+    mixed ^= words[min(threadIdx.x % 8 * kLineWords, kLast)];  // indexed loads have another cache
+  };
+  (touch(arguments), ...);
+  if (mixed == 0x9e3779b1u) __nanosleep(0);  // any harmless use keeps the loads
 #endif
 }
 

@@ -88,6 +88,16 @@ __device__ inline void start_last_copy(void* shared_target, const void* source, 
       : "memory");
 }
 
+// Stores 16 bytes. If they are `passing`, L2 gives them up first.
+__device__ inline void store_vector(const uint32_t* words, void* target, bool passing) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(target),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]),
+               "l"(passing ? first : normal));
+}
+
 __device__ inline void prefetch_to_l2(const void* source, int wanted) {
   asm volatile(SYNCNORM_IF("%0", "prefetch.global.L2 [%1]")::"r"(wanted), "l"(source));
 }

@@ -27,6 +27,17 @@ int cluster_for(const Problem& problem, int64_t capacity, const DeviceLimits& li
   return cluster;
 }
 
+// With few rows, the time is that of one block, so each row is spread over idle multiprocessors.
+int cluster_for_few_rows(const Problem& problem, int cluster, const DeviceLimits& limits) {
+  constexpr int kFewestChunksInSlice = 128;
+  while (cluster < kMaxCluster && limits.resident_clusters[2 * cluster] > 0 &&
+         4 * cluster * problem.shape.rows <= limits.multiprocessors &&
+         chunks_in_row(problem) >= 2 * cluster * kFewestChunksInSlice) {
+    cluster *= 2;
+  }
+  return cluster;
+}
+
 Plan divide_rows(const Problem& problem, const Choice& choice) {
   const Shape& shape = problem.shape;
   const int64_t chunks = chunks_in_row(problem);
@@ -100,7 +111,7 @@ Choice choose_backward(const Problem& problem, const DeviceLimits& limits) {
   Choice choice{backward_chunks(problem.format), kMaxBackwardThreads, 1, 2};
   for (;; choice.threads /= 2) {
     const int capacity = choice.chunks * choice.threads;
-    choice.cluster = cluster_for(problem, capacity, limits);
+    choice.cluster = cluster_for_few_rows(problem, cluster_for(problem, capacity, limits), limits);
     if (choice.cluster * capacity < chunks_in_row(problem)) choice.cluster = 1;
     const Plan plan = with_ring(problem, choice);
     if (plan.shared_bytes > limits.shared_bytes) continue;

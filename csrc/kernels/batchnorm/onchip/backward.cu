@@ -61,8 +61,8 @@ struct Backward : BackwardArgs {
   }
 
   template <bool Fused>
-  __device__ void apply(const Vectors<T, kMain>& vectors, const Constants (&constants)[kLanes],
-                        const VectorAccess& access) const {
+  __device__ Pack<T, kLanes> apply(const Vectors<T, kMain>& vectors,
+                                   const Constants (&constants)[kLanes]) const {
     float grad[kLanes], values[kLanes];
     unrolled<kLanes>([&](int i) { grad[i] = vectors.main[0][i], values[i] = vectors.main[1][i]; });
     if (Fused && from_output) {
@@ -76,12 +76,12 @@ struct Backward : BackwardArgs {
     unrolled<kLanes>([&](int i) {
       grad[i] = constants[i].projected(grad[i], values[i]) * constants[i].affine.scale;
     });
-    store_lanes(Pack<T, kLanes>::round(grad), static_cast<T*>(grad_input) + access.offset,
-                access.mask);
+    return Pack<T, kLanes>::round(grad);
   }
+  __device__ void* result() const { return grad_input; }
 
   bool tracks() const { return false; }
-  __device__ void commit(Clerk&) const {}
+  __device__ void commit(Clerk&, bool) const {}
 };
 
 }  // namespace

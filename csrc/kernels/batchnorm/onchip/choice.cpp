@@ -40,6 +40,20 @@ std::optional<Choice> split(const Task& task, Choice choice, const DeviceLimits&
   return pays ? std::optional(choice) : std::nullopt;
 }
 
+// One wave of blocks, which read again what they have no room for. They stream more slowly than
+// the stages do, so they must keep a good share. A side tensor takes room and spares no reading.
+std::optional<Choice> overflow(const Task& task, Choice choice, const DeviceLimits& limits) {
+  constexpr int kMostStepsToASlot = 5;
+  const std::optional<Load> load = load_of(task, choice, limits);
+  if (!load || task.has_side) return std::nullopt;
+  const int blocks = choice.resident * limits.multiprocessors - 1;
+  choice.parts = blocks / load->groups;
+  if (8 * choice.parts * load->groups < 7 * blocks) return std::nullopt;
+  const std::optional<Plan> plan = plan_for(task, choice, limits);
+  const bool pays = plan && plan->narrow && plan->steps <= kMostStepsToASlot * plan->slots;
+  return pays ? std::optional(choice) : std::nullopt;
+}
+
 // The smallest team that holds its channel, or a larger one if the GPU has threads to spare.
 std::optional<Choice> choose_planes(const Task& task, const DeviceLimits& limits) {
   constexpr int kFewestThreads = 128, kMostThreads = 256;
@@ -48,7 +62,8 @@ std::optional<Choice> choose_planes(const Task& task, const DeviceLimits& limits
   const int room = limits.shared_bytes / (task.tensors() * kResidentThreads * kVectorBytes) - 1;
   int team = kWarpSize;
   for (; team < kMostThreads; team *= 2) {
-    const bool has_spare = vectors > 2 * team && 2 * team * shape.channels <= gpu_threads(limits);
+    const bool has_spare =
+        vectors * task.tensors() > 4 * team && 2 * team * shape.channels <= gpu_threads(limits);
     if (vectors <= team * room && !has_spare) break;
   }
   return split(task, unsplit(Walk::kPlanes, std::max(team, kFewestThreads), team), limits);
@@ -67,7 +82,9 @@ std::optional<Choice> choose_columns(const Task& task, const DeviceLimits& limit
   const int least_team = large ? kNarrowTeam : kNarrowTeam / 2;
   if (unit > threads / 2) return std::nullopt;
   const int team = std::min(ceil_div(least_team, unit) * unit, width / lanes);
-  return split(task, unsplit(Walk::kColumns, threads, team), limits);
+  const Choice choice = unsplit(Walk::kColumns, threads, team);
+  const std::optional<Choice> fitting = split(task, choice, limits);
+  return fitting ? fitting : overflow(task, choice, limits);
 }
 
 }  // namespace

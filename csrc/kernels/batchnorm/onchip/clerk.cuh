@@ -3,7 +3,6 @@
 #pragma once
 
 #include "batchnorm/onchip/meeting.cuh"
-#include "common/channel_vector.cuh"
 
 namespace syncnorm::kernels::batchnorm::onchip {
 
@@ -27,22 +26,30 @@ class Clerk {
   __device__ Clerk(const Plan& plan, const Station& station, Mail::Number number)
       : plan_(plan), station_(station), mail_(station, number) {}
 
-  // False if workers have left, or the exchange has failed.
-  __device__ bool await_workers() {
+  // False if workers have left, or the exchange has failed. `commit(ready)` follows every look, so
+  // that its instructions have been fetched by the time the whole launch waits for them.
+  template <typename Commit>
+  __device__ bool await_workers(Commit commit) {
     const Verdict verdict(station_, mail_);
-    const bool has_peers = station_.ranks > 1;
-    while (!look()) {
-      if (has_peers && __syncthreads_or(own_thread() == 0 && verdict.workers_left())) return false;
+    bool complete = false;
+#pragma unroll 1
+    for (int tries = 1; !complete; tries = kTries) {
+      complete = look(tries);
+      const auto is_off = [&] {
+        return complete ? !verdict.try_to_complete() : verdict.workers_left();
+      };
+      if (station_.ranks > 1 && __syncthreads_or(own_thread() == 0 && is_off())) return false;
+      commit(complete);
     }
-    return !has_peers || __syncthreads_or(own_thread() == 0 && verdict.try_to_complete());
+    return true;
   }
 
   // Whether every proposal is there, waiting a little.
-  __device__ bool look() {
+  __device__ bool look(int most_tries = kTries) {
     bool complete = true;
     sound_ = true;
     for_batches([&](int first) {
-      for (int tries = 0; complete; complete = ++tries < kTries) {
+      for (int tries = 0; complete; complete = ++tries < most_tries) {
         load(first);
         bool arrived = true;
         for (const uint4& note : notes_) {
@@ -55,21 +62,20 @@ class Clerk {
     return __syncthreads_and(complete);
   }
 
-  // After a look that found them all. Returns whether it wrote them.
-  __device__ bool commit(const ChannelVector& mean, const ChannelVector& variance) {
-    if (!__syncthreads_and(sound_)) return false;
+  // `ready` after a look that found them all. Returns whether it wrote them.
+  __device__ bool commit(const ChannelVector& mean, const ChannelVector& variance, bool ready) {
+    const bool writes = __syncthreads_and(ready && sound_);
     for_batches([&](int first) {
       if (channels() > kBatch * plan_.threads) load(first);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
+      unrolled<kBatch>([&](int i) {
         const int channel = first + i * plan_.threads;
-        if (channel >= channels()) break;
-        write_if_present(mean, channel, __uint_as_float(notes_[i].x));
-        write_if_present(variance, channel, __uint_as_float(notes_[i].z));
-      }
+        const bool wanted = writes && channel < channels();
+        write_if(wanted, mean, channel, __uint_as_float(notes_[i].x));
+        write_if(wanted, variance, channel, __uint_as_float(notes_[i].z));
+      });
     });
     __syncthreads();  // a late worker may propose again, from whatever the caller changes next
-    return true;
+    return writes;
   }
 
  private:
@@ -88,6 +94,20 @@ class Clerk {
     unrolled<kBatch>([&](int i) {
       notes_[i] = peek(proposals + min(first + i * plan_.threads, channels() - 1));
     });
+  }
+
+  // Has no branch, so the same instructions run whether or not it writes.
+  __device__ static void write_if(bool wanted, const ChannelVector& vector, int channel,
+                                  float value) {
+    const bool wide = vector.dtype == DType::kFloat32, present = wanted && vector.data;
+    const float pair[] = {value, 0.f};
+    const uint32_t narrow = vector.dtype == DType::kFloat16 ? pack_word<__half>(pair, 0)
+                                                            : pack_word<__nv_bfloat16>(pair, 0);
+    const uint32_t word = __float_as_uint(value);
+    char* const target =
+        static_cast<char*>(vector.data) + channel * (vector.stride * (wide ? 4 : 2));
+    store_words<4>(&word, target, present && wide);
+    store_words<2>(&narrow, target, present && !wide);
   }
 
   __device__ int channels() const { return plan_.shape.channels; }

@@ -64,17 +64,17 @@ struct Forward : OutputArgs {
   }
 
   template <bool Fused>
-  __device__ void apply(const Vectors<T, kMain>& vectors, const Affine (&affine)[kLanes],
-                        const VectorAccess& access) const {
-    store_lanes(normalised<Fused>(*this, vectors.main[0], vectors.side, affine),
-                static_cast<T*>(output) + access.offset, access.mask);
+  __device__ Pack<T, kLanes> apply(const Vectors<T, kMain>& vectors,
+                                   const Affine (&affine)[kLanes]) const {
+    return normalised<Fused>(*this, vectors.main[0], vectors.side, affine);
   }
+  __device__ void* result() const { return output; }
 
   __host__ __device__ bool tracks() const { return running_mean.data || batches_tracked; }
 
-  __device__ void commit(Clerk& clerk) const {
-    if (!tracks() || !clerk.commit(running_mean, running_var)) return;
-    if (batches_tracked && threadIdx.x == 0) count_batch(batches_tracked);
+  __device__ void commit(Clerk& clerk, bool ready) const {
+    const bool wrote = tracks() && clerk.commit(running_mean, running_var, ready);
+    if (wrote && batches_tracked && threadIdx.x == 0) count_batch(batches_tracked);
   }
 };
 

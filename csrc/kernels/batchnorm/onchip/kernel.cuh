@@ -8,9 +8,9 @@
 //   terms<Fused>(vectors, channels, access, out)   each lane's term; true if it changed main[0]
 //   scaled(channel, sums)                sums of terms, as those of the message
 //   report(index, channel, sums)         with this rank's sums
-//   constants(channel, parameters, means), apply<Fused>(vectors, constants, access)
+//   constants(channel, parameters, means), apply<Fused>(vectors, constants), result()
 //   conclude(shape, index, parameters, means)   in a group's leading block; returns a Proposal
-//   tracks(), commit(clerk)
+//   tracks(), commit(clerk, ready)
 //
 // A block runs its instructions once and with few warps, at several cycles each. So what counts is
 // how many lie between the last load and the first store.
@@ -35,11 +35,12 @@ struct Staff {
 // A block's work on one part of a group.
 template <typename Direction, typename Path>
 class Worker {
+  using Element = typename Direction::Element;
   using Channel = typename Direction::Channel;
   using Parameters = typename Direction::Parameters;
   using Constants = typename Direction::Constants;
   using Accumulator = typename Direction::Accumulator;
-  using OwnStash = Stash<typename Direction::Element, Direction::kMain, Path>;
+  using OwnStash = Stash<Element, Direction::kMain, Path>;
   static constexpr int kLanes = Path::kLanes;
   static constexpr bool kSharesChannels = !std::is_empty_v<Channel>;
   static_assert(sizeof(Channel) + sizeof(Constants) <= kTableEntryBytes);
@@ -79,6 +80,7 @@ class Worker {
   __device__ int work_on(int part, bool must_arrive) {
     const Path walk(plan_, group_, part);
     const OwnStash stash(plan_, walk, direction_.sources(), shared_);
+    if (!Persists) stash.prefetch_first_round();
     await_previous_kernel();
     const Parameters parameters = start(stash, must_arrive);
     const auto* const items = sum(walk, stash);
@@ -193,9 +195,16 @@ class Worker {
       walk.look_up(constants(), own);
       stash.second_pass(direction_.template second_sources<decltype(fused)::value>(),
                         [&](const VectorAccess& access, const auto& vectors) {
-                          direction_.template apply<decltype(fused)::value>(vectors, own, access);
+                          store(direction_.template apply<decltype(fused)::value>(vectors, own),
+                                access);
                         });
     });
+  }
+
+  __device__ void store(const Pack<Element, kLanes>& pack, const VectorAccess& access) const {
+    Element* const target = static_cast<Element*>(direction_.result()) + access.offset;
+    if (access.mask != kAllLanes<kLanes>) return store_lanes(pack, target, access.mask);
+    store_vector(pack.words, target, plan_.result_passes);
   }
 
   const Direction& direction_;
@@ -222,7 +231,7 @@ __device__ __noinline__ void persist(const Direction& direction, const Plan& pla
     __syncthreads();
   }
   Clerk clerk(plan, station, board.number);
-  if (is_clerk && clerk.look()) direction.commit(clerk);
+  if (is_clerk) direction.commit(clerk, clerk.look());
 }
 
 template <typename Direction, typename Path>
@@ -234,6 +243,7 @@ __global__ void __launch_bounds__(kResidentThreads, 1)
   char* const shared = reinterpret_cast<char*>(on_chip_memory);
   // The next kernel's blocks would take the room that leaving makes, so with peers they wait.
   if (station.ranks == 1) admit_next_kernel();
+  warm_up(direction, plan, station);
 
   if (__builtin_expect(blockIdx.x < plan.workers(), true)) {
     Worker<Direction, Path> worker(direction, plan, station, staff, shared, board, blockIdx.x,
@@ -244,7 +254,7 @@ __global__ void __launch_bounds__(kResidentThreads, 1)
     if (own_thread() == 0) board.number = Mail::number_from(Mail::arrive(station));
     __syncthreads();
     Clerk clerk(plan, station, board.number);
-    if (clerk.await_workers()) return direction.commit(clerk);
+    if (clerk.await_workers([&](bool ready) { direction.commit(clerk, ready); })) return;
   }
   persist<Direction, Path>(direction, plan, station, staff, shared, board);
 }

@@ -152,6 +152,10 @@ std::optional<Plan> plan_for(const Task& task, const Choice& choice, const Devic
   const int resident_blocks = choice.resident * limits.multiprocessors;
   arrange_meeting(*plan, resident_blocks);
   arrange_prefetch(*plan, resident_blocks);
+  // L2 keeps about as much as the shared memories do.
+  const int64_t bytes = plan->shape.elements() * element_bytes(plan->dtype);
+  const bool outgrows_l2 = bytes > int64_t{limits.shared_bytes} * limits.multiprocessors;
+  plan->result_passes = outgrows_l2 && plan->walk == Walk::kPlanes;
   plan->by_parts = SmallDivisor(plan->parts);
   plan->by_team = SmallDivisor(plan->team);
   return plan;

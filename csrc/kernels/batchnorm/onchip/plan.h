@@ -57,6 +57,7 @@ struct Plan {
 
   int prefetching_groups;  // the first groups, whose blocks' places are taken by later ones
   uint32_t to_successor;   // elements from such a group to that later one
+  bool result_passes;      // it is too large for L2 to keep, so it isn't to displace what is
 
   bool narrow;       // kColumns: the team divides kNarrowTeam
   int merge_groups;  // kColumns: a block's sums for each column, before the desks add them up

@@ -31,6 +31,9 @@ class Stash {
   __device__ Stash(const Plan& plan, const Path& walk, const Sources<Main>& sources, char* shared)
       : plan_(plan), walk_(walk), sources_(sources), own_(shared + own_thread() * kVectorBytes) {}
 
+  // May come before the previous kernel has ended. Later rounds would only hold up the first.
+  __device__ void prefetch_first_round() const { prefetch_round(0, 0); }
+
   __device__ void start_first_pass(bool with_side) const {
     unrolled<kRoundsAhead>([&](int i) { fetch_round({i * kRound, i * kRound}, with_side); });
   }
@@ -45,7 +48,7 @@ class Stash {
     for (Round round{}; round.step < plan_.steps; round = after(round), ahead = after(ahead)) {
       fetch_round(ahead, with_side);
       if (prefetches && ahead.step >= plan_.steps) {
-        prefetch_round((ahead.step - plan_.steps) & -kRound);
+        prefetch_round((ahead.step - plan_.steps) & -kRound, plan_.to_successor);
       }
       await_copy_groups<kRoundsAhead>();
       take_round(round, with_side, [&](int i, const VectorAccess& access, auto& vectors) {
@@ -68,7 +71,7 @@ class Stash {
       });
       if (!Path::kMayOverflow) continue;
       if (__builtin_expect(round.step >= plan_.slots, false)) {
-        copy_for_the_last_time({round.step - plan_.slots, round.slot}, sources);
+        copy({round.step - plan_.slots, round.slot}, sources);
       }
       close_copy_group();
     }
@@ -109,9 +112,9 @@ class Stash {
     if (sources.side) visit_tensor(Main, sources.side);
   }
 
-  __device__ void copy_for_the_last_time(Round round, const Sources<Main>& sources) const {
+  __device__ void copy(Round round, const Sources<Main>& sources) const {
     for_sources(round, sources, [](uint4* target, const T* source, bool wanted) {
-      start_last_copy(target, source, wanted);
+      if (wanted) start_copy<kVectorBytes>(target, source);
     });
   }
 
@@ -119,18 +122,18 @@ class Stash {
     if (Path::kMayOverflow && __builtin_expect(round.step + plan_.slots <= plan_.last_round, 0)) {
       Sources<Main> needed = sources_;
       if (!with_side) needed.side = nullptr;
-      for_sources(round, needed, [](uint4* target, const T* source, bool wanted) {
-        if (wanted) start_copy<kVectorBytes>(target, source);
-      });
+      copy(round, needed);
     } else if (round.step < plan_.steps) {
-      copy_for_the_last_time(round, sources_);
+      for_sources(round, sources_, [](uint4* target, const T* source, bool wanted) {
+        start_last_copy(target, source, wanted);
+      });
     }
     close_copy_group();
   }
 
-  __device__ void prefetch_round(int step) const {
+  __device__ void prefetch_round(int step, uint32_t distance) const {
     for_sources({step, 0}, sources_, [&](uint4*, const T* source, bool wanted) {
-      prefetch_to_l2(source + plan_.to_successor, wanted);
+      prefetch_to_l2(source + distance, wanted);
     });
   }
 

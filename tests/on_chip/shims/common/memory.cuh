@@ -18,9 +18,15 @@ void finish_copy_groups(size_t pending);
 template <int Bytes>
 void load_words(uint32_t* words, const void* source);  // the on-chip kernels only copy
 
-inline void store_vector(const uint32_t* words, void* target) {
-  REQUIRE(is_aligned(target, kVectorBytes));
-  memcpy(target, words, kVectorBytes);
+template <int Bytes>
+void store_words(const uint32_t* words, void* target, int wanted) {
+  if (!wanted) return;
+  REQUIRE(is_aligned(target, Bytes));
+  memcpy(target, words, Bytes);
+}
+
+inline void store_vector(const uint32_t* words, void* target, bool /*passing*/ = false) {
+  store_words<kVectorBytes>(words, target, true);
 }
 
 inline void start_last_copy(void* shared_target, const void* source, int wanted) {

@@ -1,0 +1,26 @@
+// Takes the place of the kernels' PTX. Blocks run in turn and use the same shared memory, so a
+// block finds there what those before it have sent.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/memory.cuh"
+
+namespace syncnorm::kernels {
+
+struct Mailbox {
+  uint64_t barrier;
+
+  void open() {}
+  void expect(uint32_t) {}
+  template <typename Value>
+  void send(uint32_t, Value* slot, Value value) {
+    *slot = value;
+  }
+  void await(uint32_t) {}
+};
+
+inline void announce_mailboxes() {}
+inline void await_mailboxes() {}
+
+}  // namespace syncnorm::kernels
