@@ -35,7 +35,7 @@ WALKS = {
     "columns that a cluster shares": Case([(3000, 72)]),
     "columns that more blocks share": Case([(7300, 72)]),
     "ragged planes that go on chip": Case([(2, 8, 131)]),
-    "columns whose blocks meet in two hops": Case([(9000, 32)]),
+    "columns whose blocks meet in two hops": Case([(40_000, 32)]),
 }
 
 

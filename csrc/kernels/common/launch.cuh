@@ -50,7 +50,6 @@ __device__ void warm_up(const Arguments&... arguments) {
     for (unsigned word = 0; word < kLast + kLineWords; word += kLineWords) {
       mixed ^= words[min(word, kLast)];
     }
-    mixed ^= words[min(threadIdx.x % 8 * kLineWords, kLast)];  // indexed loads have another cache
   };
   (touch(arguments), ...);
   if (mixed == 0x9e3779b1u) __nanosleep(0);  // any harmless use keeps the loads

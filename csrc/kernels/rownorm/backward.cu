@@ -160,7 +160,6 @@ __global__ void __launch_bounds__(kMaxBackwardThreads, 1)
   const ChannelVector& other = V == Variant::kDual ? args.second_weight : args.bias;
   typename Table<F>::Loaded weights = {}, others = {};
 
-  warm_up(args, plan, column_sums);
   await_previous_kernel();
   // One team fills the tables for all. Its loads go first, so as not to queue behind the rows.
   if (threadIdx.y == 0) {

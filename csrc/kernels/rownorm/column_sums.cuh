@@ -68,7 +68,6 @@ __global__ void __launch_bounds__(kFinishThreads)
   const float* source = settled(sums.partials[which] + threadIdx.y * width + column);
   const int64_t step = blockDim.y * width;
   const unsigned end = column < width ? groups : 0;
-  warm_up(sums);
   await_previous_kernel();
   admit_next_kernel();
 

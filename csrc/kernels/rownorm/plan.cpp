@@ -29,9 +29,9 @@ int cluster_for(const Problem& problem, int64_t capacity, const DeviceLimits& li
 
 // With few rows, the time is that of one block, so each row is spread over idle multiprocessors.
 int cluster_for_few_rows(const Problem& problem, int cluster, const DeviceLimits& limits) {
-  constexpr int kFewestChunksInSlice = 128;
-  while (cluster < kMaxCluster && limits.resident_clusters[2 * cluster] > 0 &&
-         4 * cluster * problem.shape.rows <= limits.multiprocessors &&
+  constexpr int kFewestChunksInSlice = 128, kLargestWorthwhile = 4;
+  if (2 * kLargestWorthwhile * problem.shape.rows > limits.multiprocessors) return cluster;
+  while (cluster < kLargestWorthwhile && limits.resident_clusters[2 * cluster] > 0 &&
          chunks_in_row(problem) >= 2 * cluster * kFewestChunksInSlice) {
     cluster *= 2;
   }

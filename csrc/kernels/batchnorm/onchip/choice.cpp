@@ -9,7 +9,6 @@
 namespace syncnorm::kernels::batchnorm::onchip {
 namespace {
 
-constexpr int kStepsWorthAPart = 4;     // with fewer, more blocks only take longer to meet
 constexpr int kVectorsWorthAWave = 12;  // in a thread, of all tensors
 
 Choice unsplit(Walk walk, int threads, int team) {
@@ -30,7 +29,9 @@ std::optional<Choice> split(const Task& task, Choice choice, const DeviceLimits&
   if (fewest > most) return std::nullopt;
   const int waves = ceil_div(load->groups, blocks / fewest);
   const int filling = std::min<int>(blocks / ceil_div(load->groups, waves), most);
-  choice.parts = std::clamp(load->steps / kStepsWorthAPart, fewest, filling);
+  // With fewer steps to a part, more blocks only take longer to meet.
+  const int steps_worth_a_part = choice.threads == kResidentThreads ? 2 : 4;
+  choice.parts = std::clamp(load->steps / steps_worth_a_part, fewest, filling);
 
   // A group of columns has many channels and many parts, so its meeting is slow.
   const bool pays = choice.walk == Walk::kColumns
@@ -70,6 +71,7 @@ std::optional<Choice> choose_planes(const Task& task, const DeviceLimits& limits
 }
 
 std::optional<Choice> choose_columns(const Task& task, const DeviceLimits& limits) {
+  constexpr int kManyGroups = 16;
   const Shape& shape = task.problem.shape;
   const int lanes = lanes_of(task.problem.dtype);
   const int64_t width = std::lcm<int64_t>(shape.row_elements(), lanes);
@@ -78,8 +80,11 @@ std::optional<Choice> choose_columns(const Task& task, const DeviceLimits& limit
       (width > shape.row_elements() ? width : std::lcm<int64_t>(shape.plane, lanes)) / lanes;
   // Narrow teams make many groups, whose few parts meet quickly. Large arrays need whole lines.
   const bool large = shape.elements() / lanes * task.tensors() >= 16 * gpu_threads(limits);
-  const int threads = large ? kResidentThreads : kResidentThreads / 2;
-  const int least_team = large ? kNarrowTeam : kNarrowTeam / 2;
+  // Where the rows need several parts anyway, large blocks make them fewer.
+  const bool tall = unit == 1 && shape.rows > kResidentThreads;
+  const bool has_many_groups = width / lanes >= kManyGroups * kNarrowTeam;
+  const int threads = large || tall ? kResidentThreads : kResidentThreads / 2;
+  const int least_team = large || (tall && has_many_groups) ? kNarrowTeam : kNarrowTeam / 2;
   if (unit > threads / 2) return std::nullopt;
   const int team = std::min(ceil_div(least_team, unit) * unit, width / lanes);
   const Choice choice = unsplit(Walk::kColumns, threads, team);
