@@ -46,11 +46,11 @@ def register(library: torch.library.Library) -> None:
     ours = torch.ops.syncnorm
     for exchange in ours.batch_norm_joint_statistics, ours.batch_norm_joint_gradients:
         add_rule(exchange, ProxyTorchDispatchMode, _trace_exchange)
+        # An empty rank may use none of its results, while the other ranks wait for its message.
+        fx.node.has_side_effect(exchange.default)
     for name in _COLLECTIVES:
         add_rule(getattr(torch.ops._c10d_functional, name), ProxyTorchDispatchMode, _trace_other)
     add_rule(ours.batch_norm_output, FunctionalTensorMode, _trace_output)
-    # An empty rank may use none of its results, while the other ranks wait for its message.
-    fx.node.has_side_effect(ours.batch_norm_joint_gradients.default)
     # Copies that the compiler can't see through.
     library.impl("copy_after", lambda tensor, _: tensor.clone(), "CompositeExplicitAutograd")
     library.impl("snapshot", torch.stack, "CompositeExplicitAutograd")

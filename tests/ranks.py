@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from cluster import share_gpu_between_nccl_ranks
+from syncnorm import _native
 
 WORLD_SIZE = 4
 TIMEOUT = datetime.timedelta(seconds=120)
@@ -52,6 +53,7 @@ def _serve(index, device_type, store_path, connection):
         world_size=WORLD_SIZE,
         timeout=TIMEOUT,
     )
+    _native.load()
     rank = Rank(index, device)
     while True:
         task, arguments = pickle.loads(connection.recv_bytes())

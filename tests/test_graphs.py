@@ -116,6 +116,31 @@ def test_independent_branches_exchange_in_the_programs_order(ranks, options):
     assert_near(dict(enumerate(ours)), dict(enumerate(exact)))
 
 
+def run_with_an_unused_output(rank):
+    """Inductor drops an empty operand of cat, and no running statistic needs the message."""
+    norm = syncnorm.SyncBatchNorm(CHANNELS, track_running_stats=False, device=rank.device)
+
+    def forward(x, extra):
+        with torch.no_grad():
+            target = norm(x)  # backward has x, and so could repeat this exchange
+        return torch.cat([norm(x), target + x.sin(), extra])
+
+    x = batch(rank.index).to(rank.device).requires_grad_()
+    extra = x.new_ones(1, *x.shape[1:]).requires_grad_()
+    ours, _ = compiled(forward, dynamic=False)
+    loss_of(ours(x, extra)).backward()
+    in_forward, output = collectives_during(lambda: ours(x, extra))
+    in_backward, _ = collectives_during(loss_of(output).backward)
+    with torch.no_grad():
+        in_inference, _ = collectives_during(lambda: ours(x, extra))
+        assert_close(output, forward(x, extra))
+    return len(in_forward), len(in_backward), len(in_inference)
+
+
+def test_a_rank_that_uses_no_result_still_exchanges_once_each_way(ranks):
+    assert ranks.run(run_with_an_unused_output) == [(2, 1, 2)] * 4
+
+
 def run_under_ddp(rank, outside):
     model = our_model(rank)
     if outside:  # DDP then splits the graph at its buckets
@@ -271,8 +296,8 @@ def step(model, x):
     return [output.detach(), *torch.autograd.grad(loss_of(output), list(model.parameters()))]
 
 
-def run_captured(rank, momentum):
-    model = our_model(rank, momentum=momentum)
+def run_captured(rank, momentum, exchange="auto"):
+    model = syncnorm.convert(torch_model(momentum=momentum), exchange=exchange).to(rank.device)
     eager, x = copy.deepcopy(model), batch(rank.index).to(rank.device)
     step(copy.deepcopy(model), x)
     graph = torch.cuda.CUDAGraph()
@@ -304,7 +329,13 @@ def run_reduced_overhead(rank, momentum):
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", ["cuda"], indirect=True)
 @pytest.mark.parametrize(
-    ("task", "momentum"), [(run_captured, 0.1), (run_captured, None), (run_reduced_overhead, 0.1)]
+    ("task", "momentum"),
+    [
+        (run_captured, 0.1),
+        (run_captured, None),
+        pytest.param(functools.partial(run_captured, exchange="peer"), None, id="peer"),
+        (run_reduced_overhead, 0.1),
+    ],
 )
 def test_cuda_graphs_with_an_empty_rank_advance_the_statistics(ranks, task, momentum):
     reference = torch_model(momentum=momentum).double()
