@@ -1,7 +1,18 @@
 """Ways to run a function on the GPU that both families' tests use."""
 
+import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+
+def _is_small(gpu):
+    return gpu.multi_processor_count < 128 or gpu.shared_memory_per_block_optin < 227 * 1024
+
+
+on_a_large_gpu = pytest.mark.skipif(
+    torch.cuda.is_available() and _is_small(torch.cuda.get_device_properties()),
+    reason="its sizes take that route only on a GPU as large as an H100",
+)
 
 
 def kernels_of(function):
@@ -11,6 +22,12 @@ def kernels_of(function):
         result = function()
         torch.cuda.synchronize()
     return result, [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
+
+
+def in_one_launch_each_way(step):
+    result, names = kernels_of(step)
+    assert sum("on_chip_kernel" in name for name in names) == 2, names
+    return result
 
 
 def shape_beyond_the_chip(dtype, channels=64):

@@ -9,7 +9,13 @@ from torch.testing import assert_close
 
 import syncnorm
 from cases import Case, check, check_alone, run_rank
-from cuda_runs import kernels_of, run_side_by_side, shape_beyond_the_chip
+from cuda_runs import (
+    in_one_launch_each_way,
+    kernels_of,
+    on_a_large_gpu,
+    run_side_by_side,
+    shape_beyond_the_chip,
+)
 from routes import in_stages
 
 pytestmark = pytest.mark.gpu
@@ -41,6 +47,7 @@ def test_what_fits_on_chip_takes_one_launch_each_way(layout, batch, side, dtype)
     assert ["on_chip_kernel" in name for name in names] == [True, True], names
 
 
+@on_a_large_gpu
 def test_channels_take_turns_on_chip_where_they_can():
     layer = syncnorm.SyncBatchNorm(256, device="cuda")
     for layout, on_chip in (torch.contiguous_format, 2), (torch.channels_last, 0):
@@ -49,6 +56,7 @@ def test_channels_take_turns_on_chip_where_they_can():
         assert sum("on_chip_kernel" in name for name in names) == on_chip, names
 
 
+@on_a_large_gpu
 @pytest.mark.parametrize(
     ("dtype", "activation"),
     [(torch.float32, None), (torch.float32, "silu"), (torch.bfloat16, "relu")],
@@ -56,16 +64,13 @@ def test_channels_take_turns_on_chip_where_they_can():
 )
 def test_one_launch_reads_again_what_the_chip_has_no_room_for(dtype, activation):
     case = Case([shape_beyond_the_chip(dtype)], dtype, activation=activation)
-    results, names = kernels_of(lambda: run_rank(case, 0, "cuda"))
-    assert sum("on_chip_kernel" in name for name in names) == 2, names
-    check(case, [results], "cuda")
+    check(case, [in_one_launch_each_way(lambda: run_rank(case, 0, "cuda"))], "cuda")
 
 
+@on_a_large_gpu
 @pytest.mark.parametrize("shape", [(2100, 256), (1501, 72), (777, 2048)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_cluster_merges_a_small_inputs_sums_with_no_second_kernel(shape, dtype):
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("needs clusters of eight blocks")
     case = Case([shape], dtype, activation="relu", residual=True)
     results, names = kernels_of(lambda: in_stages(run_rank)(case, 0, "cuda"))
     assert sum("reduce_columns_kernel" in name for name in names) == 2, names

@@ -130,6 +130,17 @@ def saved_activations(model, x):
     return len(storages - {x.data_ptr(), output.data_ptr()})
 
 
+@pytest.mark.parametrize("with_residual", [False, True])
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.1), nn.SiLU()], ids=str)
+def test_a_fused_layer_keeps_no_more_than_the_separate_ones(device, activation, with_residual):
+    fused = syncnorm.SyncBatchNorm(4, activation=activation, device=device)
+    plain = nn.BatchNorm1d(4, device=device)
+    x = torch.randn(6, 4, device=device, requires_grad=True)
+    ours = saved_activations(lambda x: fused(x, 2 * x if with_residual else None), x)
+    theirs = saved_activations(lambda x: activation(plain(x) + 2 * x * with_residual), x)
+    assert ours <= min(theirs, with_residual)
+
+
 @pytest.mark.parametrize("inplace", [False, True])
 def test_a_residual_block_with_leaky_relu_keeps_only_its_ends(inplace):
     original = Block()

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import loops
 import syncnorm
 from cases import error_floor, lay_out
-from cuda_runs import shape_beyond_the_chip
+from cuda_runs import in_one_launch_each_way, on_a_large_gpu, shape_beyond_the_chip
 from routes import by_each_route
 from syncnorm import functional as F
 
@@ -89,10 +89,12 @@ def test_only_the_outputs_rounding_is_lost(device, dtype, slope, with_residual):
 
 
 @pytest.mark.gpu
+@on_a_large_gpu
 def test_an_output_that_the_chip_has_no_room_for():
     shape = (*shape_beyond_the_chip(torch.bfloat16), 1, 1)
     x, grad = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    check_gradients(gradients, new_layer(shape[1], 0.01, "cuda"), 0.01, x, None, grad)
+    layer = new_layer(shape[1], 0.01, "cuda")
+    in_one_launch_each_way(lambda: check_gradients(gradients, layer, 0.01, x, None, grad))
 
 
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"affine": False}], ids=str)
@@ -282,6 +284,31 @@ def step_across_ranks(rank, compiled):
     forward = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
     loops.loss_of(forward(loops.batch(rank.index).to(rank.device))).backward()
     return loops.outcome(model)
+
+
+def leaky_block_loss(model, x, fused):
+    hidden = model[0](x)
+    linear, norm, _ = model[1]
+    if not fused:
+        return loops.loss_of(nn.LeakyReLU(0.2)(norm(linear(hidden)) + hidden))
+    norm.activation = nn.LeakyReLU(0.2)
+    return loops.loss_of(norm(linear(hidden), hidden))
+
+
+def leaky_block_across_ranks(rank, exchange):
+    model = syncnorm.convert(loops.torch_model(), memory_efficient=True, exchange=exchange)
+    assert model[1][1].memory_efficient
+    leaky_block_loss(
+        model.to(rank.device), loops.batch(rank.index).to(rank.device), True
+    ).backward()
+    return loops.outcome(model)
+
+
+def test_an_activation_and_a_residual_across_ranks(ranks):
+    reference = loops.torch_model().double()
+    leaky_block_loss(reference, loops.joined_batch(), False).backward()
+    for exchange in ("auto", "peer") if ranks.device == "cuda" else ("auto",):
+        loops.assert_follows(ranks.run(leaky_block_across_ranks, exchange), reference)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

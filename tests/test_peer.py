@@ -12,9 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 import loops
 import syncnorm
 from cases import Case, check, run_rank
+from ranks import TIMEOUT
 from syncnorm import _peers
 from test_across_ranks import CASES
 from test_exchange import collectives_during
+from test_loops import penalised_loss
 
 PAIRS = ((0, 2), (1, 3))
 
@@ -72,6 +74,19 @@ def test_under_ddp(ranks, compiled):
         reference.zero_grad()
         loops.loss_of(reference(loops.joined_batch(step, (3, 2, 4, 2)))).backward()
     loops.assert_follows(ranks.run(train_under_ddp, compiled), reference, ddp=True)
+
+
+def penalise(rank):
+    model = syncnorm.convert(loops.torch_model(), exchange="peer").to(rank.device)
+    penalised_loss(model, loops.batch(rank.index).to(rank.device), "silu", True, True).backward()
+    return loops.outcome(model)
+
+
+@on_gpus
+def test_a_gradient_penalty(ranks):
+    reference = loops.torch_model().double()
+    penalised_loss(reference, loops.joined_batch(), "silu", True, False).backward()
+    loops.assert_follows(ranks.run(penalise), reference)
 
 
 def step_beside_an_all_reduce(rank):
@@ -162,6 +177,31 @@ def test_all_ranks_refuse_together_and_say_why(ranks):
     who = "rank 2" if ranks.device == "cuda" else "ranks 0, 1, 2, 3"
     assert len(messages) == 1
     assert f"on {who}, the input is not on a GPU" in messages.pop()
+
+
+def set_up_with_a_fault_on_one_rank(rank):
+    def step():
+        if rank.index == 1:
+            raise RuntimeError("out of handles")
+
+    with pytest.raises(_peers.PeersUnavailableError) as error:
+        _peers._Setup(dist.group.WORLD, rank.device, 1)._together(step)
+    return str(error.value)
+
+
+def test_one_ranks_fault_in_mapping_reaches_all(ranks):
+    (message,) = set(ranks.run(set_up_with_a_fault_on_one_rank))
+    assert "on rank 1, torch's symmetric memory says: out of handles" in message
+
+
+def default_wait(rank):
+    with mock.patch.object(_peers._Setup, "run", return_value=[]):
+        group = dist.new_group(timeout=TIMEOUT / 2)
+        return _peers.connect_peers(group.group_name, torch.empty(0, device=rank.device), True)[1]
+
+
+def test_the_wait_is_the_groups_timeout_by_default(ranks):
+    assert ranks.run(default_wait) == [TIMEOUT.total_seconds() / 2] * 4
 
 
 def test_ranks_must_be_on_one_machine_and_on_gpus_of_their_own(monkeypatch):

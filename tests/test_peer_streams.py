@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import jobs
 import syncnorm
+from cuda_runs import in_one_launch_each_way, on_a_large_gpu
 from stream_ranks import stream_ranks
 
 pytestmark = pytest.mark.gpu
@@ -87,12 +88,13 @@ def test_a_grid_that_fills_the_gpu_makes_room_for_the_rank_that_it_waits_for(lay
     assert_joint(members, [member.step() for member in members], reference_for(members))
 
 
+@on_a_large_gpu
 @pytest.mark.parametrize("layout", [torch.contiguous_format, LAST], ids=str)
 def test_a_launch_with_part_of_the_gpu_gives_the_same_bits(layout):
     holder, partner = members_with([(8, 64, 56, 56)] * 2, [LAST] * 2)
-    layer = syncnorm.SyncBatchNorm(2 if layout != LAST else 32, device="cuda")
-    x = torch.randn(2**24 // layer.num_features // 1024, layer.num_features, 32, 32, device="cuda")
-    x = x.contiguous(memory_format=layout).requires_grad_()
+    shape = (128, 32, 32, 32) if layout == LAST else (2048, 8, 32, 32)
+    layer = syncnorm.SyncBatchNorm(shape[1], device="cuda")
+    x = torch.randn(shape, device="cuda").contiguous(memory_format=layout).requires_grad_()
 
     def step():
         output = layer(x)
@@ -101,7 +103,7 @@ def test_a_launch_with_part_of_the_gpu_gives_the_same_bits(layout):
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        expected = step()
+        expected = in_one_launch_each_way(step)
         step()  # leaves memory in the allocator
         torch.cuda.synchronize()
         holder.forward()

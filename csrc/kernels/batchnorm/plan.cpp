@@ -69,7 +69,7 @@ Choice split_to_fill(const Problem& problem, Choice choice, int64_t blocks, int6
   return choice;
 }
 
-// A split needs a second kernel, so it pays only where each thread is left with this many vectors.
+// A split's sums need merging, so it pays only where each thread is left with this many vectors.
 constexpr int kVectorsWorthAThread = 4;
 
 constexpr int kResidentColumnBlocks = 2;  // what the kernels' registers allow a multiprocessor

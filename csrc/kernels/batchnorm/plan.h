@@ -41,6 +41,7 @@ struct Choice {
   int64_t splits;  // reductions: blocks that share one tile's rows, or one channel's planes
   int batch = kMapBatch;  // maps over planes: vectors of each tensor in flight in a thread
   // Reductions whose columns are channels: a tile's splits are a cluster, and merge their own sums.
+  // Needs splits <= kMaxCluster and team <= kMaxClusteredTeam.
   bool clustered = false;
 };
 

@@ -49,7 +49,8 @@ std::optional<Choice> overflow(const Task& task, Choice choice, const DeviceLimi
   if (!load || task.has_side) return std::nullopt;
   const int blocks = choice.resident * limits.multiprocessors - 1;
   choice.parts = blocks / load->groups;
-  if (8 * choice.parts * load->groups < 7 * blocks) return std::nullopt;
+  const bool fills_gpu = choice.parts > 0 && 8 * choice.parts * load->groups >= 7 * blocks;
+  if (!fills_gpu || choice.parts > limits.multiprocessors) return std::nullopt;
   const std::optional<Plan> plan = plan_for(task, choice, limits);
   const bool pays = plan && plan->narrow && plan->steps <= kMostStepsToASlot * plan->slots;
   return pays ? std::optional(choice) : std::nullopt;
