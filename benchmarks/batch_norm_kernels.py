@@ -14,7 +14,7 @@ from graph_timing import Step, floor_step, microseconds, random_pair, rotating_i
 from harness import nccl_group_of_one, print_header, print_row, shapes
 from precompile import precompiled
 from syncnorm._cli.speed import TorchSyncBatchNorm
-from syncnorm._exchange import Exchange
+from syncnorm._exchange.groups import Exchange
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 ROUTES: dict[str, Exchange] = {"syncnorm collective": "collective", "syncnorm peer": "peer"}

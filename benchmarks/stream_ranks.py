@@ -15,7 +15,8 @@ from torch import nn
 from torch._C._distributed_c10d import FakeProcessGroup
 
 import syncnorm
-from syncnorm import _native, _peers
+from syncnorm import _native
+from syncnorm._exchange import peers as _peers
 
 _group_numbers = itertools.count()
 _mailboxes: list[torch.Tensor] = []

@@ -1,10 +1,10 @@
 """Synchronised batch norm, LayerNorm and RMSNorm for PyTorch, on its own CUDA kernels."""
 
-from . import functional
-from ._batch_norm import SyncBatchNorm
+from . import _released, functional
+from ._batch_norm.modules import SyncBatchNorm
 from ._cluster.groups import init_distributed, new_sync_group
 from ._convert import convert, register, report, revert
-from ._row_norm import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
+from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
 
 __all__ = [
     "AddLayerNorm",
@@ -22,6 +22,4 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-# Pickles name a class by its module, so they should not depend on which file holds it.
-for _layer in (AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm):
-    _layer.__module__ = __name__
+_released.keep_pickled_names()

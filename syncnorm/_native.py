@@ -9,19 +9,17 @@ from typing import Any
 
 import torch
 
-from . import (
-    _batch_norm_shapes,
-    _batch_norm_stages,
-    _batch_norm_tracing,
-    _layer_tags,
-    _peers,
-    _row_norm_stages,
-)
-from ._batch_norm_second_order import differentiable_backward
+from ._batch_norm import compile as _batch_norm_tracing
+from ._batch_norm import meta as _batch_norm_shapes
+from ._batch_norm import reference as _batch_norm_stages
+from ._batch_norm.second_order import differentiable_backward
 from ._build import cache, direct_call, kernels, operators
 from ._build.sources import PACKAGE
 from ._build.toolchain import BuildError, find_nvcc
-from ._roll_call import roll_call
+from ._exchange import layer_tags as _layer_tags
+from ._exchange import peers as _peers
+from ._exchange.desync_check import roll_call
+from ._row_norm import reference as _row_norm_stages
 
 _load_lock = threading.Lock()
 _registrations: torch.library.Library | None = None  # they last as long as this object

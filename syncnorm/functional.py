@@ -4,10 +4,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.fx.proxy import Proxy, TraceError
 
-from . import _batch_norm_call
-from ._activation import Activation
-from ._exchange import Exchange
-from ._row_norm_functions import (
+from ._batch_norm import op as _batch_norm_call
+from ._common.activations import Activation
+from ._exchange.groups import Exchange
+from ._row_norm.functional import (
     add_layer_norm,
     add_layer_norm_,
     add_rms_norm,

@@ -8,6 +8,8 @@ import torch
 from .sources import CSRC, digest, files_in
 from .toolchain import build_library, cxx_command
 
+TESTED_TORCH = "2.11 and 2.14"
+
 _TORCH = Path(torch.__file__).parent
 _CXX11_ABI = int(torch.compiled_with_cxx11_abi())
 

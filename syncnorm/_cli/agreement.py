@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._batch_norm import SyncBatchNorm
-from .._exchange import Exchange
-from .._row_norm import AddRMSNorm, LayerNorm
+from .._batch_norm.modules import SyncBatchNorm
+from .._exchange.groups import Exchange
+from .._row_norm.modules import AddRMSNorm, LayerNorm
 
 STEPS = 4
 TOLERANCE = 1e-4  # of a tensor's largest value; float32's rounding comes to about 1e-6

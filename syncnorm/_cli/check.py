@@ -9,8 +9,8 @@ from .. import __version__, _native
 from .._cluster import collect, devices
 from .._cluster.groups import init_distributed, new_sync_group
 from .._cluster.launchers import find_launch
-from .._exchange import Exchange
-from .._peers import PeersUnavailableError, connect_peers
+from .._exchange.groups import Exchange
+from .._exchange.peers import PeersUnavailableError, connect_peers
 from . import agreement, speed
 
 _ROUTES: tuple[Exchange, ...] = ("peer", "collective")

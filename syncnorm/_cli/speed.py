@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules._functions import SyncBatchNorm as TorchSyncFunction
 
-from .._batch_norm import SyncBatchNorm
-from .._batch_norm_stages import message_length
-from .._exchange import Exchange
-from .._row_norm import LayerNorm, RMSNorm
+from .._batch_norm.modules import SyncBatchNorm
+from .._batch_norm.reference import message_length
+from .._exchange.groups import Exchange
+from .._row_norm.modules import LayerNorm, RMSNorm
 
 CHANNELS = 256
 GPU_IMAGES = (8, CHANNELS, 28, 28)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.fx.proxy import Proxy
 
-from .._batch_norm import SyncBatchNorm, as_fx_leaf
+from .._batch_norm.modules import SyncBatchNorm, as_fx_leaf
 from .forwards import InnerBatchNorm
 from .fused_calls import PLAIN_NORMS
 from .refusal import UnconvertibleError

@@ -9,11 +9,11 @@ from torch.fx.proxy import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from .._batch_norm import SyncBatchNorm
-from .._precision import as_kernel_parameter
-from .._row_norm import LayerNorm
-from .._row_operators import operator
-from .._tiny_weights import Affine, WatchesWeight
+from .._batch_norm.modules import SyncBatchNorm
+from .._common.precision import as_kernel_parameter
+from .._common.weight_check import Affine, ChecksWeight
+from .._row_norm.modules import LayerNorm
+from .._row_norm.op import operator
 from .fused_calls import activate_within
 
 LAYER_NORMS = (nn.functional.layer_norm, torch.layer_norm)
@@ -35,7 +35,7 @@ class Formula(NamedTuple):
     roundings: dict[tuple[torch.dtype, torch.dtype | None], tuple[torch.dtype, bool]]
 
 
-class HasFormula(WatchesWeight):
+class HasFormula(ChecksWeight):
     """Not an nn.RMSNorm: code that sets all their weights to 1 would double Gemma's gain."""
 
     _formula: Formula
@@ -80,7 +80,7 @@ def run_formula(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     return output
 
 
-class IsRerouted(WatchesWeight):
+class IsRerouted(ChecksWeight):
     """For a class that calls torch's row norm functions without being one of torch's layers."""
 
     def _affine(self) -> Affine:

@@ -15,8 +15,8 @@ from torch.nn.modules.module import (
     _global_forward_pre_hooks,
 )
 
-from .._activation import activate, kind_and_slope
-from .._batch_norm import SyncBatchNorm
+from .._batch_norm.modules import SyncBatchNorm
+from .._common.activations import activate, kind_and_slope
 
 # The attribute by which a batch norm shows that convert(fuse=True) selected it.
 MAY_FUSE = "_may_fuse"

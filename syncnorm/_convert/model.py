@@ -7,12 +7,13 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from .. import _native, _row_operators
-from .._batch_norm import FX_LEAF, SyncBatchNorm
-from .._exchange import Exchange, MissingGroup, check_exchange, held_by, holder_of
-from .._layer_tags import LayerName
-from .._row_norm import LayerNorm, RMSNorm
-from .._tiny_weights import WatchesWeight
+from .. import _native
+from .._batch_norm.modules import FX_LEAF, SyncBatchNorm
+from .._common.weight_check import ChecksWeight
+from .._exchange.groups import Exchange, MissingGroup, check_exchange, held_by, holder_of
+from .._exchange.layer_tags import LayerName
+from .._row_norm import op as _row_operators
+from .._row_norm.modules import LayerNorm, RMSNorm
 from .fused_calls import MAY_FUSE
 from .fused_classes import recipe_of
 from .fusion import Fusion, apply_fusion, marked_norms, plan_fusion, unfused_class
@@ -110,7 +111,7 @@ def convert(
         apply_fusion(fusion)
         keep_inputs(keeping_input)
     for name, layer, _ in plans:
-        if isinstance(layer, WatchesWeight):
+        if isinstance(layer, ChecksWeight):
             layer._check_new_weight(f"{name or 'the model'}, a")
     return model
 

@@ -11,8 +11,8 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._batch_norm import FX_LEAF, SyncBatchNorm
-from .._row_norm import LayerNorm, RMSNorm
+from .._batch_norm.modules import FX_LEAF, SyncBatchNorm
+from .._row_norm.modules import LayerNorm, RMSNorm
 from . import forwards
 from .classes import Forward, adapted_class
 from .fused_classes import recipe_of

@@ -4,8 +4,8 @@ from collections import Counter
 
 from torch import nn
 
-from .._batch_norm import SyncBatchNorm
-from .._row_norm import AddLayerNorm, AddRMSNorm
+from .._batch_norm.modules import SyncBatchNorm
+from .._row_norm.modules import AddLayerNorm, AddRMSNorm
 from .fusion_report import fusion_notes
 from .model import check_is_module
 from .plans import Kind, Planner, is_ours, kind_of

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from ._layer_tags import FIRST_NAMED_TAG, describe
-from ._store_gather import gather, group_named, listed, seconds_from
+from .layer_tags import FIRST_NAMED_TAG, describe
+from .store import gather, group_named, listed, seconds_from
 
 DEFAULT_SECONDS = 60.0
 

@@ -17,7 +17,7 @@ class Affine(NamedTuple):
     out_dtype: torch.dtype | None
 
 
-class WatchesWeight(nn.Module):
+class ChecksWeight(nn.Module):
     """A layer that looks at its weight at its first training call, and whenever one is loaded."""
 
     memory_efficient = False

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._activation import NONE
-from ._batch_norm_stages import message_length
+from .._common.activations import NONE
+from .reference import message_length
 
 
 def _message(input: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -14,7 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ._batch_norm_stages import in_backward
+from .reference import in_backward
 
 # torch.distributed's calls, as they are traced. Inductor keeps these in order among themselves.
 _COLLECTIVES = (

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _row_operators
-from ._precision import as_kernel_parameter
-from ._row_norm_functions import Pair, add_norm
-from ._tiny_weights import Affine, WatchesWeight
+from .._common.precision import as_kernel_parameter
+from .._common.weight_check import Affine, ChecksWeight
+from . import op
+from .functional import Pair, add_norm
 
 Shape = int | Sequence[int]
 
@@ -18,7 +18,7 @@ def _keep_forward(module: nn.Module, arguments: object) -> None:
     """Without a hook, nn.TransformerEncoderLayer's fast path applies a norm's parameters itself."""
 
 
-class _RowNorm(WatchesWeight):
+class _RowNorm(ChecksWeight):
     """What the four modules add to their torch.nn base, whose constructor they call first."""
 
     _centred: bool
@@ -44,7 +44,7 @@ class _RowNorm(WatchesWeight):
         self.reset_parameters()
         if self._centred and (self.zero_centered_weight or self.out_dtype):
             self.register_forward_pre_hook(_keep_forward)
-        _row_operators.load()  # so that a first build happens now, and not in the middle of a step
+        op.load()  # so that a first build happens now, and not in the middle of a step
 
     def reset_parameters(self) -> None:
         if self.weight is not None:
@@ -64,7 +64,7 @@ class _RowNorm(WatchesWeight):
         weight = self._parameter("weight")
         if self._takes_any_weight:
             weight = as_kernel_parameter(weight, input)
-        output: Tensor = _row_operators.operator("row_norm")(
+        output: Tensor = op.operator("row_norm")(
             input,
             self.normalized_shape,
             weight,

@@ -8,13 +8,14 @@ from torch.distributed import ProcessGroup
 from torch.fx.proxy import Proxy, TraceError
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from . import _batch_norm_call, _native
-from ._activation import Activation, activate, is_invertible, kind_and_slope
-from ._batch_norm_stages import in_backward
-from ._exchange import Exchange, held_by, holder_of
-from ._layer_tags import LayerName, tag_of
-from ._precision import as_kernel_parameter
-from ._tiny_weights import Affine, WatchesWeight
+from .. import _native
+from .._common.activations import Activation, activate, is_invertible, kind_and_slope
+from .._common.precision import as_kernel_parameter
+from .._common.weight_check import Affine, ChecksWeight
+from .._exchange.groups import Exchange, held_by, holder_of
+from .._exchange.layer_tags import LayerName, tag_of
+from . import op
+from .reference import in_backward
 
 # Attributes that make torch.fx keep a layer whole, hooks and all, as it does torch's own. It asks
 # the instance for its module, so pickles, which ask the class, are unaffected.
@@ -22,7 +23,7 @@ FX_LEAF = {"__module__": "torch.nn"}
 
 
 # Not a subclass of nn.SyncBatchNorm, which DistributedDataParallel refuses on the CPU.
-class SyncBatchNorm(WatchesWeight, _BatchNorm):
+class SyncBatchNorm(ChecksWeight, _BatchNorm):
     """activation((input - mean) / sqrt(var + eps) * weight + bias + residual)
 
     In training, the mean and variance are those of all ranks' inputs together, as if one device
@@ -60,7 +61,7 @@ class SyncBatchNorm(WatchesWeight, _BatchNorm):
         memory_efficient: bool = False,
         exchange: Exchange = "auto",
     ) -> None:
-        _batch_norm_call.check_options(activation, memory_efficient, exchange)
+        op.check_options(activation, memory_efficient, exchange)
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         if not bias:
             self.register_parameter("bias", None)  # torch 2.11's base class has no such argument
@@ -133,7 +134,7 @@ class SyncBatchNorm(WatchesWeight, _BatchNorm):
         # `convert` has fused this call. A converted subclass may have no `activation`.
         if from_output and activation is not getattr(self, "activation", None):
             from_output = is_invertible(*kind_and_slope(activation))
-        output = _batch_norm_call.run(
+        output = op.run(
             input,
             residual,
             self.weight,

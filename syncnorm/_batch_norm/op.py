@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from . import _native
-from ._activation import Activation, is_invertible, kind_and_slope
-from ._exchange import Exchange, check_exchange, group_name
+from .. import _native
+from .._common.activations import Activation, is_invertible, kind_and_slope
+from .._exchange.groups import Exchange, check_exchange, group_name
 
 
 def check_options(

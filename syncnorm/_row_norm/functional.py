@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._row_operators import operator
+from .op import operator
 
 Pair = tuple[Tensor, Tensor]
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._precision import widened
+from .._common.precision import widened
 
 # The numbers of c10::ScalarType, for `gradient_dtypes`. Any other means that none is wanted.
 _DTYPES = {5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16}

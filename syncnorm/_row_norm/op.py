@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import _native
-from ._build.toolchain import BuildError
+from .. import _native
+from .._build.toolchain import BuildError
 
 _NAMES = ("row_norm", "add_row_norm", "dual_layer_norm", "row_norm_into")
 
@@ -32,7 +32,7 @@ def _call_with_anything(name: str, *arguments: Any) -> Any:
     if is_nested and name == "row_norm":
         return _on_nested_rows(overload, *arguments)
     if any(isinstance(each, Tensor) and hasattr(each, "device_mesh") for each in arguments):
-        from ._row_shards import on_local_rows  # importing DTensor takes half a second
+        from .dtensor import on_local_rows  # importing DTensor takes half a second
 
         return on_local_rows(name, overload, arguments)
     return overload(*arguments)

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._layer_tags import describe
-from ._store_gather import gather, group_named, listed, seconds_from
+from .layer_tags import describe
+from .store import gather, group_named, listed, seconds_from
 
 MOST_RANKS = 16  # kMaxPeers in csrc/kernels/batchnorm/station.h
 TIMEOUT_VARIABLE = "SYNCNORM_PEER_TIMEOUT"

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _batch_norm_stages as stages
-from ._activation import NONE
-from ._layer_tags import TAG_VALUES, with_tag
+from .._common.activations import NONE
+from .._exchange.layer_tags import TAG_VALUES, with_tag
+from . import reference as stages
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._activation import NONE, activate, backpropagate, invert
-from ._layer_tags import TAG_VALUES, check_tags, with_tag
-from ._precision import widened
+from .._common.activations import NONE, TABLE, activate
+from .._common.precision import widened
+from .._exchange.layer_tags import TAG_VALUES, check_tags, with_tag
 
 # A smaller weight has lost its channel's values, which are then taken to be the mean.
 _LEAST_INVERTIBLE_WEIGHT = 1e-8
@@ -96,12 +96,12 @@ def parameter_gradients(
         z = x if from_output else output
         if z is None:
             z = _before_activation(x, residual, moments, weight, bias)
-        grad = backpropagate(grad, z, activation, slope)
+        grad = TABLE[activation].backward(grad, z, slope)
         if residual is not None or output is not None:
             grad_residual = _like(input, grad)
     mean, invstd = moments
     if from_output:
-        centred = _recover(invert(x, activation, slope), residual, invstd, weight, bias)
+        centred = _recover(TABLE[activation].inverse(x, slope), residual, invstd, weight, bias)
     else:
         centred = x - _spread(mean, x)
     total, products = _channel_sums(grad), _channel_sums(grad * centred)
@@ -133,11 +133,11 @@ def data_gradient(
     x, grad = widened(input), widened(grad_output)
     if activation != NONE:
         z = x if from_output else _before_activation(x, None, moments, weight, bias)
-        grad = backpropagate(grad, z, activation, slope)
+        grad = TABLE[activation].backward(grad, z, slope)
     mean, invstd = moments
     if message is not None:
         if from_output:
-            centred = _recover(invert(x, activation, slope), residual, invstd, weight, bias)
+            centred = _recover(TABLE[activation].inverse(x, slope), residual, invstd, weight, bias)
         else:
             centred = x - _spread(mean, x)
         grad_mean, product_mean, count = _means(message)

@@ -1,0 +1,1 @@
+"""Synchronised batch norm."""

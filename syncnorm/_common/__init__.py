@@ -1,0 +1,1 @@
+"""What the norm families share."""

@@ -1,0 +1,196 @@
+"""All that the Python code uses of torch's private and experimental interfaces.
+
+Any of them may change in any torch release. Those that every call needs are checked on import, and
+the others when they are used, so that a torch that lacks one loses no more than it must.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._build.operators import TESTED_TORCH
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _unsupported(error: Exception) -> RuntimeError:
+    return RuntimeError(
+        f"syncnorm needs a private interface that torch {torch.__version__} lacks: {error}. "
+        f"syncnorm is tested with torch {TESTED_TORCH}."
+    )
+
+
+def _checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    @functools.wraps(function)
+    def checked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*arguments, **keywords)
+        except (AttributeError, ImportError) as error:
+            raise _unsupported(error) from error
+
+    return checked
+
+
+try:
+    from torch._C import DisableTorchFunction as DisableTorchFunction
+    from torch._C import _are_functorch_transforms_active, _current_graph_task_id
+    from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+    from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode as ProxyTorchDispatchMode
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode as get_proxy_mode
+    from torch.nn.modules.batchnorm import _BatchNorm
+    from torch.nn.modules.instancenorm import _InstanceNorm
+    from torch.nn.modules.module import (
+        _global_backward_hooks,
+        _global_backward_pre_hooks,
+        _global_forward_hooks,
+        _global_forward_pre_hooks,
+    )
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+    # The functions below read these in every call, where `_checked` would cost too much.
+    operator.attrgetter("_world.default_pg")(dist.distributed_c10d)
+    operator.attrgetter(
+        *("_parameters", "_buffers", "_modules", "_wrapped_call_impl"),
+        *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+        *("_get_name", "_load_from_state_dict"),  # our classes override these
+    )(nn.Module())
+except (AttributeError, ImportError) as error:
+    raise _unsupported(error) from error
+
+BatchNormBase = _BatchNorm
+InstanceNormBase = _InstanceNorm
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """Its own, with those that are None. As an attribute, each takes a µs longer to read."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    state = module.__dict__  # a module's attributes are slower to read
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    )
+
+
+def hooks_see_output(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or _global_forward_hooks)
+
+
+def all_modules_have_hooks() -> bool:
+    return bool(
+        _global_forward_hooks
+        or _global_forward_pre_hooks
+        or _global_backward_hooks
+        or _global_backward_pre_hooks
+        or nn.Module.__call__ is not nn.Module._wrapped_call_impl  # as while torch.fx traces
+    )
+
+
+def in_backward() -> bool:
+    return _current_graph_task_id() != -1
+
+
+def in_func_transform() -> bool:
+    return _are_functorch_transforms_active()
+
+
+@_checked
+def ragged_dim(jagged: Any) -> int:
+    return jagged._ragged_idx  # type: ignore[no-any-return]
+
+
+@_checked
+def arguments_of(overload: Any) -> dict[str, Any]:
+    """An operator's argument names, in order, with their defaults or None."""
+    return {each.name: each.default_value for each in overload._schema.arguments}
+
+
+def run_while_tracing(function: _Result) -> _Result:
+    """torch.compiler.assume_constant_result, which would add a second to `import syncnorm`."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_checked
+def dynamic_module_ints() -> Any:
+    """A context in which torch.compile doesn't take a module's integers for constants."""
+    return torch._dynamo.patch_dynamo_config(allow_unspec_int_on_nn_module=True)
+
+
+def is_exporting() -> bool:
+    """Under torch 2.11's compiler the function is always true. 2.16 has no such flag."""
+    return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
+
+
+@_checked
+def has_activation_memory_budget() -> bool:
+    return bool(torch._functorch.config.activation_memory_budget < 1)
+
+
+@_checked
+def traced_collective(name: str) -> Any:
+    return getattr(torch.ops._c10d_functional, name)
+
+
+def default_group() -> dist.ProcessGroup | None:
+    """torch.compile guards this, and takes dist.group.WORLD for a group even when it is None."""
+    return dist.distributed_c10d._world.default_pg
+
+
+@_checked
+def group_named(name: Any) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+@_checked
+def timeout_seconds(group: dist.ProcessGroup) -> float:
+    backends = (group._get_backend(device) for device in group._device_types)
+    timeouts = [each.options._timeout for each in backends if getattr(each, "options", None)]
+    return float(min(timeouts, default=dist.default_pg_timeout).total_seconds())
+
+
+@_checked
+def empty_symmetric_bytes(length: int, device: torch.device) -> Tensor:
+    """The public `empty` may return part of a pooled block, at an unknown offset."""
+    from torch.distributed._symmetric_memory import _SymmetricMemory  # slow to import
+
+    return _SymmetricMemory.empty_strided_p2p((length,), (1,), torch.uint8, device)
+
+
+@_checked
+def map_symmetric(tensor: Tensor, group: dist.ProcessGroup) -> tuple[Any, list[int]]:
+    """A handle that keeps every rank's tensor mapped into this process, and their addresses."""
+    from torch.distributed._symmetric_memory import rendezvous
+
+    handle = rendezvous(tensor, group)
+    return handle, list(handle.buffer_ptrs)
+
+
+@_checked
+def torch_sync_batch_norm() -> Any:
+    """The autograd function behind nn.SyncBatchNorm."""
+    from torch.nn.modules._functions import SyncBatchNorm
+
+    return SyncBatchNorm

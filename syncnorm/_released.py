@@ -1,0 +1,34 @@
+"""The names that users' stored files hold, which must resolve wherever the code has since moved.
+
+A pickle names each class and function by its module. It also holds the layers' attribute names and
+the converter's role strings, so those can't be renamed either. tests/compat opens such files.
+"""
+
+import sys
+import types
+from typing import Any
+
+from ._batch_norm.modules import SyncBatchNorm
+from ._convert import classes, fused_classes
+from ._exchange.groups import MissingGroup
+from ._exchange.layer_tags import LayerName
+from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, _keep_forward
+
+# Pickles also name the classes and functions of _convert/forwards.py, which is where they say.
+_PICKLED_NAMES: dict[str, list[Any]] = {
+    "syncnorm": [AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm],
+    "syncnorm._convert.classes": [classes.blank],
+    "syncnorm._convert.fused_classes": [fused_classes.blank],
+    "syncnorm._exchange": [MissingGroup],
+    "syncnorm._layer_tags": [LayerName],
+    "syncnorm._row_norm": [_keep_forward],
+}
+
+
+def keep_pickled_names() -> None:
+    """Old pickles then load, and new ones use the same names, so that this list needn't grow."""
+    for module_name, members in _PICKLED_NAMES.items():
+        module = sys.modules.setdefault(module_name, types.ModuleType(module_name))
+        for member in members:
+            setattr(module, member.__name__, member)
+            member.__module__ = module_name

@@ -1,0 +1,1 @@
+"""LayerNorm and RMSNorm, which normalise each row by its own statistics."""
