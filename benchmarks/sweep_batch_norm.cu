@@ -1,4 +1,4 @@
-// Times batch norm's staged kernels under many launch plans, to tune batchnorm/plan.cpp.
+// Times batch norm's staged kernels under many launch plans, to tune batch_norm/staged/plan.cpp.
 //
 //   sweep_batch_norm [--chosen] ROWS,CHANNELS,PLANE ...
 //
@@ -12,7 +12,7 @@
 #include "sweep_layer.cuh"
 
 using namespace syncnorm::kernels;
-using namespace syncnorm::kernels::batchnorm;
+using namespace syncnorm::kernels::batch_norm;
 
 namespace {
 
@@ -32,7 +32,7 @@ class Bench : public Layer {
 
 std::vector<int> teams_to_try(const Plan& plan, int threads) {
   std::vector<int> teams;
-  const bool columns = plan.walk == Walk::kColumns;
+  const bool columns = plan.traversal == Traversal::kColumns;
   const int64_t widest =
       columns ? std::min<int64_t>(kMaxColumnTeam, plan.width / plan.lanes) : int64_t{threads};
   for (int team = columns ? 1 : kWarpSize; team < widest; team *= 2) teams.push_back(team);
@@ -46,7 +46,7 @@ std::vector<Choice> reductions_to_try(const Problem& problem, const Plan& chosen
   const bool may_cluster = chosen.width == problem.shape.channels;
   std::vector<Choice> choices;
   for (const int threads : {128, 256, 512}) {
-    if (chosen.walk == Walk::kColumns && threads > kMaxColumnReductionThreads) continue;
+    if (chosen.traversal == Traversal::kColumns && threads > kMaxColumnReductionThreads) continue;
     for (const int team : teams_to_try(chosen, threads)) {
       const int64_t tiles = plan_reduction(problem, {threads, team, 1}).tiles;
       if (tiles >= 16) choices.push_back({threads, team, 1});
@@ -68,7 +68,7 @@ std::vector<Choice> reductions_to_try(const Problem& problem, const Plan& chosen
 std::vector<Choice> maps_to_try(const Plan& chosen) {
   std::vector<Choice> choices;
   for (const int threads : {64, 128, 256}) {
-    if (chosen.walk == Walk::kPlanes) {
+    if (chosen.traversal == Traversal::kPlanes) {
       for (const int batch : {1, 2, kMapBatch}) choices.push_back({threads, threads, 1, batch});
       continue;
     }

@@ -4,16 +4,16 @@
 #include <cstdio>
 #include <string>
 
-#include "batchnorm/onchip/launches.h"
+#include "batch_norm/on_chip/launches.h"
 #include "sweep.cuh"
 
-namespace syncnorm::kernels::batchnorm {
+namespace syncnorm::kernels::batch_norm {
 
 inline Shape parse_shape(const char* text) {
   Shape shape{};
   if (std::sscanf(text, "%ld,%ld,%ld", &shape.rows, &shape.channels, &shape.plane) != 3 ||
       std::min({shape.rows, shape.channels, shape.plane}) <= 0 ||
-      shape.channels > kStationChannels) {
+      shape.channels > kWorkspaceChannels) {
     throw std::runtime_error(std::string("expected ROWS,CHANNELS,PLANE, but got ") + text);
   }
   return shape;
@@ -25,7 +25,7 @@ class Layer : public GraphTimer {
 
  protected:
   StatisticsArgs statistics_args(int64_t offset) const {
-    return {arenas_[0] + offset, kFirstNamedTag, message_, workspace_};
+    return {arenas_[0] + offset, kFirstNamedTag, message_, partials_};
   }
 
   OutputArgs output_args(int64_t offset) const {
@@ -37,7 +37,7 @@ class Layer : public GraphTimer {
     args.running_mean = vector(2), args.running_var = vector(3);
     args.momentum = 0.1, args.eps = 1e-5;
     args.activation = activation();
-    args.tag = kFirstNamedTag, args.watch = watch_;
+    args.tag = kFirstNamedTag, args.mismatch_flag = watch_;
     args.output = arenas_[2] + offset;
     args.moments = moments_;
     return args;
@@ -52,7 +52,7 @@ class Layer : public GraphTimer {
     args.weight = vector(0), args.bias = vector(1);
     args.activation = activation();
     args.tag = kFirstNamedTag + 1;
-    args.message = message_, args.workspace = workspace_;
+    args.message = message_, args.partials = partials_;
     args.grad_weight = vector(4), args.grad_bias = vector(5);
     args.grad_residual = fused ? grad_residuals_ + offset : nullptr;
     return args;
@@ -65,13 +65,13 @@ class Layer : public GraphTimer {
     args.moments = moments_;
     args.message = message_;
     args.weight = vector(0), args.bias = vector(1);
-    args.tag = kFirstNamedTag + 1, args.watch = watch_;
+    args.tag = kFirstNamedTag + 1, args.mismatch_flag = watch_;
     args.grad_input = arenas_[3] + offset;
     return args;
   }
 
-  Watch watch_ = watch_of(0);
-  double* message_ = allocate<double>(2 * kStationChannels + kTrailerValues);
+  MismatchFlag watch_ = mismatch_flag_of(0);
+  double* message_ = allocate<double>(2 * kWorkspaceChannels + kTrailerValues);
 
  private:
   Activation activation() const {
@@ -80,12 +80,12 @@ class Layer : public GraphTimer {
 
   // Noise, so that the outputs aren't zeros: those can be written faster.
   ChannelVector vector(int index) const {
-    return {arenas_[1] + kArenaElements - (index + 1) * kStationChannels, 1, DType::kBFloat16};
+    return {arenas_[1] + kArenaElements - (index + 1) * kWorkspaceChannels, 1, DType::kBFloat16};
   }
 
-  double* workspace_ = allocate<double>(1 << 24);
-  float* moments_ = allocate<float>(2 * kStationChannels);
+  double* partials_ = allocate<double>(1 << 24);
+  float* moments_ = allocate<float>(2 * kWorkspaceChannels);
   __nv_bfloat16* grad_residuals_ = allocate<__nv_bfloat16>(kArenaElements);
 };
 
-}  // namespace syncnorm::kernels::batchnorm
+}  // namespace syncnorm::kernels::batch_norm

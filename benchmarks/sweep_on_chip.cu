@@ -1,4 +1,4 @@
-// Times batch norm's on-chip kernels under many plans, to tune batchnorm/onchip/choice.cpp.
+// Times batch norm's on-chip kernels under many plans, to tune batch_norm/on_chip/choice.cpp.
 //
 //   sweep_on_chip [--chosen] [--fused] ROWS,CHANNELS,PLANE ...
 //
@@ -13,7 +13,7 @@
 #include "sweep_layer.cuh"
 
 using namespace syncnorm::kernels;
-using namespace syncnorm::kernels::batchnorm;
+using namespace syncnorm::kernels::batch_norm;
 
 namespace {
 
@@ -32,13 +32,13 @@ class Bench : public Layer {
   };
 
   // With no plan, the staged kernels, whose result later calls are held against.
-  Result time(const Problem& problem, bool backward, const std::optional<onchip::Plan>& plan) {
+  Result time(const Problem& problem, bool backward, const std::optional<on_chip::Plan>& plan) {
     const int64_t elements = problem.shape.elements();
     __nv_bfloat16* const result = arenas_[backward ? 3 : 2];
     check_cuda(cudaMemset(result, 0xff, 2 * elements));
-    const onchip::Task other_task{problem, !backward, fused};
-    const auto choice = onchip::choose(other_task, limits());
-    const auto other = choice ? onchip::plan_for(other_task, *choice, limits()) : std::nullopt;
+    const on_chip::Task other_task{problem, !backward, fused};
+    const auto choice = on_chip::choose(other_task, limits());
+    const auto other = choice ? on_chip::plan_for(other_task, *choice, limits()) : std::nullopt;
     const float time = microseconds(elements, [&](int64_t offset) {
       run_forward(problem, backward ? other : plan, offset);
       run_backward(problem, backward ? plan : other, offset);
@@ -53,16 +53,16 @@ class Bench : public Layer {
   }
 
  private:
-  void run_forward(const Problem& problem, const std::optional<onchip::Plan>& plan, int64_t at) {
-    if (plan) return onchip::forward(output_args(at), *plan, lone_station(0, queue_), queue_);
+  void run_forward(const Problem& problem, const std::optional<on_chip::Plan>& plan, int64_t at) {
+    if (plan) return on_chip::forward(output_args(at), *plan, local_workspace(0, queue_), queue_);
     statistics(statistics_args(at), reduction(problem), queue_);
     output(output_args(at), map(problem), queue_);
   }
 
-  void run_backward(const Problem& problem, const std::optional<onchip::Plan>& plan, int64_t at) {
+  void run_backward(const Problem& problem, const std::optional<on_chip::Plan>& plan, int64_t at) {
     if (plan) {
-      return onchip::backward({gradient_args(at), watch_, arenas_[3] + at}, *plan,
-                              lone_station(0, queue_), queue_);
+      return on_chip::backward({gradient_args(at), watch_, arenas_[3] + at}, *plan,
+                               local_workspace(0, queue_), queue_);
     }
     parameter_gradients(gradient_args(at), reduction(problem), queue_);
     data_gradient(data_gradient_args(at), map(problem), queue_);
@@ -80,7 +80,7 @@ class Bench : public Layer {
 };
 
 // The fewest that fit, twice as many, and those that fill the GPU or half of it in whole waves.
-std::set<int> parts_to_try(const onchip::Load& load, int blocks) {
+std::set<int> parts_to_try(const on_chip::Load& load, int blocks) {
   const int fewest = ceil_div(load.steps, load.room);
   if (fewest > blocks) return {};
   const int waves = ceil_div(load.groups, blocks / fewest);
@@ -95,19 +95,19 @@ std::set<int> parts_to_try(const onchip::Load& load, int blocks) {
   return parts;
 }
 
-std::vector<onchip::Choice> choices_to_try(const onchip::Task& task, const DeviceLimits& limits) {
-  std::vector<onchip::Choice> choices;
+std::vector<on_chip::Choice> choices_to_try(const on_chip::Task& task, const DeviceLimits& limits) {
+  std::vector<on_chip::Choice> choices;
   for (const int threads : {128, 256, 512}) {
-    const int resident = onchip::kResidentThreads / threads;
+    const int resident = on_chip::kResidentThreads / threads;
     const int blocks = resident * limits.multiprocessors - 1;
-    for (const Walk walk : {Walk::kColumns, Walk::kPlanes}) {
+    for (const Traversal traversal : {Traversal::kColumns, Traversal::kPlanes}) {
       int found = 0;
       for (int team = 2; team <= threads; ++team) {
         const bool is_even = (team & (team - 1)) == 0;
-        const bool columns = walk == Walk::kColumns;
+        const bool columns = walk == Traversal::kColumns;
         if (found > 0 && (!is_even || (columns && team > 32))) continue;
-        onchip::Choice choice{walk, threads, team, 1, resident};
-        const auto load = onchip::load_of(task, choice, limits);
+        on_chip::Choice choice{walk, threads, team, 1, resident};
+        const auto load = on_chip::load_of(task, choice, limits);
         if (!load) continue;
         ++found;
         std::set<int> tried = parts_to_try(*load, blocks);
@@ -122,27 +122,29 @@ std::vector<onchip::Choice> choices_to_try(const onchip::Task& task, const Devic
   return choices;
 }
 
-void report(Bench& bench, const onchip::Task& task, const char* kind,
-            const std::optional<onchip::Plan>& plan) {
+void report(Bench& bench, const on_chip::Task& task, const char* kind,
+            const std::optional<on_chip::Plan>& plan) {
   const Shape& shape = task.problem.shape;
   const auto [microseconds, error] = bench.time(task.problem, task.backward, plan);
-  const onchip::Plan shown = plan.value_or(onchip::Plan{});
+  const on_chip::Plan shown = plan.value_or(on_chip::Plan{});
   std::printf("%ld,%ld,%ld,%d,%s,%s,%s,%d,%d,%d,%d,%d,%d,%.2f,%.3g\n", shape.rows, shape.channels,
               shape.plane, bench.fused, task.backward ? "backward" : "forward", kind,
-              shown.walk == Walk::kColumns ? "columns" : "planes", shown.threads, shown.team,
-              shown.groups, shown.parts, shown.steps, shown.all_gather, microseconds, error);
+              shown.traversal == Traversal::kColumns ? "columns" : "planes", shown.threads,
+              shown.team, shown.groups, shown.parts, shown.steps, shown.all_gather, microseconds,
+              error);
   std::fflush(stdout);
 }
 
 void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
   const DeviceLimits& limits = bench.limits();
   for (const bool backward : {false, true}) {
-    const onchip::Task task{{shape, DType::kBFloat16, true}, backward, bench.fused};
+    const on_chip::Task task{{shape, DType::kBFloat16, true}, backward, bench.fused};
     report(bench, task, "staged", std::nullopt);
-    const auto try_out = [&](const char* kind, const onchip::Choice& choice) {
-      if (const auto plan = onchip::plan_for(task, choice, limits)) report(bench, task, kind, plan);
+    const auto try_out = [&](const char* kind, const on_chip::Choice& choice) {
+      if (const auto plan = on_chip::plan_for(task, choice, limits))
+        report(bench, task, kind, plan);
     };
-    if (const auto choice = onchip::choose(task, limits)) try_out("chosen", *choice);
+    if (const auto choice = on_chip::choose(task, limits)) try_out("chosen", *choice);
     if (chosen_only) continue;
     for (const auto& choice : choices_to_try(task, limits)) try_out("other", choice);
   }

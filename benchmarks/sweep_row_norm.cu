@@ -1,4 +1,4 @@
-// Times the row norms' kernels under many launch plans, to tune csrc/kernels/rownorm/plan.cpp.
+// Times the row norms' kernels under many launch plans, to tune csrc/kernels/row_norm/plan.cpp.
 //
 //   sweep_row_norm [--chosen] [--add | --dual] ROWS,WIDTH ...
 //
@@ -8,15 +8,15 @@
 #include <string>
 #include <vector>
 
-#include "rownorm/stages.h"
+#include "row_norm/stages.h"
 #include "sweep.cuh"
 
 using namespace syncnorm::kernels;
-using namespace syncnorm::kernels::rownorm;
+using namespace syncnorm::kernels::row_norm;
 
 namespace {
 
-constexpr int64_t kWorkspaceFloats = 1 << 25;
+constexpr int64_t kPartialFloats = 1 << 25;
 
 enum class Form { kPlain, kAdd, kDual };
 
@@ -32,11 +32,11 @@ class Bench : public GraphTimer {
 
   // With the statistics that the last time_forward left.
   float time_backward(const Plan& plan, bool centred) {
-    if (backward_workspace_floats(backward_args(plan.shape, centred, 0), plan) > kWorkspaceFloats) {
+    if (backward_partial_floats(backward_args(plan.shape, centred, 0), plan) > kPartialFloats) {
       throw std::runtime_error("the shape is too large");
     }
     return microseconds(plan.shape.rows * plan.shape.width, [&](int64_t offset) {
-      backward(backward_args(plan.shape, centred, offset), workspace_, plan, queue_);
+      backward(backward_args(plan.shape, centred, offset), partials_, plan, queue_);
     });
   }
 
@@ -92,7 +92,7 @@ class Bench : public GraphTimer {
   }
 
   float* statistics_ = allocate<float>(kArenaElements);
-  float* workspace_ = allocate<float>(kWorkspaceFloats);
+  float* partials_ = allocate<float>(kPartialFloats);
 };
 
 void report(Bench& bench, bool is_backward, const char* kind, const Choice& choice,

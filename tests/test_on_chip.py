@@ -17,8 +17,8 @@ from syncnorm._build.toolchain import cxx_command
 from test_plans import CHECKERS, DEVICES, FLAGS
 
 SIMULATOR = Path(__file__).with_name("on_chip")
-KERNELS = ["onchip/backward.cu", "onchip/forward.cu", "peer_exchange.cu"]
-KERNELS += ["onchip/plan.cpp", "onchip/choice.cpp"]
+KERNELS = ["on_chip/backward.cu", "on_chip/forward.cu", "peer_exchange.cu"]
+KERNELS += ["on_chip/plan.cpp", "on_chip/choice.cpp"]
 SCHEDULER = ["block.cpp", "checker.cpp", "fiber.cpp"]  # where the time goes
 
 # What no macro can turn into host code.
@@ -61,7 +61,7 @@ def sweep(tmp_path_factory):
         subprocess.run(command, check=True)
         return f"{source}.o"
 
-    sources = [folder / "batchnorm" / name for name in KERNELS] + sorted(folder.glob("*.cpp"))
+    sources = [folder / "batch_norm" / name for name in KERNELS] + sorted(folder.glob("*.cpp"))
     with ThreadPoolExecutor(4) as pool:
         objects = list(pool.map(compiled, sources))
     subprocess.run([*cxx_command(), *objects, "-o", folder / "simulator"], check=True)

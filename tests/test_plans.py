@@ -23,10 +23,10 @@ FLAGS = [
 ]
 COMMON_SOURCES = ["checker.cpp", "emulator.cpp", "watched_buffer.cpp"]
 SOURCES = {
-    "batch_norm": ["batch_norm.cpp", "batchnorm/plan.cpp"],
+    "batch_norm": ["batch_norm.cpp", "batch_norm/staged/plan.cpp"],
     "row_norm": [
         *("row_norm.cpp", "row_arrays.cpp", "row_kernels.cpp"),
-        *("rownorm/plan.cpp", "rownorm/problem.cpp"),
+        *("row_norm/plan.cpp", "row_norm/problem.cpp"),
     ],
 }
 

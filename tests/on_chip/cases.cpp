@@ -22,24 +22,24 @@ Shape random_shape(const Layer& layer, int size_bits) {
           layer.channels, plane};
 }
 
-std::string walk_of(const onchip::Plan& plan) {
-  if (plan.walk == Walk::kPlanes) {
+std::string walk_of(const on_chip::Plan& plan) {
+  if (plan.traversal == Traversal::kPlanes) {
     return plan.shape.plane % lanes_of(plan.dtype) ? "ragged planes" : "planes";
   }
   return plan.folds > 1 ? "folded columns" : plan.shape.plane > 1 ? "small planes" : "columns";
 }
 
-std::string stash_of(const onchip::Plan& plan) {
+std::string stash_of(const on_chip::Plan& plan) {
   if (plan.steps > plan.slots) return "overflowing";
   if (plan.prefetching_groups > 0) return "prefetching";
   return plan.steps > 8 ? "fetched in rounds" : "fetched at once";
 }
 
-std::string meeting_of(const onchip::Plan& plan) {
+std::string meeting_of(const on_chip::Plan& plan) {
   return plan.parts == 1 ? "one part" : plan.all_gather ? "all gather" : "two hops";
 }
 
-std::optional<onchip::Plan> try_random_choice(const onchip::Task& task) {
+std::optional<on_chip::Plan> try_random_choice(const on_chip::Task& task) {
   const Shape& shape = task.problem.shape;
   const bool planes = shape.plane >= kMinPlane;
   const int threads = one_of({32, 32, 64, 96});
@@ -48,8 +48,8 @@ std::optional<onchip::Plan> try_random_choice(const onchip::Task& task) {
   const int parts = crowded ? kPartsForTwoHopsOverPlanes : one_of({1, 1, 2, 2, 3, 5, 9, 19});
   const int shared_bytes = threads * kVectorBytes * (10 + random_below(one_of({14, 64})));
   const DeviceLimits limits{one_of({1, 2, 5, 64}), false, shared_bytes};
-  auto plan = onchip::plan_for(
-      task, {planes ? Walk::kPlanes : Walk::kColumns, threads, team, parts, 1}, limits);
+  auto plan = on_chip::plan_for(
+      task, {planes ? Traversal::kPlanes : Traversal::kColumns, threads, team, parts, 1}, limits);
   if (!plan) return plan;
   REQUIRE(plan->shared_bytes <= shared_bytes);
   // Less patience is quicker to simulate, and has blocks give up at more awkward moments.
@@ -59,10 +59,10 @@ std::optional<onchip::Plan> try_random_choice(const onchip::Task& task) {
 }
 
 // Left to chance, most plans would have few steps and few would take two hops.
-std::optional<onchip::Plan> random_plan(const onchip::Task& task) {
+std::optional<on_chip::Plan> random_plan(const on_chip::Task& task) {
   const std::string wish =
       one_of({"fetched at once", "fetched in rounds", "prefetching", "overflowing", "two hops"});
-  std::optional<onchip::Plan> first;
+  std::optional<on_chip::Plan> first;
   for (int attempt = 0; attempt < 1000; ++attempt) {
     const auto plan = try_random_choice(task);
     if (!plan) continue;
@@ -118,7 +118,7 @@ std::string describe(const Approach& approach) {
   const Shape& shape = approach.shape;
   text << "\n  route " << int(approach.route) << ", shape " << shape.rows << " x " << shape.channels
        << " x " << shape.plane;
-  for (const onchip::Plan& plan : {approach.forward, approach.backward}) {
+  for (const on_chip::Plan& plan : {approach.forward, approach.backward}) {
     text << "; " << plan.threads << " threads, team " << plan.team << ", " << plan.groups << " x "
          << plan.parts << " blocks, " << plan.steps << " steps";
   }
@@ -129,7 +129,7 @@ void count_paths(const Layer& layer, const Approach& approach) {
   if (approach.route == Route::kEmpty) return reached("empty rank");
   if (approach.route == Route::kStaged) return reached("staged rank");
   for (const bool backward : {false, true}) {
-    const onchip::Plan& plan = backward ? approach.backward : approach.forward;
+    const on_chip::Plan& plan = backward ? approach.backward : approach.forward;
     const std::string direction = backward ? "backward " : "forward ";
     reached(direction + walk_of(plan) + ", " + stash_of(plan));
     reached(direction + stash_of(plan));

@@ -3,10 +3,10 @@
 
 #include <string>
 
-#include "batchnorm/onchip/launches.h"
+#include "batch_norm/on_chip/launches.h"
 
 using namespace syncnorm::kernels;
-using namespace syncnorm::kernels::batchnorm;
+using namespace syncnorm::kernels::batch_norm;
 
 // What backward is given to undo the activation with.
 enum class Saved { kInput, kInputAndResidual, kInputAndOutput, kOutput };
@@ -36,7 +36,7 @@ enum class Route {
 struct Approach {
   Route route;
   Shape shape;
-  onchip::Plan forward, backward;
+  on_chip::Plan forward, backward;
 };
 
 Layer random_layer();

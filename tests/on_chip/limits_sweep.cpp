@@ -1,11 +1,11 @@
 #include "limits_sweep.h"
 
-#include "batchnorm/onchip/meeting.cuh"
-#include "batchnorm/onchip/walks.cuh"
+#include "batch_norm/on_chip/meeting.cuh"
+#include "batch_norm/on_chip/walks.cuh"
 #include "checker.h"
 
 using namespace syncnorm::kernels;
-using namespace syncnorm::kernels::batchnorm;
+using namespace syncnorm::kernels::batch_norm;
 
 namespace {
 
@@ -23,7 +23,7 @@ Shape random_shape() {
 
 // The first and last steps of the grid's corners, where an index would overflow.
 template <typename Path>
-void check_corners(const onchip::Plan& plan) {
+void check_corners(const on_chip::Plan& plan) {
   for (const int block : {0, plan.workers() - 1}) {
     for (const int thread : {0, plan.threads - 1}) {
       threadIdx = thread;
@@ -39,20 +39,20 @@ void check_corners(const onchip::Plan& plan) {
 }
 
 template <int Lanes>
-void check_walk(const onchip::Plan& plan) {
-  const bool columns = plan.walk == Walk::kColumns;
+void check_walk(const on_chip::Plan& plan) {
+  const bool columns = plan.traversal == Traversal::kColumns;
   const int64_t at_once = int64_t{plan.parts} * (columns ? plan.teams : plan.team);
   const int64_t covered = plan.steps * at_once * (columns ? plan.folds * plan.shape.plane : Lanes);
   REQUIRE(covered >= plan.shape.values_per_channel());
-  if (columns) return check_corners<onchip::ColumnWalk<Lanes>>(plan);
-  if (plan.shape.plane % Lanes) return check_corners<onchip::PlaneWalk<Lanes, true>>(plan);
-  check_corners<onchip::PlaneWalk<Lanes, false>>(plan);
+  if (columns) return check_corners<on_chip::ColumnWalk<Lanes>>(plan);
+  if (plan.shape.plane % Lanes) return check_corners<on_chip::PlaneWalk<Lanes, true>>(plan);
+  check_corners<on_chip::PlaneWalk<Lanes, false>>(plan);
 }
 
-void check_plan(const onchip::Plan& plan, const onchip::Choice& choice) {
+void check_plan(const on_chip::Plan& plan, const on_chip::Choice& choice) {
   REQUIRE(plan.threads > 0 && plan.threads % kWarpSize == 0);
-  REQUIRE(choice.resident * plan.threads <= onchip::kResidentThreads);
-  const int64_t block_bytes = plan.shared_bytes + sizeof(onchip::Board) + kReservedBytes;
+  REQUIRE(choice.resident * plan.threads <= on_chip::kResidentThreads);
+  const int64_t block_bytes = plan.shared_bytes + sizeof(on_chip::Board) + kReservedBytes;
   REQUIRE(choice.resident * block_bytes <= queue().limits.shared_bytes + kReservedBytes);
   REQUIRE(plan.shared_bytes % kVectorBytes == 0);
   REQUIRE(plan.group_channels << plan.desk_shift <= plan.threads);
@@ -60,7 +60,7 @@ void check_plan(const onchip::Plan& plan, const onchip::Choice& choice) {
 
   const int64_t channels = plan.shape.channels;
   REQUIRE(plan.parts > 0 && plan.groups == ceil_div(channels, plan.group_channels));
-  REQUIRE(channels <= kStationChannels && channels * plan.parts <= kStationPartials);
+  REQUIRE(channels <= kWorkspaceChannels && channels * plan.parts <= kWorkspacePartials);
   REQUIRE(int64_t{plan.share} * plan.parts >= plan.group_channels);
   plan.dtype == DType::kFloat32 ? check_walk<4>(plan) : check_walk<8>(plan);
 }
@@ -70,11 +70,11 @@ void check_plan(const onchip::Plan& plan, const onchip::Choice& choice) {
 void check_limits() {
   for (int round = 0; round < 100'000; ++round) {
     const Shape shape = random_shape();
-    const onchip::Task task{{shape, random_dtype(), !one_in(50)}, one_in(2), one_in(2)};
+    const on_chip::Task task{{shape, random_dtype(), !one_in(50)}, one_in(2), one_in(2)};
     begin_case(std::to_string(shape.rows) + " x " + std::to_string(shape.channels) + " x " +
                std::to_string(shape.plane) + ", dtype " + std::to_string(int(task.problem.dtype)));
-    const auto choice = onchip::choose(task, queue().limits);
-    const auto plan = choice ? onchip::plan_for(task, *choice, queue().limits) : std::nullopt;
+    const auto choice = on_chip::choose(task, queue().limits);
+    const auto plan = choice ? on_chip::plan_for(task, *choice, queue().limits) : std::nullopt;
     REQUIRE(plan.has_value() == choice.has_value());
     if (!plan) {
       reached("no choice");
@@ -82,7 +82,7 @@ void check_limits() {
     }
     REQUIRE(task.problem.aligned);
     check_plan(*plan, *choice);
-    reached(plan->walk == Walk::kColumns ? "columns" : "planes");
+    reached(plan->traversal == Traversal::kColumns ? "columns" : "planes");
     if (shape.elements() > int64_t{1} << 30) reached("huge");
   }
 }

@@ -1,33 +1,35 @@
 // The GPUs of a group, each with its end of the peer exchange.
 #pragma once
 
-#include "batchnorm/station.h"
-#include "batchnorm/watch.h"
+#include "batch_norm/comm/mismatch.h"
+#include "batch_norm/comm/workspace.h"
 #include "gpu.h"
 
 using namespace syncnorm::kernels;
-using namespace syncnorm::kernels::batchnorm;
+using namespace syncnorm::kernels::batch_norm;
 
 class Rank {
  public:
-  explicit Rank(int ranks) : mailbox_(mailbox_bytes(ranks)) {
+  explicit Rank(int ranks) : mailbox_(receive_buffer_bytes(ranks)) {
     for (int each = 0; each < 2; ++each) {
-      auto* const memory = static_cast<StationMemory*>(memory_[each].place(sizeof(StationMemory)));
-      (each ? lone_station : station) = {memory, 0, 1, {memory->lone_mailbox}};
+      auto* const memory =
+          static_cast<WorkspaceLayout*>(memory_[each].place(sizeof(WorkspaceLayout)));
+      (each ? local_workspace : workspace) = {memory, 0, 1, {memory->local_receive_buffer}};
     }
   }
 
-  Watch watch() { return {&halted, &report}; }
+  MismatchFlag watch() { return {&halted, &report}; }
 
   Gpu gpu;
-  Station station, lone_station;
+  Workspace workspace, local_workspace;
   PeerFailure failure{};
   Report report{};
   int halted = 0;
 
  private:
   friend struct Ranks;
-  FencedMemory memory_[2]{FencedMemory(sizeof(StationMemory)), FencedMemory(sizeof(StationMemory))};
+  FencedMemory memory_[2]{FencedMemory(sizeof(WorkspaceLayout)),
+                          FencedMemory(sizeof(WorkspaceLayout))};
   FencedMemory mailbox_;
 };
 
@@ -38,12 +40,12 @@ struct Ranks : std::deque<Rank> {
     for (int rank = 0; rank < count; ++rank) emplace_back(count);
     for (int rank = 0; count > 1 && rank < count; ++rank) {
       Rank& own = at(rank);
-      own.station.rank = rank;
-      own.station.ranks = count;
-      own.station.timeout_ns = timeout_ns;
-      own.station.failure = &own.failure;
-      auto* const mailbox = static_cast<Slot*>(own.mailbox_.place(mailbox_bytes(count)));
-      for (Rank& other : *this) other.station.mailboxes[rank] = mailbox;
+      own.workspace.rank = rank;
+      own.workspace.ranks = count;
+      own.workspace.timeout_ns = timeout_ns;
+      own.workspace.failure = &own.failure;
+      auto* const mailbox = static_cast<Slot*>(own.mailbox_.place(receive_buffer_bytes(count)));
+      for (Rank& other : *this) other.workspace.receive_buffers[rank] = mailbox;
     }
   }
 };

@@ -1,13 +1,13 @@
 // The sweeps that run kernels.
 #include <algorithm>
 
-#include "batchnorm/onchip/meeting.cuh"
+#include "batch_norm/on_chip/meeting.cuh"
 #include "limits_sweep.h"
 #include "reference.h"
 
 namespace {
 
-using onchip::kLeaveAfterNs;
+using on_chip::kLeaveAfterNs;
 using Steps = std::deque<Step>;  // one for each rank
 
 // Lengths of a turn: one at which no wait expires, and one at which workers soon leave.
@@ -142,7 +142,7 @@ void check_late_rank() {
     for (const int launch : {3, 4}) {
       // The verdict tells this launch's clerk from the previous one's.
       ranks[late].gpu.hold_until([&early, left = 2u * launch] {
-        return early.station.memory->verdict == left && early.gpu.only_last_block_is_resident();
+        return early.workspace.memory->verdict == left && early.gpu.only_last_block_is_resident();
       });
       launch == 3 ? steps[late].enqueue_forward(ranks[late])
                   : steps[late].enqueue_backward(ranks[late]);
@@ -240,7 +240,8 @@ void check_non_finite_value() {
 }
 
 void check_wide_exchange() {
-  for (const int channels : {kStationChannels, kStationChannels + 1, 2 * kStationChannels + 700}) {
+  for (const int channels :
+       {kWorkspaceChannels, kWorkspaceChannels + 1, 2 * kWorkspaceChannels + 700}) {
     begin_case(std::to_string(channels) + " channels");
     constexpr int kRanks = 3, kTag = 9;
     Ranks ranks(kRanks);
@@ -248,7 +249,7 @@ void check_wide_exchange() {
     for (int rank = 0; rank < kRanks; ++rank) {
       for (double& total : expected) total += messages[rank].emplace_back(random_size(30));
       messages[rank].insert(messages[rank].end(), {1, kTag, kTag * kTag});
-      exchange_with_peers(messages[rank].data(), channels, kTag, ranks[rank].station,
+      exchange_with_peers(messages[rank].data(), channels, kTag, ranks[rank].workspace,
                           ranks[rank].gpu.queue());
     }
     run_gpus(kShortTurnNs);

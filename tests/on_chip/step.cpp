@@ -1,7 +1,7 @@
 #include "step.h"
 
-#include "batchnorm/accumulators.cuh"
-#include "batchnorm/forward.cuh"
+#include "batch_norm/accumulators.cuh"
+#include "batch_norm/forward.cuh"
 #include "reference.h"
 
 namespace {
@@ -52,17 +52,17 @@ void Step::enqueue_forward(Rank& rank) {
   args.momentum = kMomentum;
   args.eps = kEps;
   args.activation = layer.activation;
-  args.watch = rank.watch();
+  args.mismatch_flag = rank.mismatch_flag();
   args.output = output.data();
   args.moments = static_cast<float*>(moments.data());
-  onchip::forward(args, approach.forward, rank.station, rank.gpu.queue());
+  on_chip::forward(args, approach.forward, rank.workspace, rank.gpu.queue());
 }
 
 void Step::enqueue_backward(Rank& rank) {
   if (approach.route != Route::kOnChip) {
     return exchange(backward_message, rank, [this](int64_t i) { return gradient_terms(*this, i); });
   }
-  onchip::BackwardArgs args{};
+  on_chip::BackwardArgs args{};
   args.from_output = layer.saved == Saved::kOutput;
   args.grad_output = grad_output.data();
   args.input = (args.from_output ? output : input).data();
@@ -76,9 +76,9 @@ void Step::enqueue_backward(Rank& rank) {
   args.activation = layer.activation;
   args.tag = tag;
   if (layer.has_grad_residual()) args.grad_residual = grad_residual.data();
-  args.watch = rank.watch();
+  args.mismatch_flag = rank.mismatch_flag();
   args.grad_input = grad_input.data();
-  onchip::backward(args, approach.backward, rank.station, rank.gpu.queue());
+  on_chip::backward(args, approach.backward, rank.workspace, rank.gpu.queue());
 }
 
 // Stands in for a first stage, and exchanges its message.
@@ -91,8 +91,8 @@ void Step::exchange(std::vector<double>& message, Rank& rank,
       write_message(message.data(), shape, channel, sums[channel], tag);
     }
   });
-  if (rank.station.ranks == 1) return;
-  exchange_with_peers(message.data(), shape.channels, tag, rank.station, rank.gpu.queue());
+  if (rank.workspace.ranks == 1) return;
+  exchange_with_peers(message.data(), shape.channels, tag, rank.workspace, rank.gpu.queue());
 }
 
 // Stands in for the output stage, whose results backward needs.

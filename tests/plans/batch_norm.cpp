@@ -1,11 +1,11 @@
 // Checks batch norm's plans by running the real reductions, and a mirror of the maps, with a probe.
 #include <climits>
 
+#include "batch_norm/staged/reduce.cuh"
 #include "batch_norm_map.h"
 #include "batch_norm_probe.h"
-#include "batchnorm/reduce.cuh"
 
-namespace syncnorm::kernels::batchnorm {
+namespace syncnorm::kernels::batch_norm {
 
 // The dynamic shared memory that the kernels declare.
 double2 column_scratch[kSharedCapacity / sizeof(double2)];
@@ -24,7 +24,7 @@ constexpr size_t kColumnConstantsBytes =
 void check_layout(const Plan& plan) {
   const int64_t uncovered = plan.shape.elements() - plan.covered;
   REQUIRE(plan.lanes == 1 || plan.lanes * element_bytes(plan.dtype) == kVectorBytes);
-  if (plan.walk == Walk::kPlanes) {
+  if (plan.traversal == Traversal::kPlanes) {
     REQUIRE(plan.covered % plan.lanes == 0 && 0 <= uncovered && uncovered < plan.lanes);
     return;
   }
@@ -39,7 +39,7 @@ void check_reduction_totals(const Plan& plan) {
   REQUIRE(plan.cluster == 1 || (plan.cluster == plan.splits && plan.finishes_in_one_kernel()));
   REQUIRE((plan.splits > 0) == (plan.covered > 0));
   if (plan.covered == 0) return;
-  if (plan.walk == Walk::kColumns) {
+  if (plan.traversal == Traversal::kColumns) {
     const int64_t values_in_thread = ceil_div(plan.covered / plan.width, plan.splits * plan.teams);
     REQUIRE(values_in_thread <= INT_MAX);
     return;
@@ -55,7 +55,7 @@ void check_reduction_totals(const Plan& plan) {
 
 void check_map_totals(const Plan& plan) {
   check_layout(plan);
-  if (plan.walk == Walk::kColumns) {
+  if (plan.traversal == Traversal::kColumns) {
     REQUIRE(plan.splits == ceil_div(plan.covered / plan.width, plan.teams * kMapBatch));
     return;
   }
@@ -64,7 +64,7 @@ void check_map_totals(const Plan& plan) {
 }
 
 std::string walk_of(const Plan& plan) {
-  if (plan.walk == Walk::kColumns) {
+  if (plan.traversal == Traversal::kColumns) {
     return plan.lanes == 1 ? "scalar columns" : plan.folds > 1 ? "folded columns" : "columns";
   }
   return plan.lanes == 1 ? "scalar planes" : plan.ragged() ? "ragged planes" : "planes";
@@ -85,23 +85,23 @@ void check_reduction(const Problem& problem, Threads threads) {
     if (kernel == reinterpret_cast<const void*>(finish_kernel<Pass>)) {
       return {kFinishWarps * kWarpSize, 0};
     }
-    if (plan.walk == Walk::kPlanes) return {kMaxThreads, kMaxThreads / kWarpSize * sizeof(double2)};
+    if (plan.traversal == Traversal::kPlanes)
+      return {kMaxThreads, kMaxThreads / kWarpSize * sizeof(double2)};
     return {kMaxColumnReductionThreads, kColumnConstantsBytes<Pass>};
   };
   Visits elements(problem.shape.elements(), threads), channels(problem.shape.channels, threads);
-  const auto run = [&](double* workspace, const std::vector<WatchedBuffer*>& watched) {
-    emulate({threads, bounds_of, dynamic_shared(), true, watched}, [&] {
-      reduce(Pass{problem, threads, &elements, &channels}, plan, workspace, queue());
-    });
+  const auto run = [&](double* partials, const std::vector<WatchedBuffer*>& watched) {
+    emulate({threads, bounds_of, dynamic_shared(), true, watched},
+            [&] { reduce(Pass{problem, threads, &elements, &channels}, plan, partials, queue()); });
   };
   if (threads == Threads::kNone) return run(nullptr, {});
 
-  WatchedBuffer workspace(plan.workspace_doubles() * sizeof(double));
-  run(workspace.data<double>(), {&workspace});
+  WatchedBuffer partials(plan.partial_doubles() * sizeof(double));
+  run(partials.data<double>(), {&partials});
   if (threads != Threads::kAll) return;
   REQUIRE(elements.each_once());
   REQUIRE(channels.each_once());
-  workspace.require_written_once();
+  partials.require_written_once();
 }
 
 template <typename T>
@@ -109,13 +109,14 @@ void check_map(const Problem& problem, Threads threads) {
   using Pass = ProbePass<T>;
   const Plan plan = plan_map(problem, choose_map(problem, queue().limits));
   check_map_totals(plan);
-  if (plan.walk == Walk::kPlanes) reached(plan.batch < kMapBatch ? "short runs" : "long runs");
+  if (plan.traversal == Traversal::kPlanes)
+    reached(plan.batch < kMapBatch ? "short runs" : "long runs");
 
   const auto bounds_of = [&](const void*) -> KernelBounds {
-    return {kMaxThreads, plan.walk == Walk::kColumns ? kColumnConstantsBytes<Pass> : 0};
+    return {kMaxThreads, plan.traversal == Traversal::kColumns ? kColumnConstantsBytes<Pass> : 0};
   };
   Visits elements(plan.covered, threads);
-  emulate({threads, bounds_of, dynamic_shared(), plan.walk == Walk::kColumns, {}},
+  emulate({threads, bounds_of, dynamic_shared(), plan.traversal == Traversal::kColumns, {}},
           [&] { mirror_map(Pass{problem, threads, &elements, nullptr}, plan, queue()); });
   REQUIRE(elements.each_once());
 }
@@ -148,10 +149,10 @@ void check_random_shapes(int cases, int bits, int64_t most_elements, Threads thr
 }
 
 }  // namespace
-}  // namespace syncnorm::kernels::batchnorm
+}  // namespace syncnorm::kernels::batch_norm
 
 using namespace syncnorm::kernels;
-using namespace syncnorm::kernels::batchnorm;
+using namespace syncnorm::kernels::batch_norm;
 
 // Runs every thread of each launch.
 void check_coverage() {

@@ -1,11 +1,12 @@
-// Mirrors the two walks of batchnorm/map.cuh, which end at plan.covered. Keep it in step with them.
+// Mirrors the two walks of batch_norm/staged/map.cuh, which end at plan.covered. Keep it in step
+// with them.
 #pragma once
 
-#include "batchnorm/columns.cuh"
+#include "batch_norm/staged/columns.cuh"
 #include "checker.h"
 #include "common/pack.cuh"
 
-namespace syncnorm::kernels::batchnorm {
+namespace syncnorm::kernels::batch_norm {
 
 template <typename Pass, int Lanes>
 void mirror_column_map(const Pass pass, const Plan plan) {
@@ -54,7 +55,7 @@ void mirror_map(const Pass& pass, const Plan& plan, const Queue& queue) {
   if (plan.blocks() == 0) return;
   constexpr int kLanes = kVectorLanes<typename Pass::Element>;
   const dim3 threads(plan.team, plan.teams);
-  if (plan.walk == Walk::kColumns) {
+  if (plan.traversal == Traversal::kColumns) {
     launch(plan.lanes == 1 ? mirror_column_map<Pass, 1> : mirror_column_map<Pass, kLanes>,
            plan.blocks(), threads, 0, queue, pass, plan);
   } else {
@@ -64,4 +65,4 @@ void mirror_map(const Pass& pass, const Plan& plan, const Queue& queue) {
   }
 }
 
-}  // namespace syncnorm::kernels::batchnorm
+}  // namespace syncnorm::kernels::batch_norm

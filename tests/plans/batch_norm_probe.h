@@ -4,13 +4,13 @@
 #include <algorithm>
 #include <vector>
 
-#include "batchnorm/accumulators.cuh"
-#include "batchnorm/plan.h"
+#include "batch_norm/accumulators.cuh"
+#include "batch_norm/staged/plan.h"
 #include "checker.h"
 #include "common/pack.cuh"
 #include "emulator.h"
 
-namespace syncnorm::kernels::batchnorm {
+namespace syncnorm::kernels::batch_norm {
 
 // How often each index was visited. Only a run of all threads can tell.
 class Visits {
@@ -97,4 +97,4 @@ struct ProbePass {
   }
 };
 
-}  // namespace syncnorm::kernels::batchnorm
+}  // namespace syncnorm::kernels::batch_norm

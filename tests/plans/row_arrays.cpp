@@ -5,7 +5,7 @@
 #include "checker.h"
 #include "common/memory.cuh"
 
-namespace syncnorm::kernels::rownorm {
+namespace syncnorm::kernels::row_norm {
 namespace {
 
 // Far from real memory, and from each other.
@@ -99,8 +99,8 @@ void RowArrays::require_coverage(int reads, unsigned blocks_in_team) const {
   }
 }
 
-}  // namespace syncnorm::kernels::rownorm
+}  // namespace syncnorm::kernels::row_norm
 
 void syncnorm::kernels::report_access(const void* address, int bytes) {
-  rownorm::listener->record(reinterpret_cast<uintptr_t>(address), bytes);
+  row_norm::listener->record(reinterpret_cast<uintptr_t>(address), bytes);
 }

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "emulator.h"
-#include "rownorm/stages.h"
+#include "row_norm/stages.h"
 
-namespace syncnorm::kernels::rownorm {
+namespace syncnorm::kernels::row_norm {
 
 // Where an array lies, in elements.
 struct Placement {
@@ -62,4 +62,4 @@ class RowArrays {
   std::vector<Range> readable_;
 };
 
-}  // namespace syncnorm::kernels::rownorm
+}  // namespace syncnorm::kernels::row_norm

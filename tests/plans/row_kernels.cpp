@@ -4,17 +4,17 @@
 
 #include "checker.h"
 #include "row_arrays.h"
-#include "rownorm/affine.cuh"
-#include "rownorm/column_sums.cuh"
-#include "rownorm/team_sum.cuh"
+#include "row_norm/affine.cuh"
+#include "row_norm/column_sums.cuh"
+#include "row_norm/team_sum.cuh"
 
 // Each file has a Variant of its own. Their headers are above, so the macro reaches nothing else.
 #define Variant BackwardVariant
-#include "rownorm/backward.cu"
+#include "row_norm/backward.cu"
 #undef Variant
-#include "rownorm/forward.cu"
+#include "row_norm/forward.cu"
 
-namespace syncnorm::kernels::rownorm {
+namespace syncnorm::kernels::row_norm {
 namespace {
 
 // The dynamic shared memory that the kernels declare.
@@ -106,4 +106,4 @@ void check_staging(const Problem& problem, const Plan& plan) {
   });
 }
 
-}  // namespace syncnorm::kernels::rownorm
+}  // namespace syncnorm::kernels::row_norm

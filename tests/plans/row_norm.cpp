@@ -6,7 +6,7 @@
 #include "row_arrays.h"
 #include "row_kernels.h"
 
-namespace syncnorm::kernels::rownorm {
+namespace syncnorm::kernels::row_norm {
 namespace {
 
 using std::to_string;
@@ -158,17 +158,17 @@ void run_whole_backward(const Case& of, BackwardArgs& args, const Plan& plan, Ro
     gradient->data = totals.emplace_back(of.shape.width * sizeof(float)).data<float>();
     emulation.watched.push_back(&totals.back());
   }
-  const int64_t bytes = backward_workspace_floats(args, plan) * sizeof(float);
-  WatchedBuffer workspace(bytes);
-  emulation.watched.push_back(&workspace);
-  arrays.add_readable(workspace.data<float>(), bytes);
+  const int64_t bytes = backward_partial_floats(args, plan) * sizeof(float);
+  WatchedBuffer partials(bytes);
+  emulation.watched.push_back(&partials);
+  arrays.add_readable(partials.data<float>(), bytes);
   // An odd number of the slices' sums is followed by padding. This stands in for a write to it.
   const int64_t slice_sums = plan.fits_on_chip() ? 0 : of.shape.rows * plan.slices;
-  if (slice_sums % 2) workspace.data<float2>()[slice_sums] = {};
+  if (slice_sums % 2) partials.data<float2>()[slice_sums] = {};
 
-  emulate(emulation, [&] { backward(args, workspace.data<float>(), plan, queue()); });
+  emulate(emulation, [&] { backward(args, partials.data<float>(), plan, queue()); });
   arrays.require_coverage(plan.fits_on_chip() ? 1 : 2, plan.slices);
-  workspace.require_written_once();
+  partials.require_written_once();
   for (const WatchedBuffer& total : totals) total.require_written_once();
 }
 
@@ -190,11 +190,11 @@ void check_backward(const Case& of, Threads threads) {
   }
   // A parameter's gradient brings in the second kernel, but a thread that ran would store to it.
   if (threads == Threads::kNone) args.grad_weight = operands.parameter();
-  const int64_t floats = backward_workspace_floats(args, plan);
+  const int64_t floats = backward_partial_floats(args, plan);
   REQUIRE(floats >= (plan.fits_on_chip() ? 0 : 2 * of.shape.rows * plan.slices) +
                         (args.grad_weight.data ? plan.groups * of.shape.width : 0));
-  std::vector<float> workspace(threads == Threads::kNone ? 0 : floats);
-  emulate(backward_emulation(threads), [&] { backward(args, workspace.data(), plan, queue()); });
+  std::vector<float> partials(threads == Threads::kNone ? 0 : floats);
+  emulate(backward_emulation(threads), [&] { backward(args, partials.data(), plan, queue()); });
 }
 
 std::string describe(const Case& of) {
@@ -295,10 +295,10 @@ void check_many_rows() {
 }
 
 }  // namespace
-}  // namespace syncnorm::kernels::rownorm
+}  // namespace syncnorm::kernels::row_norm
 
 using namespace syncnorm::kernels;
-using namespace syncnorm::kernels::rownorm;
+using namespace syncnorm::kernels::row_norm;
 
 // Runs every thread of each launch.
 void check_coverage() {

@@ -1,0 +1,152 @@
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "batch_norm/comm/workspace.h"
+#include "common/arithmetic.h"
+#include "common/capture.cuh"
+
+namespace syncnorm::kernels::batch_norm {
+namespace {
+
+// Not from torch's allocator, whose graph pools must not hold memory that outlives a call.
+WorkspaceLayout* new_memory() {
+  const RelaxedCapture relaxed;
+  WorkspaceLayout* memory = nullptr;
+  cudaStream_t stream = nullptr;
+  const cudaError_t allocated = cudaMalloc(&memory, sizeof(WorkspaceLayout));
+  if (allocated == cudaErrorMemoryAllocation) {
+    throw std::runtime_error(
+        "syncnorm: CUDA is out of memory. Batch norm needs " +
+        std::to_string(ceil_div(sizeof(WorkspaceLayout), 1 << 20)) +
+        " MiB outside torch's allocator for each stream and each CUDA graph that it runs in; "
+        "torch.cuda.empty_cache() may make room.");
+  }
+  check_cuda(allocated);
+  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  check_cuda(cudaMemsetAsync(memory, 0, sizeof(WorkspaceLayout), stream));
+  check_cuda(cudaStreamSynchronize(stream));
+  check_cuda(cudaStreamDestroy(stream));
+  return memory;
+}
+
+Workspace workspace_in(WorkspaceLayout* memory) {
+  return {memory, 0, 1, {memory->local_receive_buffer}};
+}
+
+// Each stream has a workspace. So has each graph, which may be replayed on any stream.
+class LocalWorkspaces {
+ public:
+  static LocalWorkspaces& instance() {
+    static auto* const workspaces =
+        new LocalWorkspaces;  // graphs may be destroyed after statics are
+    return *workspaces;
+  }
+
+  WorkspaceLayout* find(int device, cudaStream_t stream) {
+    const Capture capture = capture_of(stream);
+    std::unique_lock lock(mutex_);
+    Use& use = streams_[{device, stream}];
+    lock.unlock();  // CUDA may call give_back meanwhile; only the stream's own thread has `use`
+    if (!capture.graph) {
+      std::call_once(use.allocated, [&] { use.eager = take(device); });
+      return use.eager;
+    }
+    if (use.capture != capture.id) {
+      use.captured = lend_to(capture.graph, device);
+      use.capture = capture.id;
+    }
+    return use.captured;
+  }
+
+ private:
+  struct Use {
+    std::once_flag allocated;
+    WorkspaceLayout* eager = nullptr;
+    WorkspaceLayout* captured = nullptr;
+    unsigned long long capture = 0;
+  };
+  struct Loan {
+    int device;
+    WorkspaceLayout* memory;
+  };
+
+  WorkspaceLayout* take(int device) {
+    std::unique_lock lock(mutex_);
+    std::vector<WorkspaceLayout*>& spare = spare_[device];
+    if (spare.empty()) return lock.unlock(), new_memory();
+    WorkspaceLayout* const memory = spare.back();
+    spare.pop_back();
+    return memory;
+  }
+
+  WorkspaceLayout* lend_to(cudaGraph_t graph, int device) {
+    WorkspaceLayout* const memory = take(device);
+    cudaUserObject_t object;
+    check_cuda(cudaUserObjectCreate(&object, new Loan{device, memory}, give_back, 1,
+                                    cudaUserObjectNoDestructorSync));
+    check_cuda(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove));
+    return memory;
+  }
+
+  // CUDA calls this once the graph is destroyed and its last replay has ended.
+  static void give_back(void* loan_address) {
+    const auto* const loan = static_cast<Loan*>(loan_address);
+    const std::lock_guard lock(instance().mutex_);
+    instance().spare_[loan->device].push_back(loan->memory);
+    delete loan;
+  }
+
+  std::mutex mutex_;
+  std::map<std::pair<int, cudaStream_t>, Use> streams_;
+  std::map<int, std::vector<WorkspaceLayout*>> spare_;
+};
+
+}  // namespace
+
+Workspace local_workspace(int device, const Queue& queue) {
+  return workspace_in(
+      LocalWorkspaces::instance().find(device, static_cast<cudaStream_t>(queue.stream)));
+}
+
+// Nothing is ever freed: a CUDA graph may hold these addresses.
+PeerComm::PeerComm(int rank, int ranks, void* const* receive_buffers, double timeout_seconds)
+    : workspace_(workspace_in(new_memory())) {
+  workspace_.rank = rank;
+  workspace_.ranks = ranks;
+  workspace_.timeout_ns = std::min(timeout_seconds, 1e9) * 1e9;
+  for (int each = 0; ranks > 1 && each < ranks; ++each) {
+    workspace_.receive_buffers[each] = static_cast<Slot*>(receive_buffers[each]);
+  }
+  const RelaxedCapture relaxed;
+  check_cuda(cudaHostAlloc(&workspace_.failure, sizeof(PeerFailure), cudaHostAllocMapped));
+  *workspace_.failure = {};
+}
+
+const Workspace& PeerComm::workspace_for(const Queue& queue) {
+  const auto stream = static_cast<cudaStream_t>(queue.stream);
+  const unsigned long long capture = capture_of(stream).id;
+  // No event can cross a capture's edge. Whoever replays a graph orders it.
+  std::optional<LastUse>& last = capture ? last_captured_ : last_eager_;
+  if (last && last->stream != stream && last->capture == capture) {
+    const auto earlier = static_cast<cudaStream_t>(last->stream);
+    if (capture_of(earlier).id == capture) {
+      cudaEvent_t done;
+      check_cuda(cudaEventCreateWithFlags(&done, cudaEventDisableTiming));
+      check_cuda(cudaEventRecord(done, earlier));
+      check_cuda(cudaStreamWaitEvent(stream, done));
+      check_cuda(cudaEventDestroy(done));
+    }
+  }
+  last = {stream, capture};
+  return workspace_;
+}
+
+std::optional<PeerFailure> PeerComm::failure() const {
+  PeerFailure::Kind kind;
+  __atomic_load(&workspace_.failure->kind, &kind, __ATOMIC_ACQUIRE);
+  if (kind == PeerFailure::Kind::kNone) return std::nullopt;
+  return *workspace_.failure;
+}
+
+}  // namespace syncnorm::kernels::batch_norm

@@ -1,0 +1,96 @@
+#include "batch_norm/backward.cuh"
+#include "batch_norm/on_chip/kernel.cuh"
+#include "batch_norm/on_chip/launches.h"
+
+namespace syncnorm::kernels::batch_norm::on_chip {
+namespace {
+
+// Where the residual's gradient is written, it takes the incoming gradient's place from then on.
+template <typename T>
+struct Backward : BackwardArgs {
+  using Element = T;
+  using Accumulator = ProductSums;
+  using Channel = SavedChannel;
+  using Constants = GradientConstants;
+  using Parameters = PendingChannel;
+  static constexpr int kMain = 2, kLanes = kVectorLanes<T>;
+
+  __device__ Sources<kMain> sources() const { return {{grad_output, input}, side()}; }
+  __device__ bool is_fused() const {
+    return from_output || activation.kind != Activation::Kind::kNone;
+  }
+  __device__ bool side_in_first_pass() const { return side(); }
+  template <bool Fused>
+  __device__ Sources<kMain> second_sources() const {
+    return {{Fused && grad_residual ? grad_residual : grad_output, input},
+            Fused && from_output ? residual : nullptr};
+  }
+
+  __device__ Parameters parameters(const Shape& shape, int index, bool) const {
+    return load_channel(moments, shape, index, weight, bias);
+  }
+  __device__ Channel channel(const Parameters& loaded) const { return loaded.get(from_output); }
+
+  template <bool Fused>
+  __device__ bool terms(Vectors<T, kMain>& vectors, const Channel (&channels)[kLanes],
+                        const VectorAccess& access, float2 (&out)[kLanes]) const {
+    float grad[kLanes], values[kLanes];
+    gate<Fused>(*this, vectors.main[0], vectors.main[1], vectors.side, channels, grad, values);
+    unrolled<kLanes>([&](int i) { out[i] = {grad[i], values[i] - channels[i].affine.mean}; });
+    if (!Fused || !grad_residual) return false;
+    vectors.main[0] = Pack<T, kLanes>::round(grad);
+    store_lanes(vectors.main[0], static_cast<T*>(grad_residual) + access.offset, access.mask);
+    return true;
+  }
+
+  __device__ double2 scaled(const Channel& channel, double2 sums) const {
+    return {sums.x, sums.y * channel.unit};
+  }
+
+  __device__ void report(int index, const Channel& channel, double2 sums) const {
+    write_parameter_gradients(*this, index, channel.invstd, sums);
+  }
+
+  __device__ Constants constants(const Channel& channel, Parameters,
+                                 const ChannelMeans& means) const {
+    return Constants::of(channel, means);
+  }
+
+  __device__ Proposal conclude(const Shape&, int, Parameters, const ChannelMeans&) const {
+    return {};
+  }
+
+  template <bool Fused>
+  __device__ Pack<T, kLanes> apply(const Vectors<T, kMain>& vectors,
+                                   const Constants (&constants)[kLanes]) const {
+    float grad[kLanes], values[kLanes];
+    unrolled<kLanes>([&](int i) { grad[i] = vectors.main[0][i], values[i] = vectors.main[1][i]; });
+    if (Fused && from_output) {
+      if (!grad_residual) backpropagate(activation, values, grad);
+      recover_values(activation, vectors.main[1], residual, vectors.side, values);
+    } else if (Fused && !grad_residual) {
+      float z[kLanes];
+      unrolled<kLanes>([&](int i) { z[i] = constants[i].affine(values[i]); });
+      backpropagate(activation, z, grad);
+    }
+    unrolled<kLanes>([&](int i) {
+      grad[i] = constants[i].projected(grad[i], values[i]) * constants[i].affine.scale;
+    });
+    return Pack<T, kLanes>::round(grad);
+  }
+  __device__ void* result() const { return grad_input; }
+
+  bool tracks() const { return false; }
+  __device__ void commit(Clerk&, bool) const {}
+};
+
+}  // namespace
+
+void backward(const BackwardArgs& args, const Plan& plan, const Workspace& workspace,
+              const Queue& queue) {
+  with_element_type(plan.dtype, [&](auto element) {
+    run(Backward<decltype(element)>{args}, plan, workspace, queue);
+  });
+}
+
+}  // namespace syncnorm::kernels::batch_norm::on_chip

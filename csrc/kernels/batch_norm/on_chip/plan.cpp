@@ -1,0 +1,164 @@
+#include "batch_norm/on_chip/plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace syncnorm::kernels::batch_norm::on_chip {
+namespace {
+
+constexpr int64_t kMostElements = int64_t{1} << 31;
+constexpr int kReservedBytes = 1024;  // of shared memory, which CUDA takes for each block
+constexpr int kStaticBytes = 128;     // the kernel's own
+
+// A team's vectors must hold whole channels, and all of them where rows are folded together.
+bool deal_columns(Plan& plan, int lanes) {
+  const Shape& shape = plan.shape;
+  const int columns = plan.team * lanes;
+  plan.folds = lanes / std::gcd<int64_t>(shape.row_elements(), lanes);
+  plan.width = plan.folds * shape.row_elements();
+  const bool whole = plan.folds == 1 ? columns % shape.plane == 0 : columns == int64_t{plan.width};
+  if (!whole || columns > int64_t{plan.width}) return false;
+  plan.group_channels = columns / (plan.folds * shape.plane);
+  plan.extent = shape.rows / plan.folds;
+  plan.stride = plan.parts * plan.teams;
+  plan.narrow = kNarrowTeam % plan.team == 0;
+  plan.merge_groups = ceil_div(plan.teams, plan.narrow ? kWarpSize / kNarrowTeam : kMergeRows);
+  plan.merge_items = plan.merge_groups * plan.folds * shape.plane;
+  plan.by_plane = SmallDivisor(shape.plane);
+  plan.by_row = SmallDivisor(std::min<int64_t>(shape.row_elements(), columns));
+  plan.by_columns = SmallDivisor(columns);
+  return true;
+}
+
+bool deal_planes(Plan& plan, int lanes) {
+  const Shape& shape = plan.shape;
+  if (shape.plane < kMinPlane || shape.plane > kMostElements / 2 || plan.team % kWarpSize != 0) {
+    return false;
+  }
+  const int64_t largest_skew = lanes - std::gcd<int64_t>(shape.plane, lanes);
+  const int vectors = ceil_div(largest_skew + shape.plane, lanes);
+  plan.group_channels = plan.teams;
+  plan.width = shape.row_elements();
+  plan.plane_span = vectors * lanes;
+  plan.extent = shape.rows * vectors;
+  plan.stride = plan.parts * plan.team;
+  plan.merge_items = plan.team / kWarpSize;
+  plan.by_plane_vectors = SmallDivisor(vectors);
+  return true;
+}
+
+int whole_vectors(int bytes) { return ceil_div(bytes, kVectorBytes) * kVectorBytes; }
+
+// The offsets are those of an empty stash.
+std::optional<Plan> deal(const Task& task, const Choice& choice) {
+  const Shape& shape = task.problem.shape;
+  const int lanes = lanes_of(task.problem.dtype);
+  if (!is_eligible(task.problem) || shape.channels * choice.parts > kWorkspacePartials ||
+      choice.team > choice.threads) {
+    return std::nullopt;
+  }
+  Plan plan{};
+  plan.shape = shape;
+  plan.count = shape.values_per_channel();
+  plan.dtype = task.problem.dtype;
+  plan.traversal = choice.traversal;
+  plan.threads = choice.threads;
+  plan.team = choice.team;
+  plan.teams = choice.threads / choice.team;
+  plan.parts = choice.parts;
+  const bool columns = plan.traversal == Traversal::kColumns;
+  if (!(columns ? deal_columns : deal_planes)(plan, lanes)) return std::nullopt;
+  if (plan.group_channels > plan.threads) return std::nullopt;
+  plan.groups = ceil_div(shape.channels, plan.group_channels);
+  plan.steps = ceil_div(plan.extent, plan.stride);
+
+  plan.tensor_bytes = plan.threads * kVectorBytes;
+  plan.step_bytes = task.tensors() * plan.tensor_bytes;
+  const int accumulator_bytes = (task.backward ? 2 : 3) * sizeof(float);
+  const int item_bytes = 2 * (task.backward ? sizeof(float) : sizeof(double));
+  const int gaps = plan.group_channels / lanes;  // see `spread`
+  const int threads_sums = columns && !plan.narrow ? plan.threads * lanes * accumulator_bytes : 0;
+  const int items = plan.group_channels * plan.merge_items + gaps;
+  plan.table_offset = threads_sums + whole_vectors(items * item_bytes);
+  plan.shared_bytes =
+      plan.table_offset + whole_vectors((plan.group_channels + gaps) * kTableEntryBytes);
+  return plan;
+}
+
+int room_for_steps(const Plan& dealt, int resident, const DeviceLimits& limits) {
+  const int block = (limits.shared_bytes + kReservedBytes) / resident - kReservedBytes;
+  return std::max(block - kStaticBytes - dealt.shared_bytes, 0) / dealt.step_bytes;
+}
+
+// A ring has whole rounds, and room for all that are in flight.
+bool arrange_stash(Plan& plan, int round, int room) {
+  const bool overflows = plan.steps > room;
+  plan.slots = overflows ? room / round * round : plan.steps;
+  if (overflows && (plan.traversal != Traversal::kColumns || plan.slots <= kRoundsAhead * round))
+    return false;
+  plan.last_round = (plan.steps - 1) / round * round;
+  plan.last_slot = plan.last_round % plan.slots;
+  plan.scratch_offset = plan.slots * plan.step_bytes;
+  plan.table_offset += plan.scratch_offset;
+  plan.shared_bytes += plan.scratch_offset;
+  return true;
+}
+
+void arrange_meeting(Plan& plan, int resident_blocks) {
+  // A wider desk takes another round of shuffles, which costs about as much as a batch of loads.
+  const auto widen_for = [&](int values) {
+    while (kPacketBatch << plan.desk_shift < values && 1 << plan.desk_shift < kWarpSize &&
+           plan.group_channels << (plan.desk_shift + 1) <= plan.threads) {
+      ++plan.desk_shift;
+    }
+  };
+  widen_for(std::max(plan.merge_items, plan.parts));
+  plan.all_gather = plan.parts <= kPacketBatch << plan.desk_shift;
+  plan.share = ceil_div(plan.group_channels, plan.parts);
+  // A small group's last blocks start when an earlier group ends. A large one's may never do so.
+  plan.patience = 2 * plan.parts > resident_blocks ? 64 : 256;
+}
+
+void arrange_prefetch(Plan& plan, int resident_blocks) {
+  const int at_once = resident_blocks / plan.parts;
+  const int64_t group_elements = plan.group_channels * plan.shape.plane;
+  const int full_groups = plan.shape.channels / plan.group_channels;
+  if (at_once == 0 || at_once >= full_groups) return;
+  plan.prefetching_groups = full_groups - at_once;
+  plan.to_successor = at_once * group_elements;
+}
+
+}  // namespace
+
+bool is_eligible(const Problem& problem) {
+  const int64_t elements = problem.shape.elements();
+  return problem.aligned && elements > 0 && elements <= kMostElements &&
+         elements % lanes_of(problem.dtype) == 0 && problem.shape.channels <= kWorkspaceChannels;
+}
+
+std::optional<Load> load_of(const Task& task, const Choice& choice, const DeviceLimits& limits) {
+  const auto plan = deal(task, choice);
+  const int room = plan ? room_for_steps(*plan, choice.resident, limits) : 0;
+  if (room == 0) return std::nullopt;
+  return Load{plan->groups, plan->steps, room};
+}
+
+std::optional<Plan> plan_for(const Task& task, const Choice& choice, const DeviceLimits& limits) {
+  auto plan = deal(task, choice);
+  if (!plan) return std::nullopt;
+  const int room = room_for_steps(*plan, choice.resident, limits);
+  if (!arrange_stash(*plan, task.round_steps(), room)) return std::nullopt;
+
+  const int resident_blocks = choice.resident * limits.multiprocessors;
+  arrange_meeting(*plan, resident_blocks);
+  arrange_prefetch(*plan, resident_blocks);
+  // L2 keeps about as much as the shared memories do.
+  const int64_t bytes = plan->shape.elements() * element_bytes(plan->dtype);
+  const bool outgrows_l2 = bytes > int64_t{limits.shared_bytes} * limits.multiprocessors;
+  plan->result_passes = outgrows_l2 && plan->traversal == Traversal::kPlanes;
+  plan->by_parts = SmallDivisor(plan->parts);
+  plan->by_team = SmallDivisor(plan->team);
+  return plan;
+}
+
+}  // namespace syncnorm::kernels::batch_norm::on_chip

@@ -1,0 +1,100 @@
+// How one launch sums a tensor and then maps it, keeping it in shared memory in between.
+//
+// Channels are independent, so they are taken in *groups*, in order, and only the groups under way
+// need to fit on chip. A group's elements are dealt out to `parts` blocks. Within a block, each of
+// the group's channels has a *desk*: a few threads of one warp, which add up its sums.
+#pragma once
+
+#include <optional>
+
+#include "batch_norm/comm/workspace.h"
+#include "batch_norm/problem.h"
+
+namespace syncnorm::kernels::batch_norm::on_chip {
+
+constexpr int kResidentThreads = 512;  // their registers leave no room for more on a multiprocessor
+constexpr int kTableEntryBytes = 40;   // for each channel of a group
+constexpr int kMergeRows = 8;          // threads' sums are merged in float32 this many at a time
+constexpr int kNarrowTeam = 8;         // columns: teams that divide it are merged by shuffles
+constexpr int kRoundVectors = 4;       // of the main tensors, which a thread handles together
+constexpr int kRoundsAhead = 2;        // in flight beside the one that is awaited
+
+struct Task {
+  Problem problem;
+  bool backward;
+  bool has_side;  // a further tensor is read: the residual or the output
+
+  int tensors() const { return 1 + backward + has_side; }
+  int round_steps() const { return kRoundVectors / (1 + backward); }
+};
+
+// What tuning may vary. Every choice that gives a plan gives a correct one.
+struct Choice {
+  Traversal traversal;
+  int threads;  // a multiple of the warp's
+  int team;     // threads side by side: across a group's columns, or along one channel's planes
+  int parts;
+  int resident;  // blocks that are to share a multiprocessor's shared memory
+};
+
+struct Plan {
+  Shape shape;
+  double count;  // of a channel's values
+  DType dtype;
+  Traversal traversal;
+  int threads, team, teams;
+  int group_channels, groups, parts;
+
+  int extent;  // what a group's parts deal out: the matrix's rows, or a channel's vectors
+  int stride;  // how many of those in one step
+  int steps;   // vectors of each tensor in a thread; some threads have one fewer
+  int slots;   // the steps that the stash holds. Columns may have more, which are read twice.
+  int last_round, last_slot;  // that round's first step, and its place
+
+  uint32_t width;  // elements in a row; for kColumns, one of the matrix, which is whole vectors
+  int folds;       // kColumns: rows of the shape in one row of the matrix
+  int plane_span;  // kPlanes: the elements of the most vectors that one plane touches
+
+  int prefetching_groups;  // the first groups, whose blocks' places are taken by later ones
+  uint32_t to_successor;   // elements from such a group to that later one
+  bool result_passes;      // it is too large for L2 to keep, so it isn't to displace what is
+
+  bool narrow;       // kColumns: the team divides kNarrowTeam
+  int merge_groups;  // kColumns: a block's sums for each column, before the desks add them up
+  int merge_items;   // the same for each channel
+  int desk_shift;    // a desk has 2^this threads
+  bool all_gather;   // each block adds up all of its group's parts, which saves a hop
+  int share;         // otherwise, the channels that one block adds up, starting with the last block
+  int patience;      // looks at a missing letter, before a block tries anything else
+
+  int tensor_bytes, step_bytes;                    // of the stash
+  int scratch_offset, table_offset, shared_bytes;  // the stash comes first
+  SmallDivisor by_parts, by_team, by_plane_vectors, by_plane, by_row, by_columns;
+
+  SYNCNORM_HOST_DEVICE int workers() const { return groups * parts; }
+  SYNCNORM_HOST_DEVICE int channels_in(int group) const {
+    const int left = static_cast<int>(shape.channels) - group * group_channels;
+    return left < group_channels ? left : group_channels;
+  }
+};
+
+// Whether there can be any plan. The staged kernels take the rest: an array that is empty,
+// misaligned, not whole vectors or beyond 32-bit offsets, or that has more channels than a
+// workspace.
+bool is_eligible(const Problem& problem);
+
+// What a choice would come to, whether or not it fits on chip.
+struct Load {
+  int groups, steps;
+  int room;  // the most steps that fit, at least one
+};
+
+SYNCNORM_API std::optional<Load> load_of(const Task& task, const Choice& choice,
+                                         const DeviceLimits& limits);
+
+SYNCNORM_API std::optional<Plan> plan_for(const Task& task, const Choice& choice,
+                                          const DeviceLimits& limits);
+// None where the staged kernels are faster.
+SYNCNORM_API std::optional<Choice> choose(const Task& task, const DeviceLimits& limits);
+
+}  // namespace syncnorm::kernels::batch_norm::on_chip

@@ -1,0 +1,79 @@
+#include "batch_norm/backward.cuh"
+#include "batch_norm/staged/map.cuh"
+
+namespace syncnorm::kernels::batch_norm {
+namespace {
+
+enum class Form { kPlain, kFused, kFromOutput };
+
+template <typename T, Form F>
+struct DataGradientPass : DataGradientArgs {
+  using Element = T;
+  using Constants = GradientConstants;
+  template <int Lanes>
+  struct Loaded {
+    Pack<T, Lanes> grad_output, input, residual;
+  };
+
+  int64_t record_jobs(const Shape&) const { return message && tag >= kFirstNamedTag; }
+
+  __device__ void record(const Shape& shape, int job, int) const {
+    if (job == 0) report_mismatch(read_tags(message, shape), tag, mismatch_flag);
+  }
+
+  __device__ Constants constants(const Shape& shape, int64_t channel) const {
+    const SavedChannel saved =
+        load_channel(moments, shape, channel, weight, F == Form::kPlain ? ChannelVector{} : bias)
+            .get(F == Form::kFromOutput);
+    return Constants::of(saved, message ? read_message(message, shape, channel) : ChannelMeans{});
+  }
+
+  template <int Lanes>
+  __device__ Loaded<Lanes> load(int64_t offset) const {
+    const auto fetch = [&](const void* tensor) {
+      return Pack<T, Lanes>::load(static_cast<const T*>(tensor) + offset);
+    };
+    Loaded<Lanes> loaded;
+    loaded.grad_output = fetch(grad_output);
+    if (F != Form::kPlain || message) loaded.input = fetch(input);
+    if (F == Form::kFromOutput && residual) loaded.residual = fetch(residual);
+    return loaded;
+  }
+
+  template <int Lanes>
+  __device__ void apply(const Loaded<Lanes>& loaded, const Constants (&constants)[Lanes],
+                        int64_t offset) const {
+    float grad[Lanes], values[Lanes];
+    unrolled<Lanes>([&](int i) { grad[i] = loaded.grad_output[i], values[i] = loaded.input[i]; });
+    if constexpr (F == Form::kFused) {
+      float z[Lanes];
+      unrolled<Lanes>([&](int i) { z[i] = constants[i].affine(values[i]); });
+      backpropagate(activation, z, grad);
+    } else if constexpr (F == Form::kFromOutput) {
+      backpropagate(activation, values, grad);
+      recover_values(activation, loaded.input, residual, loaded.residual, values);
+    }
+    if (message) {
+      unrolled<Lanes>([&](int i) { grad[i] = constants[i].projected(grad[i], values[i]); });
+    }
+    unrolled<Lanes>([&](int i) { grad[i] *= constants[i].affine.scale; });
+    Pack<T, Lanes>::round(grad).store(static_cast<T*>(grad_input) + offset);
+  }
+};
+
+}  // namespace
+
+void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& queue) {
+  with_element_type(plan.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (args.from_output) {
+      map(DataGradientPass<T, Form::kFromOutput>{args}, plan, queue);
+    } else if (args.activation.kind != Activation::Kind::kNone) {
+      map(DataGradientPass<T, Form::kFused>{args}, plan, queue);
+    } else {
+      map(DataGradientPass<T, Form::kPlain>{args}, plan, queue);
+    }
+  });
+}
+
+}  // namespace syncnorm::kernels::batch_norm

@@ -1,0 +1,160 @@
+// An elementwise pass with per-channel constants, in any layout. The walks own the memory traffic;
+// a Pass says what to compute:
+//
+//   Element, Constants, Loaded<Lanes>
+//   constants(shape, channel)         what the channel's elements have in common
+//   load<Lanes>(offset)               issues the loads, and uses none of them
+//   apply(loaded, constants, offset)  computes and stores
+//   record_jobs(shape)                on the host: threads wanted for work beside the map
+//   record(shape, job, jobs)          that work; called by whole blocks, `jobs` threads in all
+//
+// Maps run from the end of the array to its start: the reduction before them ran forwards, so the
+// end is what L2 still holds.
+#pragma once
+
+#include <algorithm>
+
+#include "batch_norm/staged/columns.cuh"
+#include "common/launch.cuh"
+#include "common/pack.cuh"
+
+namespace syncnorm::kernels::batch_norm {
+
+struct OddJobs {
+  unsigned blocks;
+  unsigned recording_blocks;  // the first of those
+};
+
+// The grid's first blocks do the odd jobs, so that these delay no block of the walk.
+template <typename Pass>
+__device__ void do_odd_jobs(const Pass& pass, const Plan& plan, OddJobs odd_jobs) {
+  const int64_t job = int64_t{blockIdx.x} * plan.threads() + thread_rank();
+  warm_up(pass, plan);
+  await_previous_kernel();
+  admit_next_kernel();
+  if (blockIdx.x < odd_jobs.recording_blocks) {
+    pass.record(plan.shape, static_cast<int>(job), odd_jobs.recording_blocks * plan.threads());
+  }
+  if (const int64_t offset = plan.covered + job; offset < plan.shape.elements()) {
+    const typename Pass::Constants constants[1] = {
+        pass.constants(plan.shape, channel_of(plan, offset))};
+    pass.apply(pass.template load<1>(offset), constants, offset);
+  }
+}
+
+template <typename Pass, int Lanes>
+__global__ void __launch_bounds__(kMaxThreads)
+    map_columns_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                       const OddJobs odd_jobs) {
+  __shared__ ColumnConstants<Pass, Lanes> shared_constants;
+  if (blockIdx.x < odd_jobs.blocks) return do_odd_jobs(pass, plan, odd_jobs);
+
+  const ColumnTile tile(plan, blockIdx.x - odd_jobs.blocks, Lanes);
+  const int64_t step = plan.teams * plan.width;
+  const int64_t rows_from_end = int64_t{tile.split} * kMapBatch * plan.teams + threadIdx.y + 1;
+  int64_t offset = plan.covered - rows_from_end * plan.width + tile.first_column;
+  offset = threadIdx.x * Lanes < tile.columns ? offset + threadIdx.x * Lanes : -1;
+
+  warm_up(pass, plan);
+  await_previous_kernel();
+  admit_next_kernel();
+  typename Pass::template Loaded<Lanes> batch[kMapBatch];
+#pragma unroll
+  for (int i = 0; i < kMapBatch; ++i) {
+    if (offset >= i * step) batch[i] = pass.template load<Lanes>(offset - i * step);
+  }
+  typename Pass::Constants constants[Lanes];
+  shared_constants.share(pass, plan, tile, constants);
+#pragma unroll
+  for (int i = 0; i < kMapBatch; ++i) {
+    if (offset >= i * step) pass.apply(batch[i], constants, offset - i * step);
+  }
+}
+
+// Entries in a block's table of constants: the planes that its run of elements can touch, and one
+// more for the neighbour that a ragged plane's last vector looks up.
+__host__ __device__ inline int planes_in_run(const Plan& plan) {
+  return plan.by_plane.divide(plan.team * plan.batch * plan.lanes).quotient + 3;
+}
+
+// A block takes a run of consecutive elements. Where planes are ragged, not whole vectors, one
+// vector can straddle two channels.
+template <typename Pass, int Lanes, bool Ragged>
+__global__ void __launch_bounds__(kMaxThreads)
+    map_planes_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                      const OddJobs odd_jobs) {
+  using Constants = typename Pass::Constants;
+  extern __shared__ double2 dynamic_shared[];
+  auto* const table = reinterpret_cast<Constants*>(dynamic_shared);
+  if (blockIdx.x < odd_jobs.blocks) return do_odd_jobs(pass, plan, odd_jobs);
+
+  const int run = plan.team * plan.batch * Lanes;
+  const int64_t start = int64_t{gridDim.x - 1 - blockIdx.x} * run;
+  const int length = min(int64_t{run}, plan.covered - start);
+  const auto position = [&](int i) -> int { return (i * plan.team + threadIdx.x) * Lanes; };
+
+  warm_up(pass, plan);
+  await_previous_kernel();
+  admit_next_kernel();
+  typename Pass::template Loaded<Lanes> batch[kMapBatch];
+#pragma unroll
+  for (int i = 0; i < kMapBatch; ++i) {
+    if (position(i) < length) batch[i] = pass.template load<Lanes>(start + position(i));
+  }
+
+  const auto [first_plane, first_offset] = plan.by_plane.divide(start);
+  const int entries = planes_in_run(plan);
+#pragma unroll 1
+  for (int entry = threadIdx.x; entry < entries; entry += plan.team) {
+    const int64_t channel = plan.by_channels.divide(first_plane + entry).remainder;
+    table[entry] = pass.constants(plan.shape, channel);
+  }
+  // Within one run, a longer plane is no different from one of the run's length. That keeps the
+  // positions small enough for a multiplication to divide them exactly.
+  const unsigned plane = min(plan.shape.plane, int64_t{run});
+  const unsigned first_left = min(plan.shape.plane - first_offset, int64_t{plane});
+  const unsigned inverse_plane = ~0u / plane + 1;
+  __syncthreads();
+
+#pragma unroll
+  for (int i = 0; i < kMapBatch; ++i) {
+    if (position(i) >= length) break;
+    const unsigned shifted = position(i) + plane - first_left;
+    const unsigned entry = __umulhi(shifted, inverse_plane);
+    const int lanes_left = (entry + 1) * plane - shifted;
+    const Constants own = table[entry];
+    const Constants next = table[entry + 1];
+    Constants constants[Lanes];
+#pragma unroll
+    for (int lane = 0; lane < Lanes; ++lane) {
+      constants[lane] = own;
+      if (Ragged && lane > 0 && lane >= lanes_left) constants[lane] = next;
+    }
+    pass.apply(batch[i], constants, start + position(i));
+  }
+}
+
+template <typename Pass>
+auto map_kernel(const Plan& plan) {
+  constexpr int kLanes = kVectorLanes<typename Pass::Element>;
+  if (plan.traversal == Traversal::kColumns) {
+    return plan.lanes == 1 ? map_columns_kernel<Pass, 1> : map_columns_kernel<Pass, kLanes>;
+  }
+  if (plan.lanes == 1) return map_planes_kernel<Pass, 1, false>;
+  return plan.ragged() ? map_planes_kernel<Pass, kLanes, true>
+                       : map_planes_kernel<Pass, kLanes, false>;
+}
+
+template <typename Pass>
+void map(const Pass& pass, const Plan& plan, const Queue& queue) {
+  const int64_t recording_blocks = ceil_div(pass.record_jobs(plan.shape), plan.threads());
+  const int64_t odd_job_blocks =
+      std::max(recording_blocks, ceil_div(plan.shape.elements() - plan.covered, plan.threads()));
+  if (odd_job_blocks + plan.blocks() == 0) return;
+  const int table_entries = plan.traversal == Traversal::kPlanes ? planes_in_run(plan) : 0;
+  launch(map_kernel<Pass>(plan), odd_job_blocks + plan.blocks(), dim3(plan.team, plan.teams),
+         table_entries * sizeof(typename Pass::Constants), queue, pass, plan,
+         OddJobs{static_cast<unsigned>(odd_job_blocks), static_cast<unsigned>(recording_blocks)});
+}
+
+}  // namespace syncnorm::kernels::batch_norm

@@ -1,0 +1,72 @@
+#include "batch_norm/backward.cuh"
+#include "batch_norm/staged/reduce.cuh"
+
+namespace syncnorm::kernels::batch_norm {
+namespace {
+
+template <typename T, bool Fused>
+struct ParameterGradientPass : ParameterGradientArgs {
+  using Element = T;
+  using Accumulator = ProductSums;
+  using Constants = SavedChannel;
+  template <int Lanes>
+  struct Loaded {
+    Pack<T, Lanes> grad_output, input, side;
+  };
+  static constexpr int kColumnBatch = 4;
+
+  __device__ Constants constants(const Shape& shape, int64_t channel) const {
+    if constexpr (!Fused) return load_channel(moments, shape, channel, {}, {}).get(false);
+    return load_channel(moments, shape, channel, weight, bias).get(from_output);
+  }
+
+  __device__ void prefetch(int64_t offset, bool wanted) const {
+    prefetch_to_l2(static_cast<const T*>(grad_output) + offset, wanted);
+    prefetch_to_l2(static_cast<const T*>(input) + offset, wanted);
+  }
+
+  template <int Lanes>
+  __device__ Loaded<Lanes> load(int64_t offset) const {
+    const auto fetch = [&](const void* tensor) {
+      return Pack<T, Lanes>::load(static_cast<const T*>(tensor) + offset);
+    };
+    Loaded<Lanes> loaded;
+    loaded.grad_output = fetch(grad_output);
+    loaded.input = fetch(input);
+    if (Fused && side()) loaded.side = fetch(side());
+    return loaded;
+  }
+
+  template <int Lanes>
+  __device__ void terms(const Loaded<Lanes>& loaded, const Constants (&constants)[Lanes],
+                        int64_t offset, LaneMask mask, float2 (&out)[Lanes]) const {
+    float grad[Lanes], values[Lanes];
+    gate<Fused>(*this, loaded.grad_output, loaded.input, loaded.side, constants, grad, values);
+    if (Fused && grad_residual) {
+      store_lanes(Pack<T, Lanes>::round(grad), static_cast<T*>(grad_residual) + offset, mask);
+    }
+    unrolled<Lanes>([&](int i) { out[i] = {grad[i], values[i] - constants[i].affine.mean}; });
+  }
+
+  __device__ void publish(const Shape& shape, int64_t channel, const Constants& constants,
+                          double2 sums) const {
+    sums.y *= constants.unit;
+    write_message(message, shape, channel, sums, tag);
+    write_parameter_gradients(*this, channel, constants.invstd, sums);
+  }
+};
+
+}  // namespace
+
+void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan, const Queue& queue) {
+  with_element_type(plan.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (args.activation.kind != Activation::Kind::kNone || args.from_output) {
+      reduce(ParameterGradientPass<T, true>{args}, plan, args.partials, queue);
+    } else {
+      reduce(ParameterGradientPass<T, false>{args}, plan, args.partials, queue);
+    }
+  });
+}
+
+}  // namespace syncnorm::kernels::batch_norm

@@ -1,0 +1,70 @@
+// How a staged kernel divides an array among its threads. Plans are pure functions on the host.
+#pragma once
+
+#include "batch_norm/problem.h"
+
+namespace syncnorm::kernels::batch_norm {
+
+constexpr int kMapBatch = 4;  // a map over columns has this batch, and one over planes no more
+
+// What tuning may vary. Any choice within the limits below gives a correct plan.
+struct Choice {
+  int threads;     // a block's threads, at most
+  int team;        // threads side by side: across a tile of columns, or along one channel's planes
+  int64_t splits;  // reductions: blocks that share one tile's rows, or one channel's planes
+  int batch = kMapBatch;  // maps over planes: vectors of each tensor in flight in a thread
+  // Reductions whose columns are channels: a tile's splits are a cluster, and merge their own sums.
+  // Needs splits <= kMaxCluster and team <= kMaxClusteredTeam.
+  bool clustered = false;
+};
+
+constexpr int kMaxThreads = 512;
+constexpr int kMaxColumnReductionThreads = 256;  // more would outgrow 48 KiB of shared memory
+constexpr int kMaxColumnTeam = 32;
+constexpr int kMaxClusteredTeam = 8;
+constexpr int kMaxRaggedPlane = 1 << 30;  // a vectorised ragged plane is indexed in 32 bits
+
+struct Plan {
+  Shape shape;
+  DType dtype;
+  Traversal traversal;
+  int lanes;        // elements in one access: 16 bytes' worth, or 1
+  int folds;        // kColumns: rows of the shape in one row of the matrix
+  int64_t width;    // kColumns: elements in a row of the matrix
+  int64_t covered;  // the walk's share of the array; what follows is handled element by element
+  int team;         // blockDim.x
+  int teams;        // blockDim.y
+  int64_t tiles;    // groups of columns, of channels (reduction) or of elements (map)
+  int64_t splits;
+  int cluster;  // `splits`, or 1
+  int batch;
+
+  int64_t plane_vectors;  // kPlanes: the most vectors that one plane touches
+  Divisor by_channels, by_plane, by_row, by_plane_vectors, by_tiles, by_splits;
+
+  // kPlanes: a plane isn't whole vectors, so some vectors straddle two channels.
+  bool ragged() const { return shape.plane % lanes != 0; }
+
+  SYNCNORM_HOST_DEVICE int threads() const { return team * teams; }
+  SYNCNORM_HOST_DEVICE int64_t blocks() const { return tiles * splits; }
+
+  // Reductions: how many partial sums the walk leaves for each channel.
+  SYNCNORM_HOST_DEVICE int64_t partials_per_channel() const {
+    return traversal == Traversal::kColumns ? splits * folds * shape.plane : splits;
+  }
+  // Reductions: each channel is summed within one cluster, so no second kernel is needed.
+  bool finishes_in_one_kernel() const {
+    return partials_per_channel() == cluster && covered == shape.elements();
+  }
+  int64_t partial_doubles() const {
+    return finishes_in_one_kernel() ? 0 : 2 * shape.channels * partials_per_channel();
+  }
+};
+
+// A reduction sums over each channel; a map writes one element for each that it reads.
+SYNCNORM_API Choice choose_reduction(const Problem& problem, const DeviceLimits& limits);
+SYNCNORM_API Choice choose_map(const Problem& problem, const DeviceLimits& limits);
+SYNCNORM_API Plan plan_reduction(const Problem& problem, const Choice& choice);
+SYNCNORM_API Plan plan_map(const Problem& problem, const Choice& choice);
+
+}  // namespace syncnorm::kernels::batch_norm

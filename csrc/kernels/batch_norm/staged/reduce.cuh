@@ -1,0 +1,108 @@
+// Two sums for each channel, in any layout. The walks own the memory traffic; a Pass says what to
+// sum:
+//
+//   Element, Accumulator, Constants, Loaded<Lanes>
+//   kColumnBatch                              Loaded values in flight in a column walk's thread
+//   constants(shape, channel)                 what the channel's elements have in common
+//   prefetch(offset, wanted)                  asks L2 for what a load there will read
+//   load<Lanes>(offset)                       issues the loads, and uses none of them
+//   terms(loaded, constants, offset, mask, out)   each lane's term of the sums
+//   publish(shape, channel, constants, sums)  called once a channel
+//
+// Partial sums are merged in a fixed order, within a cluster or else by a second kernel. Merging
+// them through global memory, as on_chip/ does, takes longer than that kernel.
+#pragma once
+
+#include "batch_norm/staged/reduce_columns.cuh"
+#include "batch_norm/staged/reduce_planes.cuh"
+
+namespace syncnorm::kernels::batch_norm {
+
+constexpr int kFinishWarps = 4;
+constexpr int kFinishBatch = 8;
+
+// This thread's share of the sums over the channel's elements that the walk didn't cover.
+template <typename Pass>
+__device__ double2 sum_uncovered(const Pass& pass, const Plan& plan, int64_t channel,
+                                 const typename Pass::Constants& channel_constants) {
+  const Shape& shape = plan.shape;
+  const typename Pass::Constants constants[1] = {channel_constants};
+  double2 totals{};
+  for (int64_t row = plan.by_row.divide(plan.covered).quotient; row < shape.rows; ++row) {
+    const int64_t start = row * shape.row_elements() + channel * shape.plane;
+    for (int64_t offset = max(start, plan.covered) + threadIdx.x; offset < start + shape.plane;
+         offset += kWarpSize) {
+      typename Pass::Accumulator::Term term[1];
+      pass.terms(pass.template load<1>(offset), constants, offset, kAllLanes<1>, term);
+      typename Pass::Accumulator single;
+      single.seed(term[0]);
+      single.add(term[0]);
+      totals += single.totals(1.f);
+    }
+  }
+  return totals;
+}
+
+// A warp to a channel.
+template <typename Pass>
+__global__ void __launch_bounds__(kFinishWarps* kWarpSize)
+    finish_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                  const double2* const partials) {
+  const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;
+  const int64_t count = plan.partials_per_channel();
+  admit_next_kernel();
+  warm_up(pass, plan);
+  await_previous_kernel();
+  if (channel >= plan.shape.channels) return;
+
+  const auto constants = pass.constants(plan.shape, channel);
+  double2 totals{};
+  for (int64_t first = threadIdx.x; first < count; first += kFinishBatch * kWarpSize) {
+    double2 batch[kFinishBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kFinishBatch; ++i) {
+      const int64_t index = first + i * kWarpSize;
+      if (index < count) batch[i] = partials[channel * count + index];
+    }
+#pragma unroll
+    for (const double2 partial : batch) totals += partial;
+  }
+  if (plan.covered < plan.shape.elements()) totals += sum_uncovered(pass, plan, channel, constants);
+
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    totals += shuffle_down(totals, distance);
+  }
+  if (threadIdx.x == 0) pass.publish(plan.shape, channel, constants, totals);
+}
+
+template <typename Pass>
+auto reduction_kernel(const Plan& plan) {
+  constexpr int kLanes = kVectorLanes<typename Pass::Element>;
+  if (plan.traversal == Traversal::kColumns) {
+    return plan.lanes == 1 ? reduce_columns_kernel<Pass, 1> : reduce_columns_kernel<Pass, kLanes>;
+  }
+  if (plan.lanes == 1) return reduce_planes_kernel<Pass, PlaneCursor<1, false>>;
+  if (!plan.ragged()) return reduce_planes_kernel<Pass, PlaneCursor<kLanes, false>>;
+  return RowCursor<kLanes>::suits(plan) ? reduce_planes_kernel<Pass, RowCursor<kLanes>>
+                                        : reduce_planes_kernel<Pass, PlaneCursor<kLanes, true>>;
+}
+
+template <typename Pass>
+void reduce(const Pass& pass, const Plan& plan, double* partial_doubles, const Queue& queue) {
+  const bool one_kernel = plan.finishes_in_one_kernel();
+  auto* const partials = one_kernel ? nullptr : reinterpret_cast<double2*>(partial_doubles);
+  if (plan.blocks() > 0) {
+    const int shared_bytes = plan.traversal == Traversal::kColumns
+                                 ? ColumnScratch<typename Pass::Accumulator>(plan).bytes
+                                 : 0;
+    launch(reduction_kernel<Pass>(plan), Grid(plan.blocks(), plan.cluster),
+           dim3(plan.team, plan.teams), shared_bytes, queue, pass, plan, partials);
+  }
+  if (!one_kernel) {
+    launch(finish_kernel<Pass>, ceil_div(plan.shape.channels, kFinishWarps),
+           dim3(kWarpSize, kFinishWarps), 0, queue, pass, plan, partials);
+  }
+}
+
+}  // namespace syncnorm::kernels::batch_norm

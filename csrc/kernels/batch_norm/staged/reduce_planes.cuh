@@ -1,0 +1,88 @@
+// Per-channel sums over [rows][channels][plane], a team of threads to a channel. See reduce.cuh.
+#pragma once
+
+#include "batch_norm/accumulators.cuh"
+#include "batch_norm/plane_cursors.cuh"
+#include "common/launch.cuh"
+#include "common/pack.cuh"
+
+namespace syncnorm::kernels::batch_norm {
+
+// Vectors of each tensor in flight. With more, fewer threads fit, and small inputs take longer.
+constexpr int kPlaneBatch = 4;
+
+// `partials` is [channel][split], or null to publish from here.
+template <typename Pass, typename Cursor>
+__global__ void __launch_bounds__(kMaxThreads)
+    reduce_planes_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                         double2* const partials) {
+  using Accumulator = typename Pass::Accumulator;
+  constexpr int kLanes = Cursor::kLanes;
+  __shared__ double2 warp_sums[kMaxThreads / kWarpSize];
+
+  const auto [tile, split] = plan.by_splits.divide(blockIdx.x);
+  const int64_t channel = tile * plan.teams + threadIdx.y;
+  Cursor cursor(plan, channel, split * plan.team + threadIdx.x);
+
+  admit_next_kernel();
+  warm_up(pass, plan);
+  Cursor scout = cursor;
+  unrolled<kPlaneBatch>([&](int) {
+    const VectorAccess access = scout.next();
+    pass.prefetch(access.offset, access.wanted);
+  });
+  await_previous_kernel();
+  const auto channel_constants = pass.constants(plan.shape, min(channel, plan.shape.channels - 1));
+  typename Pass::Constants constants[kLanes];
+#pragma unroll
+  for (int lane = 0; lane < kLanes; ++lane) constants[lane] = channel_constants;
+
+  Accumulator sums;
+  int values = 0;
+  while (!cursor.done()) {
+    VectorAccess accesses[kPlaneBatch];
+    typename Pass::template Loaded<kLanes> batch[kPlaneBatch];
+#pragma unroll
+    for (int i = 0; i < kPlaneBatch; ++i) {
+      accesses[i] = cursor.next();
+      if (accesses[i].wanted) batch[i] = pass.template load<kLanes>(accesses[i].offset);
+    }
+#pragma unroll
+    for (int i = 0; i < kPlaneBatch; ++i) {
+      if (!accesses[i].wanted) continue;
+      const LaneMask mask = accesses[i].mask;
+      typename Accumulator::Term terms[kLanes];
+      pass.terms(batch[i], constants, accesses[i].offset, mask, terms);
+      // A plane is longer than a vector, so it owns the first lane or the last.
+      if (values == 0) sums.seed(mask & 1 ? terms[0] : terms[kLanes - 1]);
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) sums.add(terms[lane], mask >> lane & 1);
+      values += __popc(mask);
+      if (i == 0 && values <= kLanes) sums.recentre(values);  // the seed may have been an outlier
+    }
+    if (values > 0) sums.recentre(values);
+  }
+
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    const int other_values = shuffle_down(values, distance);
+    sums.absorb(values, shuffle_down(sums, distance), other_values);
+    values += other_values;
+  }
+  const int warps = plan.team / kWarpSize;
+  double2* const team_sums = warp_sums + threadIdx.y * warps;
+  if (threadIdx.x % kWarpSize == 0) team_sums[threadIdx.x / kWarpSize] = sums.totals(values);
+  __syncthreads();
+
+  if (threadIdx.x != 0 || channel >= plan.shape.channels) return;
+  double2 totals{};
+#pragma unroll 4
+  for (int warp = 0; warp < warps; ++warp) totals += team_sums[warp];
+  if (partials) {
+    partials[channel * plan.splits + split] = totals;
+  } else {
+    pass.publish(plan.shape, channel, channel_constants, totals);
+  }
+}
+
+}  // namespace syncnorm::kernels::batch_norm

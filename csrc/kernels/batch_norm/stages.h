@@ -1,0 +1,89 @@
+// The four stages of batch norm. syncnorm/_batch_norm_stages.py states each one in plain torch.
+//
+// Untyped pointers hold arrays of the plan's shape and dtype. A message is 2C + 4 doubles: two sums
+// for each channel, the count of values a channel, and a TagSums. `moments` is 2C floats: the
+// means, then the inverse standard deviations.
+#pragma once
+
+#include "batch_norm/comm/mismatch.h"
+#include "batch_norm/staged/plan.h"
+#include "common/activation.h"
+
+namespace syncnorm::kernels::batch_norm {
+
+constexpr int kMaxChannels = 1 << 30;           // they are counted in 32 bits
+constexpr int kTrailerValues = 1 + kTagValues;  // those of a message after its channels' sums
+
+// message = [sum(x), sum(x^2), count]
+struct StatisticsArgs {
+  const void* input;
+  int tag;
+  double* message;
+  double* partials;  // plan.partial_doubles() of them
+};
+
+// output = activation((x - mean) * invstd * weight + bias + residual)
+struct OutputArgs {
+  const void* input;
+  const void* residual;   // or null
+  const double* message;  // null: normalise with the running statistics and leave them as they are
+  ChannelVector weight, bias, running_mean, running_var;
+  int64_t* batches_tracked;  // or null
+  bool cumulative;           // weigh this batch by 1 / batches_tracked and not by `momentum`
+  double momentum;
+  double eps;
+  Activation activation;
+  int tag;
+  MismatchFlag mismatch_flag;  // needed with a message
+  void* output;
+  float* moments;
+};
+
+// With dz the gradient before the activation: message = [sum(dz), sum(dz * (x - mean)), count]
+//
+// If `from_output`, here and below, `input` is the layer's output and x is recovered from it. That
+// takes the residual if there was one, and no activation or a leaky ReLU of positive slope.
+struct ParameterGradientArgs {
+  const void* grad_output;
+  const void* input;
+  // With a residual, x alone doesn't give the activation's derivative. One of these does.
+  const void* residual;
+  const void* output;
+  const float* moments;
+  ChannelVector weight, bias;
+  Activation activation;
+  int tag;
+  double* message;
+  double* partials;
+  ChannelVector grad_weight, grad_bias;
+  void* grad_residual;  // receives dz; null unless there are a residual and an activation
+  bool from_output;
+
+  SYNCNORM_HOST_DEVICE const void* side() const { return output ? output : residual; }
+};
+
+// grad_input = weight * invstd * (dz - mean(dz) - (x - mean) * invstd^2 * mean(dz * (x - mean)))
+struct DataGradientArgs {
+  const void* grad_output;
+  const void* input;
+  const float* moments;
+  const double* message;  // null: the statistics were frozen, so grad_input = weight * invstd * dz
+  ChannelVector weight, bias;
+  Activation activation;
+  int tag;
+  MismatchFlag mismatch_flag;  // needed with a message
+  void* grad_input;
+  bool from_output;
+  const void* residual;  // null unless `from_output`
+};
+
+// These take a plan from plan_reduction.
+SYNCNORM_API void statistics(const StatisticsArgs& args, const Plan& plan, const Queue& queue);
+SYNCNORM_API void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan,
+                                      const Queue& queue);
+
+// These take a plan from plan_map.
+SYNCNORM_API void output(const OutputArgs& args, const Plan& plan, const Queue& queue);
+SYNCNORM_API void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& queue);
+
+}  // namespace syncnorm::kernels::batch_norm

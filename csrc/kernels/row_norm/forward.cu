@@ -1,0 +1,194 @@
+// The forward pass of both norms and every fusion: a row is read once and kept in registers.
+#include "common/launch.cuh"
+#include "row_norm/affine.cuh"
+#include "row_norm/team_sum.cuh"
+
+namespace syncnorm::kernels::row_norm {
+namespace {
+
+enum class Variant {
+  kPlain,
+  kFused,       // with the add, the sum stored, or LayerNorm's weight offset
+  kTwoOutputs,  // fused, with the second output
+  kLooping,     // everything, for a row that doesn't fit on the chip
+};
+
+// A lower bound leaves each thread more registers.
+template <Variant V>
+constexpr int kThreadBound = V == Variant::kLooping      ? kMaxLoopingThreads
+                             : V == Variant::kTwoOutputs ? kMaxTwoOutputThreads
+                                                         : kMaxForwardThreads;
+
+// The values to normalise.
+template <bool Fused, Format F, int Chunks>
+__device__ void load_sum(const ForwardArgs& args, const Share<F, Chunks>& share,
+                         typename Share<F, Chunks>::Values& x) {
+  typename Share<F, Chunks>::Loaded input, residual;
+  share.load(args.input, input);
+  if (Fused && args.residual.data) share.load(args.residual, residual);
+  share.unpack(input, args.input.dtype, [&](int c, int l, float value) { x[c][l] = value; });
+  if constexpr (Fused) {
+    if (args.residual.data) {
+      share.unpack(residual, args.residual.dtype,
+                   [&](int c, int l, float value) { x[c][l] = fmaf(args.alpha, value, x[c][l]); });
+    }
+    if (args.input_bias.data) {
+      with_parameter_type<F>(args.input_bias.dtype, [&](auto element) {
+        using T = decltype(element);
+        unrolled<Chunks>([&](int c) {
+          const auto bias = share.template read<T>(args.input_bias, c);
+          unrolled<kLanesOf<F>>([&](int l) { x[c][l] += bias.template get<T>(l); });
+        });
+      });
+    }
+    share.round_to(args.sum_dtype, x);
+  }
+}
+
+// A first estimate of the mean, from the first chunks of a team's threads in one warp. Those are a
+// fixed share of the warp's values, so it lies within a few deviations of their mean.
+template <typename Share>
+__device__ float first_mean(const Share& share, const typename Share::Values& x) {
+  float own = 0.f;
+  unrolled<Share::kLanes>([&](int l) { own += x[0][l]; });
+  const float total = sum_lanes<false>({share.has(0) ? own : 0.f}, share.plan.team).x;
+  const int before = threadIdx.x / kWarpSize * kWarpSize * Share::kLanes;
+  const int most = min(share.plan.team, unsigned{kWarpSize}) * Share::kLanes;
+  const int values = min(static_cast<int>(share.columns) - before, most);
+  return values > 0 ? __fdividef(total, values) : 0.f;
+}
+
+template <bool Centred, typename Share>
+__device__ void subtract(float shift, const Share& share, typename Share::Values& x) {
+  if constexpr (Centred) share.for_each_register([&](int c, int l) { x[c][l] -= shift; });
+}
+
+// A thread's sums of the squares and, if centred, of the values themselves.
+struct OwnSums {
+  float2 sums{};
+  unsigned count = 0;
+
+  template <bool Centred, typename Share>
+  __device__ void add(const Share& share, const typename Share::Values& x) {
+    unrolled<Share::kChunks>([&](int c) {
+      float squares = x[c][0] * x[c][0], total = x[c][0];
+      unrolled<Share::kLanes - 1>([&](int l) {
+        squares = fmaf(x[c][l + 1], x[c][l + 1], squares);
+        total += x[c][l + 1];
+      });
+      if (!share.has(c)) return;
+      sums = {sums.x + squares, Centred ? sums.y + total : 0.f};
+      count += Share::kLanes;
+    });
+  }
+};
+
+// `x` holds the deviations from the first estimate of the mean.
+template <bool Centred, Variant V, Format F, int Chunks>
+__device__ void write_outputs(const ForwardArgs& args, const Share<F, Chunks>& share,
+                              float correction, float scale, typename Share<F, Chunks>::Values& x) {
+  const float offset = -correction * scale;
+  if (Centred || args.normalised_dtype == DType::kFloat32) {
+    share.for_each_register(
+        [&](int c, int l) { x[c][l] = Centred ? fmaf(x[c][l], scale, offset) : x[c][l] * scale; });
+  } else {
+    asm volatile("" : "+f"(scale));  // products that both branches share would be spilled
+    share.for_each_register([&](int c, int l) { x[c][l] *= scale; });
+    share.round_to(args.normalised_dtype, x);
+  }
+
+  // LayerNorm has few instructions to spare, and adding -0 compiles to none.
+  const float weight_offset = Centred && V == Variant::kPlain ? -0.f : args.weight_offset;
+  store_affine<Centred>(args.output, weight_offset, share, x);
+  if (V >= Variant::kTwoOutputs && args.second.rows.data) {
+    store_affine<Centred>(args.second, weight_offset, share, x);
+  }
+}
+
+template <Format F>
+constexpr int kForwardChunks = forward_chunks(F);
+
+template <Format F>
+using ForwardShare = Share<F, kForwardChunks<F>>;
+
+template <Format F, bool Centred, Variant V>
+__global__ void __launch_bounds__(kThreadBound<V>, 1)
+    forward_kernel(const __grid_constant__ ForwardArgs args, const __grid_constant__ Plan plan) {
+  constexpr bool kFused = V != Variant::kPlain, kLooping = V == Variant::kLooping;
+  extern __shared__ uint4 shared[];
+  TeamSum team_sum(plan, shared);
+
+  const unsigned first_slice = blockIdx.x & (plan.cluster - 1);
+  const int64_t row = int64_t{blockIdx.x >> plan.cluster_bits} * plan.teams + threadIdx.y;
+  const auto share_of = [&](unsigned slice) {
+    return ForwardShare<F>::of_slice(plan, slice).in_row(row, row < plan.shape.rows);
+  };
+  const auto share = share_of(first_slice);
+
+  await_previous_kernel();
+  admit_next_kernel();
+  typename ForwardShare<F>::Values x;
+  load_sum<kFused>(args, share, x);
+  if (kFused && !kLooping && args.sum.data) share.store(x, args.sum);
+
+  // The variance is taken about a first estimate of the mean, which the deviations then correct.
+  const float shift = Centred ? first_mean(share, x) : 0.f;
+  OwnSums own;
+  subtract<Centred>(shift, share, x);
+  own.add<Centred>(share, x);
+  if constexpr (kLooping) {
+    for (unsigned slice = first_slice + plan.cluster; slice < plan.slices; slice += plan.cluster) {
+      const auto next = share_of(slice);
+      load_sum<kFused>(args, next, x);
+      subtract<Centred>(shift, next, x);
+      own.add<Centred>(next, x);
+    }
+  }
+  const auto [correction, variance] =
+      Centred ? team_sum.moments(shift, own.sums, own.count)
+              : TeamSum::Moments{0.f, team_sum.of<false>(own.sums).x * plan.inverse_width};
+  const float scale = rsqrtf((variance < 0.f ? 0.f : variance) + args.eps);  // fmaxf would drop NaN
+
+  if (args.statistics && first_slice == 0 && threadIdx.x == 0 && share.has(0)) {
+    if constexpr (Centred) {
+      reinterpret_cast<float2*>(args.statistics)[row] = {shift + correction, scale};
+    } else {
+      args.statistics[row] = scale;
+    }
+  }
+  if constexpr (kLooping) {
+    // From the end, which L2 is likeliest to hold.
+    for (int64_t slice = plan.slices - plan.cluster + first_slice; slice >= 0;
+         slice -= plan.cluster) {
+      const auto next = share_of(slice);
+      load_sum<kFused>(args, next, x);
+      if (args.sum.data) next.store(x, args.sum);
+      subtract<Centred>(shift, next, x);
+      write_outputs<Centred, V>(args, next, correction, scale, x);
+    }
+  } else {
+    write_outputs<Centred, V>(args, share, correction, scale, x);
+  }
+}
+
+template <Format F, bool Centred>
+auto kernel_for(const ForwardArgs& args, const Plan& plan) {
+  if (!plan.fits_on_chip()) return forward_kernel<F, Centred, Variant::kLooping>;
+  if (args.second.rows.data) return forward_kernel<F, Centred, Variant::kTwoOutputs>;
+  return args.is_fused() ? forward_kernel<F, Centred, Variant::kFused>
+                         : forward_kernel<F, Centred, Variant::kPlain>;
+}
+
+}  // namespace
+
+void forward(const ForwardArgs& args, const Plan& plan, const Queue& queue) {
+  const auto kernel = with_format(plan.format, [&](auto format) {
+    constexpr Format kFormat = decltype(format)::value;
+    return args.centred ? kernel_for<kFormat, true>(args, plan)
+                        : kernel_for<kFormat, false>(args, plan);
+  });
+  launch(kernel, Grid(plan.groups * plan.cluster, plan.cluster), dim3(plan.team, plan.teams),
+         plan.shared_bytes, queue, args, plan);
+}
+
+}  // namespace syncnorm::kernels::row_norm
