@@ -16,10 +16,10 @@ from torch._C._distributed_c10d import FakeProcessGroup
 
 import syncnorm
 from syncnorm import _native
-from syncnorm._exchange import peers as _peers
+from syncnorm._exchange import peers
 
 _group_numbers = itertools.count()
-_mailboxes: list[torch.Tensor] = []
+_buffers: list[torch.Tensor] = []
 
 
 @dataclasses.dataclass
@@ -50,10 +50,11 @@ def stream_ranks(size: int, timeout_seconds: float) -> list[StreamRank]:
 
 def _groups(size: int, timeout_seconds: float) -> list[dist.ProcessGroup]:
     _native.load()
-    length = torch.ops.syncnorm.batch_norm_mailbox_bytes(size)
-    mailboxes = torch.zeros(size, length, dtype=torch.uint8, device="cuda")
-    _mailboxes.append(mailboxes)
-    connection = _peers.Connection([each.data_ptr() for each in mailboxes], timeout_seconds)
+    length = torch.ops.syncnorm.batch_norm_receive_buffer_bytes(size)
+    buffers = torch.zeros(size, length, dtype=torch.uint8, device="cuda")
+    _buffers.append(buffers)
+    addresses = [each.data_ptr() for each in buffers]
+    connection = peers.Connection(addresses, timeout_seconds, global_ranks=list(range(size)))
     groups = [dist.ProcessGroup(dist.HashStore(), rank, size) for rank in range(size)]
     for group in groups:
         name = dist.distributed_c10d.GroupName(f"streams {next(_group_numbers)}")
@@ -62,5 +63,5 @@ def _groups(size: int, timeout_seconds: float) -> list[dist.ProcessGroup]:
         group._register_backend(torch.device("cuda"), group.BackendType.CUSTOM, backend)
         group._set_group_name(name)
         dist.distributed_c10d._register_process_group(name, group)
-        _peers.connections[group] = connection
+        peers.connections[group] = connection
     return groups

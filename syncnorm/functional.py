@@ -1,12 +1,6 @@
 """The layers as functions."""
 
-from torch import Tensor
-from torch.distributed import ProcessGroup
-from torch.fx.proxy import Proxy, TraceError
-
-from ._batch_norm import op as _batch_norm_call
-from ._common.activations import Activation
-from ._exchange.groups import Exchange
+from ._batch_norm.functional import sync_batch_norm
 from ._row_norm.functional import (
     add_layer_norm,
     add_layer_norm_,
@@ -27,49 +21,3 @@ __all__ = [
     "rms_norm",
     "sync_batch_norm",
 ]
-
-
-def sync_batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float | None = 0.1,
-    eps: float = 1e-5,
-    process_group: ProcessGroup | None = None,
-    *,
-    residual: Tensor | None = None,
-    activation: Activation = None,
-    memory_efficient: bool = False,
-    exchange: Exchange = "auto",
-    num_batches_tracked: Tensor | None = None,
-) -> Tensor:
-    """activation((input - mean) / sqrt(var + eps) * weight + bias + residual)
-
-    `torch.nn.functional.batch_norm`, with the mean and variance of a training batch taken over all
-    ranks of `process_group`. The options are those of `syncnorm.SyncBatchNorm`.
-
-    In training, `num_batches_tracked` (one int64, on the input's device) is advanced if given.
-    `momentum=None`, the cumulative average, needs it.
-    """
-    if isinstance(input, Proxy):  # the graph would keep the group, or the lack of one, for good
-        raise TraceError("torch.fx can't trace sync_batch_norm: use the SyncBatchNorm module")
-    return _batch_norm_call.run(
-        input,
-        residual,
-        weight,
-        bias,
-        running_mean,
-        running_var,
-        num_batches_tracked,
-        training=training,
-        synchronise=training,
-        momentum=momentum,
-        eps=eps,
-        process_group=process_group,
-        activation=activation,
-        memory_efficient=memory_efficient,
-        exchange=exchange,
-    )

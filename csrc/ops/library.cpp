@@ -1,11 +1,18 @@
-// Operator schemas. The stages' CUDA kernels are in the *_cuda.cpp files; their CPU kernels are
-// registered from Python, by syncnorm/_*_stages.py, which also say what each computes.
+// The operators' schemas: the one place that spells the order of their arguments. Kernels in both
+// languages receive the arguments by name. Each family's reference.py says what its stages compute.
 //
 // Exported programs and torch.compile's cache hold calls of these operators, and outlive an
-// upgrade. So a new argument comes last, with a default.
+// upgrade. So no name changes, and a new argument comes last, with a default.
 #include <torch/library.h>
 
 TORCH_LIBRARY(syncnorm, m) {
+  // This one checks its arguments, and is the one that Python calls.
+  m.def(
+      "sync_batch_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
+      "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
+      "bool training, float? momentum, float eps, int activation, float slope, str? group, "
+      "int route, bool from_output, SymInt tag=0, bool tracks_repeats=False) -> Tensor");
+  // Only programs exported by release 0.1.0 call this: see syncnorm/_batch_norm/op.py.
   m.def(
       "batch_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
@@ -33,7 +40,7 @@ TORCH_LIBRARY(syncnorm, m) {
   m.def("batch_norm_check_tags(Tensor(a!) message, int tag) -> ()");
   m.def("batch_norm_peer_exchange(Tensor(a!) message, str group, int tag) -> ()");
 
-  // `after` is never read: see syncnorm/_batch_norm_tracing.py.
+  // `after` is never read: see syncnorm/_batch_norm/compile.py.
   m.def(
       "batch_norm_joint_statistics(Tensor input, SymInt tag, str group, int route, *, "
       "Tensor? after=None) -> Tensor");
@@ -42,8 +49,7 @@ TORCH_LIBRARY(syncnorm, m) {
          "(Tensor message, " +
          gradients)
             .c_str());
-  m.def("batch_norm_mailbox_bytes(int ranks) -> int");
-  m.def("batch_norm_stop_watching() -> ()");
+  m.def("batch_norm_receive_buffer_bytes(int ranks) -> int");
   m.def("batch_norm_exchange(Tensor(a!) message, str group, int tag) -> ()");
 
   // These are written in Python for every device.
@@ -52,38 +58,36 @@ TORCH_LIBRARY(syncnorm, m) {
             .c_str());
   m.def("snapshot(Tensor[] vectors) -> Tensor");
   m.def("copy_after(Tensor tensor, Tensor after) -> Tensor");
-  m.def("batch_norm_describe(int tag, int? channels) -> str");
-  m.def("batch_norm_explain_mismatch(int tag, float ranks, float tags, float squares) -> str");
-  m.def("batch_norm_connect_peers(str group, Tensor like, bool has_kernels) -> (int[], float)");
   m.def(
-      "batch_norm_explain_peer_failure(str group, int tag, int channels, int rank, "
-      "int rank_channels) -> str");
-  m.def("batch_norm_roll_call(str group, int tag, int channels) -> ()");
+      "batch_norm_connect_peers(str group, Tensor like, bool has_kernels) -> (int[], float, "
+      "int[])");
+  m.def("batch_norm_check_desync(str group, int tag, int channels, str description) -> ()");
 }
 
 TORCH_LIBRARY_FRAGMENT(syncnorm, m) {
   // These four check their arguments, and are all that Python calls.
   m.def(
       "row_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, "
-      "float? eps, bool centred, ScalarType? out_dtype, bool zero_centered_weight, "
-      "bool round_before_weight, bool memory_efficient) -> Tensor");
+      "float? eps, bool centred, ScalarType? out_dtype=None, bool zero_centered_weight=False, "
+      "bool round_before_weight=False, bool memory_efficient=False) -> Tensor");
   m.def(
-      "add_row_norm(Tensor input, Tensor? residual, Tensor? input_bias, SymInt[]? "
-      "normalized_shape, "
-      "Tensor? weight, Tensor? bias, float? eps, bool centred, float alpha, bool post_norm, "
-      "ScalarType? residual_dtype, ScalarType? out_dtype, bool zero_centered_weight, "
-      "bool round_before_weight, bool memory_efficient) -> (Tensor, Tensor)");
+      "add_row_norm(Tensor input, Tensor? residual, Tensor? input_bias, "
+      "SymInt[]? normalized_shape=None, Tensor? weight=None, Tensor? bias=None, float? eps=None, "
+      "bool centred=False, float alpha=1., bool post_norm=False, ScalarType? residual_dtype=None, "
+      "ScalarType? out_dtype=None, bool zero_centered_weight=False, "
+      "bool round_before_weight=False, bool memory_efficient=False) -> (Tensor, Tensor)");
   m.def(
       "dual_layer_norm(Tensor input, Tensor? weight1, Tensor? bias1, Tensor? weight2, "
       "Tensor? bias2, float eps, ScalarType? out_dtype, bool zero_centered_weight) "
       "-> (Tensor, Tensor)");
   // Returns the results for which no buffer was given.
   m.def(
-      "row_norm_into(Tensor input, Tensor? residual, Tensor? input_bias, "
-      "SymInt[]? normalized_shape, Tensor? weight, Tensor? bias, float? eps, bool centred, "
-      "bool add, float alpha, bool post_norm, ScalarType? residual_dtype, ScalarType? out_dtype, "
-      "bool zero_centered_weight, bool round_before_weight, Tensor(a!)? out, "
-      "Tensor(b!)? residual_out) -> Tensor[]");
+      "row_norm_into(Tensor input, Tensor? residual=None, Tensor? input_bias=None, "
+      "SymInt[]? normalized_shape=None, Tensor? weight=None, Tensor? bias=None, float? eps=None, "
+      "bool centred=False, bool add=False, float alpha=1., bool post_norm=False, "
+      "ScalarType? residual_dtype=None, ScalarType? out_dtype=None, "
+      "bool zero_centered_weight=False, bool round_before_weight=False, Tensor(a!)? out=None, "
+      "Tensor(b!)? residual_out=None) -> Tensor[]");
 
   const std::string forward =
       "(Tensor input, Tensor? residual, Tensor? input_bias, Tensor? weight, Tensor? bias, "

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode, get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .reference import in_backward
+from .._common import torch_compat
+from .._common.operators import by_name
+from .._common.torch_compat import ProxyTorchDispatchMode, in_backward
 
 # torch.distributed's calls, as they are traced. Inductor keeps these in order among themselves.
 _COLLECTIVES = (
@@ -27,6 +27,7 @@ _COLLECTIVES = (
     "all_to_all_single",
     "broadcast",
 )
+_BUFFERS = ("running_mean", "running_var", "batches_tracked")
 
 
 @dataclasses.dataclass
@@ -49,8 +50,8 @@ def register(library: torch.library.Library) -> None:
         # An empty rank may use none of its results, while the other ranks wait for its message.
         fx.node.has_side_effect(exchange.default)
     for name in _COLLECTIVES:
-        add_rule(getattr(torch.ops._c10d_functional, name), ProxyTorchDispatchMode, _trace_other)
-    add_rule(ours.batch_norm_output, FunctionalTensorMode, _trace_output)
+        add_rule(torch_compat.traced_collective(name), ProxyTorchDispatchMode, _trace_other)
+    add_rule(ours.batch_norm_output, torch_compat.FunctionalTensorMode, _trace_output)
     # Copies that the compiler can't see through.
     library.impl("copy_after", lambda tensor, _: tensor.clone(), "CompositeExplicitAutograd")
     library.impl("snapshot", torch.stack, "CompositeExplicitAutograd")
@@ -91,21 +92,21 @@ def _first(tensors: Any) -> Tensor:
 
 def _trace_output(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
     """Leaves nothing but arithmetic for backward to recompute."""
-    input, residual, message, weight, bias, *buffers = arguments[:8]
-    options = arguments[8:]
+    call = by_name(operator, arguments, keywords)
+
+    def run(**changes: Any) -> Any:
+        return mode.__torch_dispatch__(operator, types, tuple((call | changes).values()), {})
+
     _keep_messages()
-    may_be_recomputed = (
-        "recompute" in fx.traceback.get_current_meta()
-        or torch._functorch.config.activation_memory_budget < 1
-    )
-    if may_be_recomputed and message is not None and any(each is not None for each in buffers):
-        # Backward would otherwise keep the buffers, and the next forward changes them.
-        with mode:
-            nothing = input.new_empty(0, input.size(1))
-        tracking = (nothing, None, message, None, None, *buffers, *options)
-        mode.__torch_dispatch__(operator, types, tracking, keywords)
-        arguments = (input, residual, message, weight, bias, None, None, None, *options)
-    return mode.__torch_dispatch__(operator, types, arguments, keywords)
+    in_checkpoint = "recompute" in fx.traceback.get_current_meta()
+    tracks = call["message"] is not None and any(call[name] is not None for name in _BUFFERS)
+    if not (tracks and (in_checkpoint or torch_compat.has_activation_memory_budget())):
+        return run()
+    # Backward would otherwise keep the buffers, and the next forward changes them.
+    with mode:
+        nothing = call["input"].new_empty(0, call["input"].size(1))
+    run(input=nothing, residual=None, weight=None, bias=None)
+    return run(**dict.fromkeys(_BUFFERS))
 
 
 def _keep_messages() -> None:
@@ -113,7 +114,7 @@ def _keep_messages() -> None:
 
     It marks a node just after that is traced, so this can't be done any sooner.
     """
-    if proxy_mode := get_proxy_mode():
+    if proxy_mode := torch_compat.get_proxy_mode():
         exchange = torch.ops.syncnorm.batch_norm_joint_statistics.default
         for node in proxy_mode.tracer.graph.find_nodes(op="call_function", target=exchange):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

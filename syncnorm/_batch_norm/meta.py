@@ -6,45 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.activations import NONE
-from .reference import message_length
+from .reference import Call, message_length
 
 
-def _message(input: Tensor, *_: Any, **__: Any) -> Tensor:
-    return input.new_empty(message_length(input.size(1)), dtype=torch.float64)
+def _message(call: Call) -> Tensor:
+    return call.input.new_empty(message_length(call.input.size(1)), dtype=torch.float64)
 
 
-def _output(input: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    wide = torch.promote_types(input.dtype, torch.float32)
+def _output(call: Call) -> tuple[Tensor, Tensor]:
+    input, wide = call.input, torch.promote_types(call.input.dtype, torch.float32)
     return torch.empty_like(input), input.new_empty(2, input.size(1), dtype=wide)
 
 
-def _parameter_gradients(
-    grad_output: Tensor,
-    input: Tensor,
-    residual: Tensor | None,
-    output: Tensor | None,
-    moments: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    activation: int,
-    *_: Any,
-    **__: Any,
-) -> tuple[Tensor | None, ...]:
-    gates_residual = activation != NONE and (residual is not None or output is not None)
+def _parameter_gradients(call: Call) -> tuple[Tensor | None, ...]:
+    parameters = call.weight, call.bias
     return (
-        _message(input),
-        *(None if each is None else each.new_empty(each.shape) for each in (weight, bias)),
-        torch.empty_like(input) if gates_residual else None,
+        _message(call),
+        *(None if each is None else each.new_empty(each.shape) for each in parameters),
+        torch.empty_like(call.input) if call.gates_residual() else None,
     )
 
 
-SHAPES: dict[str, Callable[..., Any]] = {
+SHAPES: dict[str, Callable[[Call], Any]] = {
     "batch_norm_statistics": _message,
     "batch_norm_joint_statistics": _message,
     "batch_norm_output": _output,
     "batch_norm_parameter_gradients": _parameter_gradients,
     "batch_norm_joint_gradients": _parameter_gradients,
-    "batch_norm_data_gradient": lambda grad_output, input, *_: torch.empty_like(input),
-    "batch_norm_exchange": lambda *_: None,
+    "batch_norm_data_gradient": lambda call: torch.empty_like(call.input),
+    "batch_norm_exchange": lambda call: None,
 }

@@ -6,16 +6,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.fx.proxy import Proxy, TraceError
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from .. import _native
+from .._common import operators, torch_compat
 from .._common.activations import Activation, activate, is_invertible, kind_and_slope
 from .._common.precision import as_kernel_parameter
 from .._common.weight_check import Affine, ChecksWeight
 from .._exchange.groups import Exchange, held_by, holder_of
 from .._exchange.layer_tags import LayerName, tag_of
 from . import op
-from .reference import in_backward
 
 # Attributes that make torch.fx keep a layer whole, hooks and all, as it does torch's own. It asks
 # the instance for its module, so pickles, which ask the class, are unaffected.
@@ -23,7 +21,7 @@ FX_LEAF = {"__module__": "torch.nn"}
 
 
 # Not a subclass of nn.SyncBatchNorm, which DistributedDataParallel refuses on the CPU.
-class SyncBatchNorm(ChecksWeight, _BatchNorm):
+class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
     """activation((input - mean) / sqrt(var + eps) * weight + bias + residual)
 
     In training, the mean and variance are those of all ranks' inputs together, as if one device
@@ -70,8 +68,7 @@ class SyncBatchNorm(ChecksWeight, _BatchNorm):
         self.memory_efficient = memory_efficient
         self.exchange = exchange
         vars(self).update(FX_LEAF)
-        # A first build then happens before training, not while other ranks wait in an exchange.
-        _native.load()
+        operators.load()
 
     @property
     def process_group(self) -> Any:
@@ -110,9 +107,9 @@ class SyncBatchNorm(ChecksWeight, _BatchNorm):
                 )
             input = input.to(torch.promote_types(input.dtype, residual.dtype))
         mean, variance, weight, bias = (as_kernel_parameter(each, input) for each in state)
-        if mean is not None and torch.is_grad_enabled() and not _is_exporting():
+        if mean is not None and torch.is_grad_enabled() and not torch_compat.is_exporting():
             # Backward must not keep the buffers, which DDP overwrites before each forward.
-            _native.load()
+            operators.load()
             mean, variance = torch.ops.syncnorm.snapshot([mean, variance])
         output = torch.nn.functional.batch_norm(
             input, mean, variance, weight, bias, mean is None, 0.0, self.eps
@@ -127,8 +124,9 @@ class SyncBatchNorm(ChecksWeight, _BatchNorm):
         training = self.training
         if training and (self._tracks_repeats or not torch.is_grad_enabled()):
             self._note_which_pass_tracks()
+        tracks = training and self.track_running_stats
         running_mean = running_var = None
-        if self.track_running_stats or not training:
+        if tracks or not training:
             running_mean, running_var = self.running_mean, self.running_var
         from_output = self.memory_efficient
         # `convert` has fused this call. A converted subclass may have no `activation`.
@@ -136,12 +134,12 @@ class SyncBatchNorm(ChecksWeight, _BatchNorm):
             from_output = is_invertible(*kind_and_slope(activation))
         output = op.run(
             input,
-            residual,
-            self.weight,
-            self.bias,
-            running_mean,
-            running_var,
-            self.num_batches_tracked if training and self.track_running_stats else None,
+            residual=residual,
+            weight=self.weight,
+            bias=self.bias,
+            running_mean=running_mean,
+            running_var=running_var,
+            batches_tracked=self.num_batches_tracked if tracks else None,
             training=training or running_mean is None,
             synchronise=training,
             momentum=self.momentum,
@@ -169,7 +167,7 @@ class SyncBatchNorm(ChecksWeight, _BatchNorm):
             if not torch.is_grad_enabled() and self.running_mean is not None:
                 self._tracks_repeats = True
         elif self._tracks_repeats and not torch.compiler.is_compiling():
-            self._tracks_repeats = in_backward()
+            self._tracks_repeats = torch_compat.in_backward()
 
     def extra_repr(self) -> str:
         text = (
@@ -185,11 +183,6 @@ class SyncBatchNorm(ChecksWeight, _BatchNorm):
         return text
 
 
-def _is_exporting() -> bool:
-    """Under torch 2.11's compiler the function is always true. 2.16 has no such flag."""
-    return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
-
-
 def as_fx_leaf(layer: torch.nn.Module, *arguments: Any, **keywords: Any) -> Tensor:
     """For a tracer that ignores FX_LEAF: tracing on would freeze the mode and the group."""
     proxies = [each for each in (*arguments, *keywords.values()) if isinstance(each, Proxy)]
@@ -197,7 +190,7 @@ def as_fx_leaf(layer: torch.nn.Module, *arguments: Any, **keywords: Any) -> Tens
     path = tracer.path_of_module(layer)
     if not path:
         raise TraceError("torch.fx can trace a model that holds a SyncBatchNorm, not one alone")
-    if layer._forward_hooks or layer._forward_pre_hooks:  # traced already, they would run twice
+    if torch_compat.has_forward_hooks(layer):  # traced already, they would run twice
         raise TraceError(f"{path} has hooks, so the tracer must treat it as a leaf module")
     output: Tensor = tracer.create_proxy("call_module", path, arguments, keywords)
     return output

@@ -1,71 +1,85 @@
-"""The one way from Python into the batch norm operator, for the module and the function."""
+"""The one way from Python into batch norm's operator, and the Python kernels behind it."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .. import _native
+from .._common import operators
 from .._common.activations import Activation, is_invertible, kind_and_slope
-from .._exchange.groups import Exchange, check_exchange, group_name
+from .._exchange import desync_check, peers
+from .._exchange.groups import Exchange, group_name, route_of
+from . import compile, meta, reference, second_order
+from .reference import Call
 
 
 def check_options(
     activation: Activation, memory_efficient: bool, exchange: Exchange
-) -> tuple[int, float]:
-    """Returns the activation's kind and slope."""
+) -> tuple[int, float, int]:
+    """Returns the activation's kind and slope, and the route."""
     kind, slope = kind_and_slope(activation)
-    check_exchange(exchange)
+    route = route_of(exchange)
     if memory_efficient and not is_invertible(kind, slope):
         raise ValueError(
             f"memory_efficient=True runs backward from the output, but the activation "
             f"{activation!r} can't be inverted. It takes none, or a leaky ReLU of positive slope."
         )
-    return kind, slope
+    return kind, slope, route
 
 
 def run(
     input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches_tracked: Tensor | None,
     *,
-    training: bool,
-    synchronise: bool,
-    momentum: float | None,
-    eps: float,
-    process_group: ProcessGroup | None,
     activation: Activation,
     memory_efficient: bool,
     exchange: Exchange,
-    tag: int = 0,
-    tracks_repeats: bool = False,
+    process_group: ProcessGroup | None,
+    synchronise: bool,
+    **arguments: Any,
 ) -> Tensor:
-    """`training` takes the statistics from the batch; `synchronise` from every rank's."""
-    kind, slope = check_options(activation, memory_efficient, exchange)
+    """`arguments` go to the operator as they are.
+
+    Its `training` takes the statistics from the batch, and `synchronise` from every rank's.
+    """
+    kind, slope, route = check_options(activation, memory_efficient, exchange)
     if type(input) is not Tensor and hasattr(input, "device_mesh"):
         raise NotImplementedError("sync_batch_norm takes no DTensor: pass its to_local()")
-    _native.load()
-    output: Tensor = torch.ops.syncnorm.batch_norm.default(
+    output: Tensor = operators.caller(_general_call, "sync_batch_norm")(
         input,
-        residual,
-        weight,
-        bias,
-        running_mean,
-        running_var,
-        batches_tracked,
-        training,
-        momentum,
-        eps,
-        kind,
-        slope,
-        group_name(process_group, exchange) if synchronise else None,
-        tag,
-        exchange != "auto",
-        tracks_repeats,
-        memory_efficient,
-        exchange == "peer",
+        activation=kind,
+        slope=slope,
+        from_output=memory_efficient,
+        route=route,
+        group=group_name(process_group, exchange) if synchronise else None,
+        **arguments,
     )
     return output
+
+
+def _general_call(name: str, input: Tensor, **arguments: Any) -> Any:
+    return operators.overload(name)(input, **arguments)
+
+
+def _run_released(call: Call) -> Any:
+    """The operator `batch_norm`, which programs that were exported in training mode may hold."""
+    arguments = vars(call)
+    peer, even_alone = arguments.pop("peer"), arguments.pop("even_alone")
+    arguments["route"] = route_of("peer" if peer else "collective" if even_alone else "auto")
+    arguments["from_output"] = arguments.pop("memory_efficient")
+    return _general_call("sync_batch_norm", **arguments)
+
+
+@_native.when_loaded
+def _register(loaded: _native.Loaded) -> None:
+    library, composite = loaded.library, "CompositeImplicitAutograd"
+    for name, stage in reference.STAGES.items():
+        operators.add_reference(loaded, name, stage, Call)
+    for name, shapes in meta.SHAPES.items():
+        operators.add_kernel(library, name, "Meta", shapes, Call)
+    backward = second_order.differentiable_backward
+    operators.add_kernel(library, "batch_norm_differentiable_backward", composite, backward, Call)
+    operators.add_kernel(library, "batch_norm", composite, _run_released, Call)
+    library.impl("batch_norm_connect_peers", peers.connect_peers, composite)
+    library.impl("batch_norm_check_desync", desync_check.check_desync, composite)
+    compile.register(library)

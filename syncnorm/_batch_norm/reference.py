@@ -1,15 +1,16 @@
 """Batch norm's four stages in plain torch: the specification, and the path for CPU and float64.
 
-csrc/ops/batch_norm.cpp calls them in this order, and sums each message over the ranks:
+csrc/ops/batch_norm/autograd.h calls them in this order, and sums each message over the ranks:
 
     statistics -> exchange -> output        parameter_gradients -> exchange -> data_gradient
 
 A message is 2C + 4 float64 values: two sums for each channel, the count of values a channel, and
-three for the layer's tag (see _layer_tags.py).
+three for the layer's tag (see _exchange/layer_tags.py).
 `moments` is (2, C): the means and the inverse standard deviations that the output used.
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,148 +18,117 @@ from torch import Tensor
 
 from .._common.activations import NONE, TABLE, activate
 from .._common.precision import widened
-from .._exchange.layer_tags import TAG_VALUES, check_tags, with_tag
+from .._common.torch_compat import in_backward
+from .._exchange.layer_tags import TAG_VALUES, with_tag
 
 # A smaller weight has lost its channel's values, which are then taken to be the mean.
 _LEAST_INVERTIBLE_WEIGHT = 1e-8
 
+Gradients = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
-def statistics(input: Tensor, tag: int) -> Tensor:
+
+class Call(SimpleNamespace):
+    """An operator's arguments: those of these that its schema in csrc/ops/library.cpp has."""
+
+    input: Tensor  # if `from_output`, the layer's output
+    residual: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    batches_tracked: Tensor | None
+    training: bool
+    momentum: float | None
+    eps: float
+    activation: int
+    slope: float
+    tracks_repeats: bool
+    from_output: bool
+    group: str | None
+    tag: int
+    message: Tensor | None
+    moments: Tensor
+    output: Tensor | None
+    grad_output: Tensor
+
+    def gates_residual(self) -> bool:
+        return self.activation != NONE and (self.residual is not None or self.output is not None)
+
+
+def statistics(call: Call) -> Tensor:
     """[sum(x), sum(x^2), count] over this rank's input."""
-    x = widened(input)
+    x = widened(call.input)
     count = _values_per_channel(x)
     # Sums about the mean keep their digits; float64 then has the room to drop the shift.
     shift = (_channel_sums(x.detach()) / max(count, 1)).to(x.dtype)
     centred = x - _spread(shift, x)
     rest, squares = _channel_sums(centred), _channel_sums(centred.square())
     total = count * shift.double() + rest
-    return _message(total, squares + shift.double() * (total + rest), count, tag)
+    return _message(total, squares + shift.double() * (total + rest), count, call.tag)
 
 
-def output(
-    input: Tensor,
-    residual: Tensor | None,
-    message: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches_tracked: Tensor | None,
-    momentum: float | None,
-    eps: float,
-    activation: int,
-    slope: float,
-    tag: int,
-    tracks_repeats: bool,
-) -> tuple[Tensor, Tensor]:
+def output(call: Call) -> tuple[Tensor, Tensor]:
     """activation((x - mean) * invstd * weight + bias + residual), and the moments.
 
     With a message, its statistics are used and the running ones updated; without, those are used.
     """
-    if message is None:
-        assert running_mean is not None
-        assert running_var is not None
-        mean, variance = running_mean.double(), running_var.double()
+    if call.message is None:
+        assert call.running_mean is not None
+        assert call.running_var is not None
+        mean, variance = call.running_mean.double(), call.running_var.double()
     else:
-        mean, variance, count = mean_and_variance(message)
+        mean, variance, count = mean_and_variance(call.message)
         # A forward that runs inside a backward is a checkpoint's, and has been tracked already.
-        if tracks_repeats or not in_backward():
-            buffers = running_mean, running_var, batches_tracked
-            _track(mean, variance, count, _is_trackable(message, count), *buffers, momentum)
-    x = widened(input)
-    moments = moments_of(mean, variance, eps).to(x.dtype)
-    z = _before_activation(x, residual, moments, weight, bias)
-    return _like(input, activate(z, activation, slope)), moments
+        if call.tracks_repeats or not in_backward():
+            _track(call, mean, variance, count, _is_trackable(call.message, count))
+    x = widened(call.input)
+    call.moments = moments_of(mean, variance, call.eps).to(x.dtype)
+    z = _before_activation(call, x)
+    return _like(call.input, activate(z, call.activation, call.slope)), call.moments
 
 
-def parameter_gradients(
-    grad_output: Tensor,
-    input: Tensor,
-    residual: Tensor | None,
-    output: Tensor | None,
-    moments: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    activation: int,
-    slope: float,
-    tag: int,
-    from_output: bool = False,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+def parameter_gradients(call: Call) -> Gradients:
     """[sum(dz), sum(dz * (x - mean)), count], and this rank's weight and bias gradients.
 
     dz is the gradient before the activation. Where a residual was added, x alone doesn't give it:
     the residual is passed, or an output that has z's sign, and dz is the fourth result.
-    If `from_output`, here and below, `input` is the layer's output, and any residual is passed.
+    If `from_output`, here and below, any residual is passed.
     """
-    x, grad = widened(input), widened(grad_output)
-    grad_residual = None
-    if activation != NONE:
-        z = x if from_output else output
-        if z is None:
-            z = _before_activation(x, residual, moments, weight, bias)
-        grad = TABLE[activation].backward(grad, z, slope)
-        if residual is not None or output is not None:
-            grad_residual = _like(input, grad)
-    mean, invstd = moments
-    if from_output:
-        centred = _recover(TABLE[activation].inverse(x, slope), residual, invstd, weight, bias)
-    else:
-        centred = x - _spread(mean, x)
-    total, products = _channel_sums(grad), _channel_sums(grad * centred)
+    x = widened(call.input)
+    grad, (_, invstd) = _grad_before_activation(call, x, call.output), call.moments
+    total, products = _channel_sums(grad), _channel_sums(grad * _centred(call, x))
     return (
-        _message(total, products, _values_per_channel(x), tag),
-        None if weight is None else (products * invstd).to(weight.dtype),
-        None if bias is None else total.to(bias.dtype),
-        grad_residual,
+        _message(total, products, _values_per_channel(x), call.tag),
+        None if call.weight is None else (products * invstd).to(call.weight.dtype),
+        None if call.bias is None else total.to(call.bias.dtype),
+        _like(call.input, grad) if call.gates_residual() else None,
     )
 
 
-def data_gradient(
-    grad_output: Tensor,
-    input: Tensor,
-    message: Tensor | None,
-    moments: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    activation: int,
-    slope: float,
-    tag: int,
-    from_output: bool = False,
-    residual: Tensor | None = None,
-) -> Tensor:
+def data_gradient(call: Call) -> Tensor:
     """weight * invstd * (dz - mean(dz) - (x - mean) * invstd^2 * mean(dz * (x - mean))).
 
     Without a message the statistics were frozen, and only weight * invstd * dz is left.
     """
-    x, grad = widened(input), widened(grad_output)
-    if activation != NONE:
-        z = x if from_output else _before_activation(x, None, moments, weight, bias)
-        grad = TABLE[activation].backward(grad, z, slope)
-    mean, invstd = moments
-    if message is not None:
-        if from_output:
-            centred = _recover(TABLE[activation].inverse(x, slope), residual, invstd, weight, bias)
-        else:
-            centred = x - _spread(mean, x)
-        grad_mean, product_mean, count = _means(message)
+    x = widened(call.input)
+    grad, (_, invstd) = _grad_before_activation(call, x, None), call.moments
+    if call.message is not None:
+        grad_mean, product_mean, count = _means(call.message)
         invstd = invstd * (count > 1)  # a lone value's gradient is zero, however dz was rounded
-        along_x = centred * _spread(product_mean * invstd.double().square(), x)
+        along_x = _centred(call, x) * _spread(product_mean * invstd.double().square(), x)
         grad = grad - _spread(grad_mean, x) - along_x
-    return _like(input, grad * _spread(invstd if weight is None else invstd * weight, x))
+    scale = invstd if call.weight is None else invstd * call.weight
+    return _like(call.input, grad * _spread(scale, x))
 
 
-STAGES: dict[str, Callable[..., Any]] = {
+STAGES: dict[str, Callable[[Call], Any]] = {
     f"batch_norm_{stage.__name__}": stage
-    for stage in (statistics, output, parameter_gradients, data_gradient, check_tags)
+    for stage in (statistics, output, parameter_gradients, data_gradient)
 }
 
 
 def message_length(channels: int) -> int:
     return 2 * channels + 1 + TAG_VALUES
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def mean_and_variance(message: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -177,21 +147,13 @@ def _is_trackable(message: Tensor, count: Tensor) -> Tensor:
     return (count > 1) & message.isfinite().all() & (message[-TAG_VALUES] >= 0)
 
 
-def _track(
-    mean: Tensor,
-    variance: Tensor,
-    count: Tensor,
-    trackable: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    batches_tracked: Tensor | None,
-    momentum: float | None,
-) -> None:
-    share: Tensor | float | None = momentum
-    if batches_tracked is not None:
-        batches_tracked.add_(trackable)
-        if momentum is None:
-            share = 1 / batches_tracked.double()
+def _track(call: Call, mean: Tensor, variance: Tensor, count: Tensor, trackable: Tensor) -> None:
+    share: Tensor | float | None = call.momentum
+    if call.batches_tracked is not None:
+        call.batches_tracked.add_(trackable)
+        if call.momentum is None:
+            share = 1 / call.batches_tracked.double()
+    running_mean, running_var = call.running_mean, call.running_var
     if running_mean is None or running_var is None:
         return
     assert share is not None
@@ -203,24 +165,33 @@ def _track(
         running.copy_(torch.where(trackable, new, old))
 
 
-def _before_activation(
-    x: Tensor, residual: Tensor | None, moments: Tensor, weight: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    mean, invstd = moments
-    z = (x - _spread(mean, x)) * _spread(invstd if weight is None else invstd * weight, x)
-    if bias is not None:
-        z += _spread(bias, x)
-    return z if residual is None else z.add_(residual)
+def _before_activation(call: Call, x: Tensor) -> Tensor:
+    mean, invstd = call.moments
+    z = (x - _spread(mean, x)) * _spread(invstd if call.weight is None else invstd * call.weight, x)
+    if call.bias is not None:
+        z += _spread(call.bias, x)
+    return z if call.residual is None else z.add_(call.residual)
 
 
-def _recover(
-    z: Tensor, residual: Tensor | None, invstd: Tensor, weight: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    """x - mean, from the value before the activation."""
-    if residual is not None:
-        z = z - residual
-    if bias is not None:
-        z = z - _spread(bias, z)
+def _grad_before_activation(call: Call, x: Tensor, output: Tensor | None) -> Tensor:
+    grad = widened(call.grad_output)
+    if call.activation == NONE:
+        return grad
+    z = x if call.from_output else output  # an output has z's sign, which is all that counts
+    z = _before_activation(call, x) if z is None else z
+    return TABLE[call.activation].backward(grad, z, call.slope)
+
+
+def _centred(call: Call, x: Tensor) -> Tensor:
+    """The input less its mean, which with `from_output` is recovered from the output."""
+    (mean, invstd), weight = call.moments, call.weight
+    if not call.from_output:
+        return x - _spread(mean, x)
+    z = TABLE[call.activation].inverse(x, call.slope)
+    if call.residual is not None:
+        z = z - call.residual
+    if call.bias is not None:
+        z = z - _spread(call.bias, z)
     if weight is None:
         return z / _spread(invstd, z)
     is_lost = weight.to(z.dtype).abs() < _LEAST_INVERTIBLE_WEIGHT

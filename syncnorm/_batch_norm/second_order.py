@@ -1,4 +1,4 @@
-"""Batch norm's backward under `create_graph=True`: the plain-torch stages, recorded by autograd."""
+"""Batch norm's backward under `create_graph=True`: the reference stages, recorded by autograd."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._common.activations import NONE
 from .._exchange.layer_tags import TAG_VALUES, with_tag
-from . import reference as stages
+from . import reference
+from .reference import Call
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -29,36 +30,18 @@ def _summed(message: Tensor, group: str | None, tag: int) -> Tensor:
     return message if group is None else _SumOverRanks.apply(message, group, tag)
 
 
-def differentiable_backward(
-    grad_output: Tensor,
-    input: Tensor,
-    residual: Tensor | None,
-    output: Tensor | None,
-    moments: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    activation: int,
-    slope: float,
-    tag: int,
-    training: bool,
-    eps: float,
-    group: str | None,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+def differentiable_backward(call: Call) -> reference.Gradients:
     """The gradients of the input, the weight and the bias; and the residual's, if it is gated."""
-    if training:
+    call.from_output = False
+    if call.training:
         # The saved moments are constants to autograd. They keep their values, so that each element
         # stays on its side of the activation's kink, and take the derivative of fresh ones.
-        statistics = _summed(stages.statistics(input, tag), group, tag - 1)
-        mean, variance, _ = stages.mean_and_variance(statistics)
-        fresh = stages.moments_of(mean, variance, eps)
-        moments = moments + (fresh - fresh.detach()).to(moments.dtype)
-    message, grad_weight, grad_bias, gated = stages.parameter_gradients(
-        grad_output, input, residual, output, moments, weight, bias, activation, slope, tag
-    )
+        statistics = _summed(reference.statistics(call), call.group, call.tag - 1)
+        mean, variance, _ = reference.mean_and_variance(statistics)
+        fresh = reference.moments_of(mean, variance, call.eps)
+        call.moments = call.moments + (fresh - fresh.detach()).to(call.moments.dtype)
+    message, grad_weight, grad_bias, gated = reference.parameter_gradients(call)
     if gated is not None:
-        grad_output, activation = gated, NONE
-    sums = _summed(message, group, tag) if training else None
-    grad_input = stages.data_gradient(
-        grad_output, input, sums, moments, weight, bias, activation, slope, tag
-    )
-    return grad_input, grad_weight, grad_bias, gated
+        call.grad_output, call.activation = gated, NONE
+    call.message = _summed(message, call.group, call.tag) if call.training else None
+    return reference.data_gradient(call), grad_weight, grad_bias, gated

@@ -1,1 +1,1 @@
-"""The two-stage build. Only `operators` and `direct_call` import torch: setup.py uses the rest."""
+"""The two-stage build. Only `operators` and `fast_call` import torch: setup.py uses the rest."""

@@ -1,12 +1,13 @@
 """Stage two: the C++ operators, compiled against the installed torch. Needs no CUDA toolkit."""
 
 import platform
+import re
 from pathlib import Path
 
 import torch
 
 from .sources import CSRC, digest, files_in
-from .toolchain import build_library, cxx_command
+from .toolchain import BuildError, build_library, cxx_command
 
 TESTED_TORCH = "2.11 and 2.14"
 
@@ -35,6 +36,7 @@ def torch_compiler() -> list[str]:
         "-fvisibility=hidden",
         "-Wall",
         f"-D_GLIBCXX_USE_CXX11_ABI={_CXX11_ABI}",
+        f"-I{CSRC}",
         f"-isystem{_TORCH / 'include'}",
         f"-isystem{_TORCH / 'include/torch/csrc/api/include'}",
     ]
@@ -51,7 +53,19 @@ def build(kernels: Path | None, folder: Path) -> Path:
     if kernels:
         libraries.append(str(kernels))
     else:
-        sources = [source for source in sources if not source.stem.endswith("_cuda")]
+        sources = [source for source in sources if source.stem != "cuda"]
     commands = dict.fromkeys(sources, [*torch_compiler(), f"-I{CSRC / 'kernels'}"])
     linker = [*cxx_command(), "-shared"]
-    return build_library(folder, library_name(kernels), commands, linker, libraries)
+    try:
+        return build_library(folder, library_name(kernels), commands, linker, libraries)
+    except BuildError as error:
+        if lack := re.search(r"torch_compat\.h:\d+:\d+: (?:fatal )?error: (.*)", str(error)):
+            raise BuildError(explain_lack(lack[1])) from error
+        raise
+
+
+def explain_lack(cause: object) -> str:
+    return (
+        f"syncnorm needs a private interface that torch {torch.__version__} lacks: {cause}. "
+        f"syncnorm is tested with torch {TESTED_TORCH}."
+    )

@@ -14,8 +14,8 @@ def run(rebuild_kernels: bool) -> None:
     if rebuild_kernels or (kernels is None and wanted):
         kernels = _native.build_kernels(rebuild=rebuild_kernels)
     operators = _native.build_operators(kernels)
-    direct_call = _native.build_direct_call()
+    fast_call = _native.build_fast_call()
     print(f"cache:     {cache_folder()}")
     print(f"kernels:   {kernels or 'not built; CPU only'}")
     print(f"operators: {operators}")
-    print(f"shortcut:  {direct_call or 'not built; it needs Python.h, and saves a few µs a call'}")
+    print(f"fast call: {fast_call or 'not built; it needs Python.h, and saves a few µs a call'}")

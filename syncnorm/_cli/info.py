@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from .. import __version__, _native
-from .._build import direct_call, operators
+from .._build import fast_call, operators
 from .._build.cache import cache_folder
 from .._build.sources import CSRC, PACKAGE, files_in
 from .._build.toolchain import cxx_command, find_nvcc
@@ -27,12 +27,10 @@ _OLDEST_GPU = (8, 0)
 
 # Run in another process, since a damaged library can take its loader down with it.
 _TRIAL = """
-import ctypes, sys, torch, syncnorm
-shortcut, *devices = sys.argv[1:]
-for device in devices:
+import sys, torch, syncnorm
+syncnorm._build.fast_call.has_python_headers = lambda: False  # load it if it is built, and no more
+for device in sys.argv[1:]:
     syncnorm.SyncBatchNorm(2, device=device)(torch.rand(4, 2, device=device)).sum().item()
-if shortcut:
-    ctypes.PyDLL(shortcut)
 """
 
 
@@ -179,20 +177,16 @@ def _operator_library() -> Path:
     return cache_folder() / operators.library_name(_native.find_kernels())
 
 
-def _shortcut_library() -> Path:
-    return cache_folder() / direct_call.library_name()
-
-
 def _operators() -> str:
     if (library := _operator_library()).is_file():
         return str(library)
     return "not built for this torch; the first use or `python -m syncnorm build` does it"
 
 
-def _shortcut() -> str:
-    if (library := _shortcut_library()).is_file():
+def _fast_call() -> str:
+    if (library := cache_folder() / fast_call.library_name()).is_file():
         return str(library)
-    if direct_call.has_python_headers():
+    if fast_call.has_python_headers():
         return "not built; the first use or `python -m syncnorm build` does it"
     return "not built; it needs Python.h (python3-dev), and saves a few µs a call"
 
@@ -203,15 +197,10 @@ def _trial() -> str:
     capabilities = _capabilities() if _native.find_kernels() else []
     one_of_each_kind = sorted({capabilities.index(each) for each in capabilities})
     devices = ["cpu", *(f"cuda:{index}" for index in one_of_each_kind)]
-    shortcut = str(_shortcut_library()) if _shortcut_library().is_file() else ""
     # The other process must import this very copy of syncnorm.
     code = f"import sys; sys.path[:] = {sys.path!r}\n{_TRIAL}"
-    trial = subprocess.run(
-        [sys.executable, "-c", code, shortcut, *devices],
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    command = [sys.executable, "-c", code, *devices]
+    trial = subprocess.run(command, capture_output=True, text=True, timeout=300)
     if trial.returncode == 0:
         return f"a layer loads and runs on {', '.join(devices)}"
     errors = re.findall(r"^[\w.]*Error: .*", trial.stderr, re.MULTILINE)
@@ -245,7 +234,7 @@ _LINES: dict[str, Callable[[], str]] = {
     "cache": _cache,
     "kernels": _kernels,
     "operators": _operators,
-    "shortcut": _shortcut,
+    "fast call": _fast_call,
     "trial": _trial,
     "mpi4py": _mpi4py,
     "launcher": _launcher,

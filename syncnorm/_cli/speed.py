@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules._functions import SyncBatchNorm as TorchSyncFunction
 
 from .._batch_norm.modules import SyncBatchNorm
 from .._batch_norm.reference import message_length
+from .._common.torch_compat import torch_sync_batch_norm
 from .._exchange.groups import Exchange
 from .._row_norm.modules import LayerNorm, RMSNorm
 
@@ -37,7 +37,7 @@ class TorchSyncBatchNorm(nn.SyncBatchNorm):
         assert self.num_batches_tracked is not None
         self.num_batches_tracked.add_(1)
         state = (self.weight, self.bias, self.running_mean, self.running_var)
-        output: Tensor = TorchSyncFunction.apply(
+        output: Tensor = torch_sync_batch_norm().apply(
             input, *state, self.eps, self.momentum, dist.group.WORLD, dist.get_world_size()
         )
         return output

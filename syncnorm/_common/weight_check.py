@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from . import torch_compat
+
 _TINY_WEIGHT = 1e-4
 _TOLERATED_ERROR = 0.05  # in the normalised value that is recovered
 
@@ -41,6 +43,7 @@ class ChecksWeight(nn.Module):
         if weight is not None:
             self._check_weight_once(out_dtype or weight.dtype, known_as)
 
+    @torch_compat.run_while_tracing
     def _check_weight_once(self, output_dtype: torch.dtype, known_as: str) -> None:
         """After a load that looks sound, the next call checks again, with the true output dtype."""
         if self._weight_is_checked:
@@ -49,7 +52,7 @@ class ChecksWeight(nn.Module):
         # Reading the weight waits for the device, which a trace or a capture can't do.
         if weight is None or type(weight) not in (Tensor, nn.Parameter) or weight.is_meta:
             return
-        if torch._C._are_functorch_transforms_active():
+        if torch_compat.in_func_transform():
             return
         if weight.is_cuda and torch.cuda.is_current_stream_capturing():
             return
@@ -57,9 +60,6 @@ class ChecksWeight(nn.Module):
         name = f"{known_as or self._own_name()} {self}".strip()
         warned = _warn_of_tiny_weights(name, gain, bias, output_dtype)
         self._weight_is_checked = warned or not known_as
-
-    # torch.compile then runs it as it traces: see _native.load.
-    _check_weight_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *arguments: Any, **keywords: Any

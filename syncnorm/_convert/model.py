@@ -10,7 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from .. import _native
 from .._batch_norm.modules import FX_LEAF, SyncBatchNorm
 from .._common.weight_check import ChecksWeight
-from .._exchange.groups import Exchange, MissingGroup, check_exchange, held_by, holder_of
+from .._exchange.groups import Exchange, MissingGroup, held_by, holder_of, route_of
 from .._exchange.layer_tags import LayerName
 from .._row_norm import op as _row_operators
 from .._row_norm.modules import LayerNorm, RMSNorm
@@ -71,7 +71,7 @@ def convert(
     Returns `model`.
     """
     check_is_module("convert", model)
-    check_exchange(exchange)
+    route_of(exchange)
     if not isinstance(process_group, ProcessGroup | int | None):  # an int, outside the group
         raise TypeError(f"process_group must be a ProcessGroup or None, but got {process_group!r}")
     chosen, planner = selected_kinds(kinds), Planner()

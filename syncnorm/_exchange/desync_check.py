@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from .layer_tags import FIRST_NAMED_TAG, describe
-from .store import gather, group_named, listed, seconds_from
+from .._common.torch_compat import group_named
+from .layer_tags import FIRST_NAMED_TAG
+from .store import gather, listed, seconds_from
 
 DEFAULT_SECONDS = 60.0
 
@@ -18,13 +19,13 @@ class _Place(NamedTuple):
     description: str
 
 
-def roll_call(group_name: str, tag: int, channels: int) -> None:
+def check_desync(group_name: str, tag: int, channels: int, description: str) -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return  # nothing is sent now, and the other ranks may be replaying theirs
     seconds = seconds_from("SYNCNORM_DEBUG_TIMEOUT") or DEFAULT_SECONDS
-    own = _Place(tag, channels, describe(tag, channels))
+    own = _Place(tag, channels, description)
     try:
-        places = gather(group_named(group_name), "roll_call", own, seconds)
+        places = gather(group_named(group_name), "desync_check", own, seconds)
     except dist.DistError as error:
         raise RuntimeError(
             f"syncnorm: rank {dist.get_rank()} lost the job's store before {own.description}. "

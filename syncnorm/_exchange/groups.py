@@ -1,12 +1,16 @@
 """Which process group, if any, a call exchanges its statistics over."""
 
 import dataclasses
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import torch
 import torch.distributed as dist
 
+from .._common.torch_compat import default_group
+
 Exchange: TypeAlias = Literal["auto", "collective", "peer"]
+# The operators take a place here: a value of Route in csrc/ops/batch_norm/call.h.
+ROUTES = get_args(Exchange)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +43,15 @@ def held_by(value: Any) -> Any:
     return value.group if isinstance(value, _GroupHolder) else value
 
 
-def check_exchange(exchange: Exchange) -> None:
-    if exchange not in ("auto", "collective", "peer"):
+def route_of(exchange: Exchange) -> int:
+    if exchange not in ROUTES:
         raise ValueError(f"exchange must be 'auto', 'collective' or 'peer', but got {exchange!r}")
+    return ROUTES.index(exchange)
 
 
 def group_name(process_group: dist.ProcessGroup | None, exchange: Exchange) -> str | None:
     """The name that the operators know the group by, or None where nothing is to be exchanged."""
-    # torch.compile guards this, and takes dist.group.WORLD for a group even when it is None.
-    group = dist.distributed_c10d._world.default_pg if process_group is None else process_group
+    group = default_group() if process_group is None else process_group
     if group is None:
         if exchange == "auto":
             return None

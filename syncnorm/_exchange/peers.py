@@ -1,10 +1,9 @@
-"""Setting up `exchange="peer"`: each rank's mailbox, mapped into all the others.
+"""Setting up `exchange="peer"`: each rank's receive buffer, mapped into all the others.
 
 The operators call this at a group's first exchange. After each step the ranks tell each other how
 it went, so that all of them go on or all refuse.
 """
 
-import atexit
 import os
 import socket
 import weakref
@@ -15,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .layer_tags import describe
-from .store import gather, group_named, listed, seconds_from
+from .._common import torch_compat
+from .store import gather, listed, seconds_from
 
-MOST_RANKS = 16  # kMaxPeers in csrc/kernels/batchnorm/station.h
+MOST_RANKS = 16  # kMaxPeers in csrc/kernels/batch_norm/comm/workspace.h
 TIMEOUT_VARIABLE = "SYNCNORM_PEER_TIMEOUT"
 SHARING_VARIABLE = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 
@@ -28,93 +27,50 @@ class PeersUnavailableError(RuntimeError):
 
 
 class Connection(NamedTuple):
-    mailboxes: list[int]  # their addresses here, in the group's order; none for a lone rank
+    addresses: list[int]  # of the receive buffers, in the group's order; none for a lone rank
     seconds: float
+    global_ranks: list[int]
 
 
 connections: weakref.WeakKeyDictionary[dist.ProcessGroup, Connection] = weakref.WeakKeyDictionary()
 _mapped: list[Any] = []  # never freed: a CUDA graph or another rank may hold their addresses
 
 
-def connect_peers(group_name: str, like: Tensor, has_kernels: bool) -> tuple[list[int], float]:
-    group = group_named(group_name)
+def connect_peers(group_name: str, like: Tensor, has_kernels: bool) -> Connection:
+    group = torch_compat.group_named(group_name)
     if group not in connections:
-        seconds = seconds_from(TIMEOUT_VARIABLE) or _timeout_of(group)
+        seconds = seconds_from(TIMEOUT_VARIABLE) or torch_compat.timeout_seconds(group)
         if like.is_cuda and group.size() > 1 and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "syncnorm: exchange='peer' sets itself up at a group's first training call, which "
                 "can't be captured. Run one step before capturing a CUDA graph."
             )
-        mailboxes = _Setup(group, like.device, seconds).run(has_kernels)
-        connections[group] = Connection(mailboxes, seconds)
+        addresses = _Setup(group, like.device, seconds).run(has_kernels)
+        connections[group] = Connection(addresses, seconds, dist.get_process_group_ranks(group))
     return connections[group]
-
-
-def refuse_peers(message: Tensor, group_name: str, tag: int) -> None:
-    """The peer exchange without our kernels. It still comes to the set-up, to tell the others."""
-    connect_peers(group_name, message, False)
-    raise RuntimeError(f"syncnorm: exchange='peer' got a CPU tensor in {describe(tag)}")
-
-
-def explain_peer_failure(
-    group_name: str, tag: int, channels: int, rank: int, rank_channels: int
-) -> str:
-    """`rank` is within the group. `rank_channels` is 0 if it never came."""
-    group = group_named(group_name)
-    # A group made by hand has no global ranks.
-    is_listed = group in dist.distributed_c10d._world.pg_group_ranks
-    other = dist.get_global_rank(group, rank) if is_listed else rank
-    if rank_channels:
-        cause = f"rank {other} was in a layer of {rank_channels} channels"
-    else:
-        cause = (
-            f"rank {other} did not come within {connections[group].seconds:g} s (the group's "
-            f"timeout, or {TIMEOUT_VARIABLE}). It may have died, run out of data or skipped a layer"
-        )
-    return (
-        f"syncnorm: the peer exchange failed in {describe(tag, channels)}: {cause}. The results "
-        f"since then are NaN, no running statistics took them in, and this group can't use "
-        f"exchange='peer' again."
-    )
-
-
-def stop_watching_at_exit() -> None:
-    """The threads that print a CUDA graph's failed exchange need both Python and CUDA."""
-    stop = atexit.register(torch.ops.syncnorm.batch_norm_stop_watching.default)
-    os.register_at_fork(after_in_child=lambda: atexit.unregister(stop))
-
-
-def _timeout_of(group: dist.ProcessGroup) -> float:
-    backends = (group._get_backend(device) for device in group._device_types)
-    timeouts = [each.options._timeout for each in backends if getattr(each, "options", None)]
-    return float(min(timeouts, default=dist.default_pg_timeout).total_seconds())
 
 
 class _Setup:
     def __init__(self, group: dist.ProcessGroup, device: torch.device, seconds: float) -> None:
         self.group, self.device = group, device
-        self.seconds = max(seconds, _timeout_of(group))  # a short limit is meant for the kernels
+        # A shorter limit than the group's is meant for the kernels.
+        self.seconds = max(seconds, torch_compat.timeout_seconds(group))
 
     def run(self, has_kernels: bool) -> list[int]:
         self._check_places(has_kernels)
         if self.group.size() == 1:
             return []
-        # Slow to import. Its `empty` may return part of a pooled block, at an unknown offset.
-        from torch.distributed._symmetric_memory import _SymmetricMemory, rendezvous
 
         def allocate() -> Tensor:
-            mailbox_bytes = torch.ops.syncnorm.batch_norm_mailbox_bytes(self.group.size())
-            mailbox = _SymmetricMemory.empty_strided_p2p(
-                (mailbox_bytes,), (1,), torch.uint8, self.device
-            )
-            mailbox.zero_()
+            length = torch.ops.syncnorm.batch_norm_receive_buffer_bytes(self.group.size())
+            buffer = torch_compat.empty_symmetric_bytes(length, self.device).zero_()
             torch.cuda.current_stream(self.device).synchronize()
-            return mailbox
+            return buffer
 
-        mailbox = self._together(allocate)
-        handle = self._together(lambda: rendezvous(mailbox, self.group))
-        _mapped.append((mailbox, handle))
-        return list(handle.buffer_ptrs)
+        buffer = self._together(allocate)
+        handle, addresses = self._together(lambda: torch_compat.map_symmetric(buffer, self.group))
+        _mapped.append((buffer, handle))
+        return list(addresses)
 
     def _check_places(self, has_kernels: bool) -> None:
         problem, gpu = None, None

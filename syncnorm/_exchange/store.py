@@ -13,10 +13,6 @@ from typing import Any
 import torch.distributed as dist
 
 
-def group_named(name: str) -> dist.ProcessGroup:
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
-
-
 def seconds_from(variable: str) -> float | None:
     """The time limit that an environment variable sets, if it is set."""
     text = os.environ.get(variable)

@@ -1,6 +1,7 @@
 """LayerNorm and RMSNorm as functions. docs/row-norms.md describes the keyword options."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +9,6 @@ from torch import Tensor
 from .op import operator
 
 Pair = tuple[Tensor, Tensor]
-
-_SIZE = (int, torch.SymInt)
 
 
 def layer_norm(
@@ -25,12 +24,18 @@ def layer_norm(
     zero_centered_weight: bool = False,
 ) -> Tensor:
     """(input - mean) / sqrt(var + eps) * weight + bias, over the last dimensions"""
-    shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
-    arguments = (input, shape, weight, bias, eps, True, out_dtype, zero_centered_weight, False)
-    if out is not None:
-        return _norm_into(out, *arguments)
-    output: Tensor = operator("row_norm")(*arguments, memory_efficient)
-    return output
+    return _norm(
+        input,
+        normalized_shape=normalized_shape,
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        centred=True,
+        out=out,
+        out_dtype=out_dtype,
+        memory_efficient=memory_efficient,
+        zero_centered_weight=zero_centered_weight,
+    )
 
 
 def rms_norm(
@@ -46,14 +51,19 @@ def rms_norm(
     round_before_weight: bool = False,
 ) -> Tensor:
     """input / sqrt(mean(input^2) + eps) * weight, over the last dimensions"""
-    shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
-    roundings = (out_dtype, zero_centered_weight, round_before_weight)
-    if out is not None:
-        return _norm_into(out, input, shape, weight, None, eps, False, *roundings)
-    output: Tensor = operator("row_norm")(
-        input, shape, weight, None, eps, False, *roundings, memory_efficient
+    return _norm(
+        input,
+        normalized_shape=normalized_shape,
+        weight=weight,
+        bias=None,
+        eps=eps,
+        centred=False,
+        out=out,
+        out_dtype=out_dtype,
+        memory_efficient=memory_efficient,
+        zero_centered_weight=zero_centered_weight,
+        round_before_weight=round_before_weight,
     )
-    return output
 
 
 def add_layer_norm(
@@ -78,9 +88,23 @@ def add_layer_norm(
     Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
     or the bias, and without those is the last dimension.
     """
-    norm = (input, residual, input_bias, None, weight, bias, eps, True)
-    options = (alpha, post_norm, residual_dtype, out_dtype, zero_centered_weight, False)
-    return add_norm(norm, options, memory_efficient, out, residual_out)
+    return add_norm(
+        input,
+        residual=residual,
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        centred=True,
+        input_bias=input_bias,
+        alpha=alpha,
+        post_norm=post_norm,
+        residual_dtype=residual_dtype,
+        out=out,
+        residual_out=residual_out,
+        out_dtype=out_dtype,
+        memory_efficient=memory_efficient,
+        zero_centered_weight=zero_centered_weight,
+    )
 
 
 def add_rms_norm(
@@ -105,10 +129,23 @@ def add_rms_norm(
     Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
     or the bias, and without those is the last dimension.
     """
-    norm = (input, residual, input_bias, None, weight, None, eps, False)
-    roundings = (zero_centered_weight, round_before_weight)
-    options = (alpha, post_norm, residual_dtype, out_dtype, *roundings)
-    return add_norm(norm, options, memory_efficient, out, residual_out)
+    return add_norm(
+        input,
+        residual=residual,
+        weight=weight,
+        eps=eps,
+        centred=False,
+        input_bias=input_bias,
+        alpha=alpha,
+        post_norm=post_norm,
+        residual_dtype=residual_dtype,
+        out=out,
+        residual_out=residual_out,
+        out_dtype=out_dtype,
+        memory_efficient=memory_efficient,
+        zero_centered_weight=zero_centered_weight,
+        round_before_weight=round_before_weight,
+    )
 
 
 def add_layer_norm_(
@@ -127,9 +164,23 @@ def add_layer_norm_(
     zero_centered_weight: bool = False,
 ) -> Pair:
     """`add_layer_norm` for inference: `input` becomes the output, `residual` the next residual."""
-    norm = (input, _required(residual), input_bias, None, weight, bias, eps, True)
-    options = (alpha, post_norm, residual_dtype, out_dtype, zero_centered_weight, False)
-    return add_norm(norm, options, memory_efficient, input, residual)
+    return add_norm(
+        input,
+        residual=residual,
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        centred=True,
+        input_bias=input_bias,
+        alpha=alpha,
+        post_norm=post_norm,
+        residual_dtype=residual_dtype,
+        out=input,
+        residual_out=_required(residual),
+        out_dtype=out_dtype,
+        memory_efficient=memory_efficient,
+        zero_centered_weight=zero_centered_weight,
+    )
 
 
 def add_rms_norm_(
@@ -148,16 +199,23 @@ def add_rms_norm_(
     round_before_weight: bool = False,
 ) -> Pair:
     """`add_rms_norm` for inference: `input` becomes the output, `residual` the next residual."""
-    norm = (input, _required(residual), input_bias, None, weight, None, eps, False)
-    options = (
-        alpha,
-        post_norm,
-        residual_dtype,
-        out_dtype,
-        zero_centered_weight,
-        round_before_weight,
+    return add_norm(
+        input,
+        residual=residual,
+        weight=weight,
+        eps=eps,
+        centred=False,
+        input_bias=input_bias,
+        alpha=alpha,
+        post_norm=post_norm,
+        residual_dtype=residual_dtype,
+        out=input,
+        residual_out=_required(residual),
+        out_dtype=out_dtype,
+        memory_efficient=memory_efficient,
+        zero_centered_weight=zero_centered_weight,
+        round_before_weight=round_before_weight,
     )
-    return add_norm(norm, options, memory_efficient, input, residual)
 
 
 def dual_layer_norm(
@@ -173,7 +231,14 @@ def dual_layer_norm(
 ) -> Pair:
     """n = (input - mean) / sqrt(var + eps);  returns (n * weight1 + bias1, n * weight2 + bias2)"""
     first, second = operator("dual_layer_norm")(
-        input, weight1, bias1, weight2, bias2, eps, out_dtype, zero_centered_weight
+        input,
+        weight1=weight1,
+        bias1=bias1,
+        weight2=weight2,
+        bias2=bias2,
+        eps=eps,
+        out_dtype=out_dtype,
+        zero_centered_weight=zero_centered_weight,
     )
     return first, second
 
@@ -184,24 +249,26 @@ def _required(residual: Tensor | None) -> Tensor:
     return residual
 
 
-def _norm_into(out: Tensor, input: Tensor, *arguments: object) -> Tensor:
-    norm, no_add, roundings = arguments[:5], (False, 1.0, False, None), arguments[5:]
-    operator("row_norm_into")(input, None, None, *norm, *no_add, *roundings, out, None)
+def _norm(input: Tensor, out: Tensor | None, **arguments: Any) -> Tensor:
+    if isinstance(arguments["normalized_shape"], (int, torch.SymInt)):
+        arguments["normalized_shape"] = (arguments["normalized_shape"],)
+    if out is None:
+        return operator("row_norm")(input, **arguments)  # type: ignore[no-any-return]
+    del arguments["memory_efficient"]  # there is no backward
+    operator("row_norm_into")(input, out=out, **arguments)
     return out
 
 
 def add_norm(
-    norm: tuple[object, ...],
-    options: tuple[object, ...],
-    memory_efficient: bool,
-    out: Tensor | None = None,
-    residual_out: Tensor | None = None,
+    input: Tensor, out: Tensor | None = None, residual_out: Tensor | None = None, **arguments: Any
 ) -> Pair:
-    """`norm` and `options` are runs of the operators' arguments: see csrc/ops/library.cpp."""
-    if isinstance(options[0], Tensor):  # torch.ops would take its value, and drop its gradient
+    if isinstance(arguments["alpha"], Tensor):  # torch.ops would drop its gradient
         raise TypeError("alpha must be a number, not a tensor")
     if out is None and residual_out is None:
-        results = operator("add_row_norm")(*norm, *options, memory_efficient)
+        results = operator("add_row_norm")(input, **arguments)
         return results[0], results[1]
-    new = operator("row_norm_into")(*norm, True, *options, out, residual_out)
+    del arguments["memory_efficient"]  # there is no backward
+    new = operator("row_norm_into")(
+        input, add=True, out=out, residual_out=residual_out, **arguments
+    )
     return new[0] if out is None else out, new[0] if residual_out is None else residual_out

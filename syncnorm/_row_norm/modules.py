@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._common import operators
 from .._common.precision import as_kernel_parameter
+from .._common.torch_compat import parameters_of
 from .._common.weight_check import Affine, ChecksWeight
-from . import op
 from .functional import Pair, add_norm
+from .op import operator
 
 Shape = int | Sequence[int]
 
@@ -44,7 +46,7 @@ class _RowNorm(ChecksWeight):
         self.reset_parameters()
         if self._centred and (self.zero_centered_weight or self.out_dtype):
             self.register_forward_pre_hook(_keep_forward)
-        op.load()  # so that a first build happens now, and not in the middle of a step
+        operators.load()
 
     def reset_parameters(self) -> None:
         if self.weight is not None:
@@ -54,7 +56,7 @@ class _RowNorm(ChecksWeight):
 
     def _parameter(self, name: str) -> Any:
         """As an attribute, a parameter is found only after a failed lookup, which takes a µs."""
-        parameter = self._parameters.get(name)
+        parameter = parameters_of(self).get(name)
         return getattr(self, name) if parameter is None else parameter
 
     def _bias(self) -> Any:
@@ -64,17 +66,17 @@ class _RowNorm(ChecksWeight):
         weight = self._parameter("weight")
         if self._takes_any_weight:
             weight = as_kernel_parameter(weight, input)
-        output: Tensor = op.operator("row_norm")(
+        output: Tensor = operator("row_norm")(
             input,
-            self.normalized_shape,
-            weight,
-            self._parameter("bias") if self._centred else None,
-            self.eps,
-            self._centred,
-            out_dtype or self.out_dtype,
-            self.zero_centered_weight,
-            self.round_before_weight,
-            self.memory_efficient,
+            normalized_shape=self.normalized_shape,
+            weight=weight,
+            bias=self._parameter("bias") if self._centred else None,
+            eps=self.eps,
+            centred=self._centred,
+            out_dtype=out_dtype or self.out_dtype,
+            zero_centered_weight=self.zero_centered_weight,
+            round_before_weight=self.round_before_weight,
+            memory_efficient=self.memory_efficient,
         )
         if self.memory_efficient:
             self._check_weight_for(output)
@@ -101,16 +103,23 @@ class _AddRowNorm(_RowNorm):
     def forward(  # type: ignore[override]
         self, input: Tensor, residual: Tensor | None, *, input_bias: Tensor | None = None
     ) -> Pair:
-        norm = (
-            self.normalized_shape,
-            self._parameter("weight"),
-            self._bias(),
-            self.eps,
-            self._centred,
+        results = add_norm(
+            input,
+            residual=residual,
+            input_bias=input_bias,
+            normalized_shape=self.normalized_shape,
+            weight=self._parameter("weight"),
+            bias=self._bias(),
+            eps=self.eps,
+            centred=self._centred,
+            alpha=self.alpha,
+            post_norm=self.post_norm,
+            residual_dtype=self.residual_dtype,
+            out_dtype=self.out_dtype,
+            zero_centered_weight=self.zero_centered_weight,
+            round_before_weight=self.round_before_weight,
+            memory_efficient=self.memory_efficient,
         )
-        add = (self.alpha, self.post_norm, self.residual_dtype)
-        options = (*add, self.out_dtype, self.zero_centered_weight, self.round_before_weight)
-        results = add_norm((input, residual, input_bias, *norm), options, self.memory_efficient)
         if self.memory_efficient:
             self._check_weight_for(results[0])
         return results

@@ -4,11 +4,12 @@
 #include <c10/util/SmallVector.h>
 #include <c10/util/accumulate.h>
 
-#include "cuda_binding.h"
-#include "dispatch.h"
-#include "rownorm/stages.h"
+#include "ops/common/cuda_scope.h"
+#include "row_norm/stages.h"
 
-namespace syncnorm {
+namespace syncnorm::row_norm {
+
+namespace native = kernels::row_norm;
 
 class RowLayout {
  public:
@@ -63,9 +64,9 @@ class RowLayout {
   }
 
   bool suits_kernels() const { return suits_kernels_; }
-  const kernels::rownorm::Shape& shape() const { return shape_; }
+  const native::Shape& shape() const { return shape_; }
 
-  kernels::rownorm::Rows rows(const Tensor& array) const {
+  native::Rows rows(const Tensor& array) const {
     if (!array.defined()) return {};
     const auto jump = [&](size_t level) -> int64_t {
       if (level >= levels_.size()) return 0;
@@ -85,8 +86,8 @@ class RowLayout {
   };
 
   c10::SmallVector<Level, 4> levels_;
-  kernels::rownorm::Shape shape_;
+  native::Shape shape_;
   bool suits_kernels_ = true;
 };
 
-}  // namespace syncnorm
+}  // namespace syncnorm::row_norm

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "dispatch.h"
+#include "ops/row_norm/call.h"
 
-namespace syncnorm {
+namespace syncnorm::row_norm {
 
 // Bytes from a tensor's first element to the end of its last, leaving out the dimensions whose
 // stride is a multiple of `period` bytes, if there is one.
@@ -61,35 +61,29 @@ inline bool has_distinct_elements(const Tensor& tensor) {
 
 // A thread reads its elements before it writes them, so a buffer may be exactly the input or the
 // residual. Any other overlap would let one row's result be read as another's input.
-inline void check_no_overlap(const Tensor& input, const MaybeTensor& residual,
-                             const MaybeTensor& input_bias, const MaybeTensor& weight,
-                             const MaybeTensor& bias, const Tensor& out,
-                             const MaybeTensor& residual_out) {
-  if (input.numel() == 0) return;
+inline void check_no_overlap(const Call& call) {
+  if (call.input.numel() == 0) return;
+  const auto operands = call.operands();
   const auto check = [&](const char* name, const Tensor& buffer) {
-    if (buffer.is_same(input)) name = "input";
-    if (residual && buffer.is_same(*residual)) name = "residual";
+    if (buffer.is_same(call.input)) name = "input";
+    if (call.residual && buffer.is_same(*call.residual)) name = "residual";
     TORCH_CHECK(has_distinct_elements(buffer), "syncnorm can't write to ", name,
                 ": some of its elements share memory");
-    const auto apart = [&](const char* other_name, const Tensor* other, bool may_be_same) {
+    for (int operand = kInput; operand <= kBias; ++operand) {
+      const Tensor* const other = operands[operand];
+      const bool may_be_same = operand <= kResidual;
       TORCH_CHECK(!other || (may_be_same && are_same_memory(buffer, *other)) ||
                       are_disjoint(buffer, *other),
-                  "syncnorm can't write to ", name, ": it overlaps ", other_name,
+                  "syncnorm can't write to ", name, ": it overlaps ", call.name_of(operand),
                   may_be_same ? " without being exactly the same memory" : "");
-    };
-    const auto pointer = [](const MaybeTensor& tensor) { return tensor ? &*tensor : nullptr; };
-    apart("input", &input, true);
-    apart("residual", pointer(residual), true);
-    apart("input_bias", pointer(input_bias), false);
-    apart("weight", pointer(weight), false);
-    apart("bias", pointer(bias), false);
+    }
   };
-  check("out", out);
-  if (!residual_out) return;
-  check("residual_out", *residual_out);
-  TORCH_CHECK(are_disjoint(out, *residual_out),
+  check("out", *call.out);
+  if (!call.residual_out) return;
+  check("residual_out", *call.residual_out);
+  TORCH_CHECK(are_disjoint(*call.out, *call.residual_out),
               "syncnorm can't write both results: out and residual_out (in place, input and "
               "residual) overlap");
 }
 
-}  // namespace syncnorm
+}  // namespace syncnorm::row_norm

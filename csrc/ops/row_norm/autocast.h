@@ -1,11 +1,11 @@
 // Under autocast a row norm's output has the dtype that torch's would. Where that is float32, torch
 // copies the input to float32 first; here the kernel converts as it writes.
-#include <torch/library.h>
+#pragma once
 
-#include "dispatch.h"
+#include "ops/common/records.h"
+#include "ops/common/torch_compat.h"
 
-namespace syncnorm {
-namespace {
+namespace syncnorm::row_norm {
 
 // Which norms autocast runs in float32 depends on torch's version and on the device.
 template <c10::DispatchKey Key>
@@ -19,23 +19,23 @@ bool torch_widens(bool centred) {
 }
 
 template <c10::DispatchKey Key>
-void with_autocast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void with_autocast(const c10::OperatorHandle& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
-  const auto argument = [&](const char* name) -> c10::IValue* {
+  const auto argument = [&](const char* name) -> IValue* {
     const std::optional<int> index = schema.argumentIndexWithName(name);
     return index ? &*(stack->end() - schema.arguments().size() + *index) : nullptr;
   };
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(Key);
-  const c10::IValue *const centred = argument("centred"), *const out = argument("out");
-  const at::ScalarType dtype = argument("input")->toTensor().scalar_type();
+  const torch_compat::ExcludeKeyGuard no_autocast(Key);
+  const IValue *const centred = argument("centred"), *const out = argument("out");
+  const ScalarType dtype = argument("input")->toTensor().scalar_type();
 
   if (dtype != at::kDouble && torch_widens<Key>(!centred || centred->toBool())) {
-    c10::IValue& out_dtype = *argument("out_dtype");
+    IValue& out_dtype = *argument("out_dtype");
     if (out_dtype.isNone() && (!out || out->isNone())) out_dtype = at::kFloat;
     // Autocast allows parameters of any precision, but the kernels the input's or float32.
     for (const char* name :
          {"input_bias", "weight", "bias", "weight1", "bias1", "weight2", "bias2"}) {
-      c10::IValue* const value = argument(name);
+      IValue* const value = argument(name);
       if (!value || !value->isTensor()) continue;
       const Tensor& parameter = value->toTensor();
       if (c10::isReducedFloatingType(parameter.scalar_type()) && parameter.scalar_type() != dtype) {
@@ -47,15 +47,10 @@ void with_autocast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 template <c10::DispatchKey Key>
-void register_rules(torch::Library& m) {
+void add_autocast(torch::Library& m) {
   for (const char* name : {"row_norm", "add_row_norm", "dual_layer_norm", "row_norm_into"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&with_autocast<Key>>());
   }
 }
 
-}  // namespace
-
-TORCH_LIBRARY_IMPL(syncnorm, AutocastCUDA, m) { register_rules<c10::DispatchKey::AutocastCUDA>(m); }
-TORCH_LIBRARY_IMPL(syncnorm, AutocastCPU, m) { register_rules<c10::DispatchKey::AutocastCPU>(m); }
-
-}  // namespace syncnorm
+}  // namespace syncnorm::row_norm

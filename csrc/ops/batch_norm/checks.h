@@ -1,9 +1,9 @@
-// The checks of syncnorm::batch_norm, which run before any exchange or update.
+// The checks of syncnorm::sync_batch_norm, which run before any exchange or update.
 #pragma once
 
-#include "batch_norm_calls.h"
+#include "ops/batch_norm/call.h"
 
-namespace syncnorm {
+namespace syncnorm::batch_norm {
 
 inline void check_same_device(const char* name, const Tensor& tensor, const Tensor& input) {
   TORCH_CHECK(tensor.device() == input.device(), "sync_batch_norm: ", name, " is on ",
@@ -35,7 +35,7 @@ inline void check_dtype(const char* name, const Tensor& tensor) {
 inline void check_input(const Tensor& input, const MaybeTensor& residual) {
   TORCH_CHECK_VALUE(input.dim() >= 2, "expected at least 2D input (got ", input.dim(), "D input)");
   TORCH_CHECK_VALUE(input.sym_size(1) > 0, "sync_batch_norm: the input has no channels");
-  TORCH_CHECK_VALUE(input.sym_size(1) <= kernels::batchnorm::kMaxChannels,
+  TORCH_CHECK_VALUE(input.sym_size(1) <= native::kMaxChannels,
                     "sync_batch_norm takes at most 2^30 channels, but got ", input.sym_size(1));
   check_dtype("the input", input);
   if (!residual) return;
@@ -51,42 +51,36 @@ inline void check_more_than_one_value(const Tensor& input) {
                     input.sym_sizes());
 }
 
-inline void check_running_statistics(const Tensor& input, const MaybeTensor& running_mean,
-                                     const MaybeTensor& running_var,
-                                     const MaybeTensor& batches_tracked, bool training,
-                                     std::optional<double> momentum) {
-  TORCH_CHECK_VALUE(running_mean.has_value() == running_var.has_value(),
+inline void check_running_statistics(const Call& call) {
+  TORCH_CHECK_VALUE(call.running_mean.has_value() == call.running_var.has_value(),
                     "running_mean and running_var must either both be None or neither be None");
-  TORCH_CHECK(training || running_mean,
+  TORCH_CHECK(call.training || call.running_mean,
               "sync_batch_norm: running_mean and running_var must be defined in evaluation mode");
-  check_channel_vector("running_mean", running_mean, input);
-  check_channel_vector("running_var", running_var, input);
-  if (!training) return;
-  TORCH_CHECK_VALUE(momentum || !running_mean || batches_tracked,
+  check_channel_vector("running_mean", call.running_mean, call.input);
+  check_channel_vector("running_var", call.running_var, call.input);
+  if (!call.training) return;
+  TORCH_CHECK_VALUE(call.momentum || !call.running_mean || call.batches_tracked,
                     "sync_batch_norm: momentum=None needs num_batches_tracked");
-  if (batches_tracked) {
-    TORCH_CHECK(batches_tracked->sym_numel() == 1 && batches_tracked->scalar_type() == at::kLong,
+  if (const MaybeTensor& count = call.batches_tracked) {
+    TORCH_CHECK(count->sym_numel() == 1 && count->scalar_type() == at::kLong,
                 "sync_batch_norm: num_batches_tracked must hold one int64");
-    check_same_device("num_batches_tracked", *batches_tracked, input);
+    check_same_device("num_batches_tracked", *count, call.input);
   }
 }
 
-inline void check_batch_norm(const Tensor& input, const MaybeTensor& residual,
-                             const MaybeTensor& weight, const MaybeTensor& bias,
-                             const BatchNormOptions& options) {
-  check_input(input, residual);
-  check_channel_vector("weight", weight, input);
-  check_channel_vector("bias", bias, input);
-  check_running_statistics(input, options.running_mean, options.running_var,
-                           options.batches_tracked, options.training, options.momentum);
-  TORCH_CHECK(!options.running_mean || !at::GradMode::is_enabled() ||
-                  !(options.running_mean->requires_grad() || options.running_var->requires_grad()),
+inline void check_call(const Call& call) {
+  check_input(call.input, call.residual);
+  check_channel_vector("weight", call.weight, call.input);
+  check_channel_vector("bias", call.bias, call.input);
+  check_running_statistics(call);
+  TORCH_CHECK(!call.running_mean || !at::GradMode::is_enabled() ||
+                  !(call.running_mean->requires_grad() || call.running_var->requires_grad()),
               "sync_batch_norm is not differentiable with respect to running_mean or running_var");
-  TORCH_CHECK_VALUE(
-      options.training ? options.eps > 0 : options.eps >= 0, "sync_batch_norm: eps must be ",
-      options.training ? "positive in training" : "non-negative", ", but got ", options.eps);
+  TORCH_CHECK_VALUE(call.training ? call.eps > 0 : call.eps >= 0, "sync_batch_norm: eps must be ",
+                    call.training ? "positive in training" : "non-negative", ", but got ",
+                    call.eps);
   // With an exchange, only the device knows how many values the other ranks have.
-  if (options.training && !options.group) check_more_than_one_value(input);
+  if (call.training && !call.group) check_more_than_one_value(call.input);
 }
 
-}  // namespace syncnorm
+}  // namespace syncnorm::batch_norm

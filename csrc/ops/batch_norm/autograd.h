@@ -1,0 +1,148 @@
+// Batch norm's autograd node. It runs the stages and the exchanges in one order on every device.
+#pragma once
+
+#include "ops/batch_norm/call.h"
+#include "ops/batch_norm/errors.h"
+#include "ops/common/overwrite_guard.h"
+
+namespace syncnorm::batch_norm {
+
+// The dense layout that the stages run `tensor` in: its own, if it has one of the three.
+inline at::MemoryFormat layout_of(const Tensor& tensor) {
+  for (const auto format : {at::MemoryFormat::Contiguous, at::MemoryFormat::ChannelsLast,
+                            at::MemoryFormat::ChannelsLast3d}) {
+    if (tensor.is_contiguous(format)) return format;
+  }
+  return tensor.suggest_memory_format();
+}
+
+// No collective can run inside a kernel.
+inline bool allows_one_launch(const Call& call) {
+  return forward_in_one_launch && call.training && (!call.group || call.route == Route::kPeer);
+}
+
+inline Output run_forward(Call& call) {
+  if (allows_one_launch(call)) {
+    if (auto results = forward_in_one_launch(call)) return *std::move(results);
+  }
+  if (call.training) call.message = (call.group ? ops::joint_statistics : ops::statistics)(call);
+  return ops::output(call);
+}
+
+inline Gradients run_backward(Call& call, bool input_needs_grad, bool parameters_need_grad) {
+  if (input_needs_grad && allows_one_launch(call)) {
+    if (auto results = backward_in_one_launch(call)) return *std::move(results);
+  }
+  MaybeTensor grad_weight, grad_bias, gated;
+  if (call.training || parameters_need_grad || call.gates_residual()) {
+    // It exchanges even where this rank needs no input gradient, since another may.
+    std::tie(call.message, grad_weight, grad_bias, gated) =
+        (call.group ? ops::joint_gradients : ops::parameter_gradients)(call);
+  }
+  if (!call.training) call.message.reset();
+  // From the output, the last stage needs the activation and the residual, to invert them.
+  if (!call.from_output) {
+    if (gated) {
+      call.grad_output = *gated;
+      call.activation = ActivationKind::kNone;
+    }
+    call.residual.reset();
+  }
+  return {input_needs_grad ? ops::data_gradient(call) : Tensor(), grad_weight, grad_bias, gated};
+}
+
+struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
+  using Context = torch::autograd::AutogradContext;
+  using Tensors = torch::autograd::variable_list;
+
+  static const SavedFields<Call>& saved_fields() {
+    static const SavedFields<Call> fields(
+        {"input", "moments", "weight", "bias", "residual", "output"},
+        {"training", "eps", "activation", "slope", "from_output", "group", "route", "tag",
+         "name_tag", "has_residual"});
+    return fields;
+  }
+
+  static Tensor start(Call& call) {
+    return apply(call.input, call.residual, call.weight, call.bias, call);
+  }
+
+  // Before the call come its tensors that take a gradient, which autograd must see.
+  static Tensor forward(Context* context, const Tensor&, const MaybeTensor&, const MaybeTensor&,
+                        const MaybeTensor&, Call& call) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const auto [output, moments] = run_forward(call);
+
+    call.moments = moments;
+    call.has_residual = call.residual.has_value();
+    if (call.from_output) {
+      call.input = output;
+      guard_against_overwrites(context, "output", output);
+      guard_against_overwrites(context, "residual", call.residual.value_or(Tensor()));
+    } else if (call.residual && call.fused_activation().output_keeps_sign()) {
+      // The next layer keeps the output anyway, and it gives the activation's derivative.
+      call.output = output;
+      call.residual.reset();
+    } else if (call.activation == ActivationKind::kNone) {
+      call.residual.reset();
+    }
+    saved_fields().save(context, call);
+    return output;
+  }
+
+  static Tensors backward(Context* context, const Tensors& grad_outputs) {
+    Call call = saved_call(context);
+    call.grad_output = grad_outputs[0];
+    call.tag += 1;
+    const auto as_edges = [&](const Gradients& results) -> Tensors {
+      const auto& [grad_input, grad_weight, grad_bias, gated] = results;
+      return {grad_input, call.has_residual ? gated.value_or(call.grad_output) : Tensor(),
+              grad_weight.value_or(Tensor()), grad_bias.value_or(Tensor()), Tensor()};
+    };
+
+    if (at::GradMode::is_enabled()) {  // create_graph=True
+      TORCH_CHECK(!call.from_output,
+                  "sync_batch_norm: create_graph=True needs the input, which a layer with "
+                  "memory_efficient=True doesn't keep");
+      return as_edges(ops::differentiable_backward(call));
+    }
+
+    // Saved-tensor hooks, such as offloading, may hand tensors back in another layout.
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const at::MemoryFormat layout = layout_of(call.input);
+    call.input = call.input.contiguous(layout);
+    call.grad_output = call.grad_output.contiguous(layout);
+    if (call.residual) call.residual = call.residual->contiguous(layout);
+    if (call.output) call.output = call.output->contiguous(layout);
+
+    // Absent arguments have no edge, so the parameters' edges come after the residual's, if any.
+    const size_t first_parameter = call.has_residual ? 2 : 1;
+    const bool parameters_need_grad =
+        (call.weight && context->needs_input_grad(first_parameter)) ||
+        (call.bias && context->needs_input_grad(first_parameter + call.weight.has_value()));
+    return as_edges(run_backward(call, context->needs_input_grad(0), parameters_need_grad));
+  }
+
+  static Call saved_call(Context* context) {
+    Call call;
+    saved_fields().load_options(context, call);
+    try {
+      saved_fields().load_tensors(context, call);
+      if (!call.from_output) return call;
+      check_not_overwritten(context, "output", call.input);
+      check_not_overwritten(context, "residual", call.residual.value_or(Tensor()));
+    } catch (c10::Error& error) {
+      if (call.from_output && error.msg().find("inplace") != std::string::npos) {
+        error.add_context(
+            "syncnorm: in " + describe(call.name_tag + 1) +
+            ": a batch norm with memory_efficient=True keeps its output and its residual, so "
+            "nothing may change them in place. Fuse the activation that follows, set "
+            "inplace=False, or set this layer's memory_efficient to False.");
+      }
+      throw;
+    }
+    return call;
+  }
+};
+
+}  // namespace syncnorm::batch_norm

@@ -1,0 +1,80 @@
+// The record of one batch norm call, and the operators of library.cpp that take parts of it.
+#pragma once
+
+#include "batch_norm/stages.h"
+#include "ops/common/records.h"
+
+namespace syncnorm::batch_norm {
+
+namespace native = kernels::batch_norm;
+
+using ActivationKind = kernels::Activation::Kind;
+
+// The layer's `exchange`, numbered as ROUTES in syncnorm/_exchange/groups.py.
+enum class Route { kAuto, kCollective, kPeer };
+
+struct Call {
+  // From the stages on, these are dense, and alike in layout and dtype.
+  Tensor input, grad_output;
+  MaybeTensor residual, output;
+
+  MaybeTensor weight, bias, running_mean, running_var, batches_tracked;
+  bool training = false;
+  std::optional<double> momentum;  // none: a cumulative average
+  double eps = 0.;
+  ActivationKind activation = ActivationKind::kNone;
+  double slope = 0.;
+  bool tracks_repeats = false;  // update the running statistics inside a backward too
+  bool from_output = false;     // memory_efficient: in backward, `input` is the layer's output
+
+  std::optional<std::string> group;  // none: no exchange
+  Route route = Route::kAuto;
+  c10::SymInt tag = 0;   // see syncnorm/_exchange/layer_tags.py
+  int64_t name_tag = 0;  // the same for errors alone, and so with no group too
+
+  MaybeTensor message;
+  Tensor moments;
+  bool has_residual = false;  // in forward; backward keeps it only if it needs its values
+  MaybeTensor after;          // never read: see syncnorm/_batch_norm/compile.py
+
+  SYNCNORM_FIELDS(input, grad_output, residual, output, weight, bias, running_mean, running_var,
+                  batches_tracked, training, momentum, eps, activation, slope, tracks_repeats,
+                  from_output, group, route, tag, name_tag, message, moments, has_residual, after)
+
+  kernels::Activation fused_activation() const { return {activation, static_cast<float>(slope)}; }
+
+  // In backward: whether the activation stands between the output's gradient and the residual's.
+  bool gates_residual() const {
+    return (residual || output) && activation != ActivationKind::kNone;
+  }
+
+  int64_t message_channels() const { return (message->size(0) - native::kTrailerValues) / 2; }
+};
+
+// The output and the moments.
+using Output = std::tuple<Tensor, Tensor>;
+// A message or the input's gradient; the weight's and the bias's; and the residual's, if gated.
+using Gradients = std::tuple<Tensor, MaybeTensor, MaybeTensor, MaybeTensor>;
+
+namespace ops {
+
+inline const Operator<Call, Tensor> statistics("syncnorm::batch_norm_statistics");
+inline const Operator<Call, Tensor> joint_statistics("syncnorm::batch_norm_joint_statistics");
+inline const Operator<Call, Output> output("syncnorm::batch_norm_output");
+inline const Operator<Call, Gradients> parameter_gradients(
+    "syncnorm::batch_norm_parameter_gradients");
+inline const Operator<Call, Gradients> joint_gradients("syncnorm::batch_norm_joint_gradients");
+inline const Operator<Call, Tensor> data_gradient("syncnorm::batch_norm_data_gradient");
+inline const Operator<Call, Gradients> differentiable_backward(
+    "syncnorm::batch_norm_differentiable_backward");
+inline const Operator<Call> check_tags("syncnorm::batch_norm_check_tags");
+inline const Operator<Call> peer_exchange("syncnorm::batch_norm_peer_exchange");
+
+}  // namespace ops
+
+// Both stages of a direction in one launch, with the peer exchange of the call's group, if any.
+// Each returns nothing for a call that needs the stages. They are null in a build without kernels.
+inline std::optional<Output> (*forward_in_one_launch)(const Call&) = nullptr;
+inline std::optional<Gradients> (*backward_in_one_launch)(const Call&) = nullptr;
+
+}  // namespace syncnorm::batch_norm

@@ -1,0 +1,126 @@
+// The stages' CUDA kernels: allocate the results, plan the launch, and call the kernel library.
+// Their arguments are those that op.cpp has checked and made dense.
+#include "ops/batch_norm/one_launch.h"
+
+namespace syncnorm::batch_norm {
+namespace {
+
+// The reference stages are registered for the CPU, and serve float64 on any device.
+constexpr auto kReference = c10::DispatchKey::CPU;
+
+native::Plan reduction_plan(const Call& call, const CudaScope& scope) {
+  const native::Problem problem = problem_of(call);
+  return native::plan_reduction(problem, native::choose_reduction(problem, scope.queue.limits));
+}
+
+native::Plan map_plan(const Call& call, const CudaScope& scope) {
+  const native::Problem problem = problem_of(call);
+  return native::plan_map(problem, native::choose_map(problem, scope.queue.limits));
+}
+
+Tensor new_message(const Tensor& input, const CudaScope& scope) {
+  return scope.empty({2 * input.size(1) + native::kTrailerValues}, at::kDouble);
+}
+
+MaybeTensor new_partials(const native::Plan& plan, const CudaScope& scope) {
+  if (plan.partial_doubles() == 0) return std::nullopt;
+  return scope.empty({plan.partial_doubles()}, at::kDouble);
+}
+
+void check_tags(const Call& call) {
+  const Tensor& message = *call.message;
+  const CudaScope scope(message);
+  double* const sums = message.data_ptr<double>() + message.size(0) - native::kTagValues;
+  native::check_tags(reinterpret_cast<native::TagSums*>(sums), call.tag.expect_int(),
+                     native::mismatch_flag_of(message.get_device()), scope.queue);
+}
+
+void peer_exchange(const Call& call) {
+  const CudaScope scope(*call.message);
+  native::exchange_with_peers(doubles_or_null(call.message), call.message_channels(),
+                              call.tag.expect_int(),
+                              peer_workspace(*call.group, *call.message, scope), scope.queue);
+}
+
+Tensor statistics(const Call& call) {
+  const CudaScope scope(call.input);
+  raise_earlier_mismatch(native::mismatch_flag_of(call.input.get_device()), scope);
+  if (is_float64(call.input)) return ops::statistics(call, kReference);
+  const Tensor message = new_message(call.input, scope);
+  const auto plan = reduction_plan(call, scope);
+  const MaybeTensor partials = new_partials(plan, scope);
+  native::statistics({.input = call.input.const_data_ptr(),
+                      .tag = static_cast<int>(call.tag.expect_int()),
+                      .message = message.data_ptr<double>(),
+                      .partials = doubles_or_null(partials)},
+                     plan, scope.queue);
+  return message;
+}
+
+Output output(Call& call) {
+  const CudaScope scope(call.input);
+  const auto flag = native::mismatch_flag_of(call.input.get_device());
+  call.training = call.message.has_value();
+  if (!call.training) raise_earlier_mismatch(flag, scope);
+  if (is_float64(call.input)) {
+    if (call.training) {  // unnamed layers too must see that tracking is halted
+      call.message = call.message->clone();
+      check_tags(call);
+    }
+    return ops::output(call, kReference);
+  }
+  const BoundOutput bound = bind_output(call, flag, scope);
+  native::output(bound.args, map_plan(call, scope), scope.queue);
+  return {bound.output, bound.moments};
+}
+
+Gradients parameter_gradients(const Call& call) {
+  const CudaScope scope(call.input);
+  raise_earlier_mismatch(native::mismatch_flag_of(call.input.get_device()), scope);
+  if (is_float64(call.input)) return ops::parameter_gradients(call, kReference);
+  const Tensor message = new_message(call.input, scope);
+  auto [grad_weight, grad_bias, grad_residual, args] = bind_gradients(call, scope);
+  const auto plan = reduction_plan(call, scope);
+  const MaybeTensor partials = new_partials(plan, scope);
+  args.message = message.data_ptr<double>();
+  args.partials = doubles_or_null(partials);
+  native::parameter_gradients(args, plan, scope.queue);
+  return {message, grad_weight, grad_bias, grad_residual};
+}
+
+Tensor data_gradient(const Call& call) {
+  if (is_float64(call.input)) return ops::data_gradient(call, kReference);
+  const CudaScope scope(call.input);
+  const Tensor grad_input = scope.empty_like(call.input);
+  const native::DataGradientArgs args{
+      .grad_output = call.grad_output.const_data_ptr(),
+      .input = call.input.const_data_ptr(),
+      .moments = call.moments.const_data_ptr<float>(),
+      .message = doubles_or_null(call.message),
+      .weight = channel_vector(call.weight),
+      .bias = channel_vector(call.bias),
+      .activation = call.fused_activation(),
+      .tag = static_cast<int>(call.tag.expect_int()),
+      .mismatch_flag = native::mismatch_flag_of(call.input.get_device()),
+      .grad_input = grad_input.data_ptr(),
+      .from_output = call.from_output,
+      .residual = data_or_null(call.residual),
+  };
+  native::data_gradient(args, map_plan(call, scope), scope.queue);
+  return grad_input;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(syncnorm, CUDA, m) {
+  m.impl("batch_norm_statistics", by_name(statistics));
+  m.impl("batch_norm_output", by_name(output));
+  m.impl("batch_norm_parameter_gradients", by_name(parameter_gradients));
+  m.impl("batch_norm_data_gradient", by_name(data_gradient));
+  m.impl("batch_norm_check_tags", by_name(check_tags));
+  m.impl("batch_norm_peer_exchange", by_name(peer_exchange));
+  forward_in_one_launch = one_launch::forward;
+  backward_in_one_launch = one_launch::backward;
+}
+
+}  // namespace syncnorm::batch_norm

@@ -1,0 +1,102 @@
+// All that the C++ code uses of torch's internals: its `detail` and `impl` namespaces, and names
+// that are unsafe or begin with an underscore. If a torch lacks one, the build fails here and says
+// which versions are tested.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#ifdef SYNCNORM_WITH_PYTHON
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/autograd/python_variable.h>
+#endif
+
+namespace syncnorm::torch_compat {
+
+using at::Tensor;
+using Key = c10::DispatchKey;
+using ExcludeKeyGuard = c10::impl::ExcludeDispatchKeyGuard;
+
+// These two are what at::empty ends in. Its way there costs a small call as much as all the
+// argument checks. They allocate on the current device.
+inline Tensor empty_cuda(at::IntArrayRef sizes, at::ScalarType dtype) {
+  return at::detail::empty_generic(sizes, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                   c10::DispatchKeySet(Key::CUDA), dtype, std::nullopt);
+}
+
+inline Tensor empty_cuda_like(const Tensor& dense) {
+  return at::detail::empty_strided_generic(dense.sizes(), dense.strides(),
+                                           at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                           c10::DispatchKeySet(Key::CUDA), dense.scalar_type());
+}
+
+// A cudaStream_t, found without a CUDA header.
+inline void* current_stream(c10::Device device) {
+  return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).native_handle();
+}
+
+inline c10::intrusive_ptr<c10d::ProcessGroup> group_named(const std::string& name) {
+  return c10d::resolve_process_group(name);
+}
+
+inline bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
+
+inline bool in_dispatch_mode() { return c10::impl::dispatch_mode_enabled(); }
+
+inline bool in_func_transform() {
+  return c10::impl::tls_is_dispatch_key_included(Key::FuncTorchDynamicLayerFrontMode);
+}
+
+inline bool has_saved_tensor_hooks() {
+  return at::SavedTensorDefaultHooks::get_hooks().has_value();
+}
+
+inline bool has_tangent(const Tensor& tensor) { return tensor._fw_grad(0).defined(); }
+
+// Batched by vmap, wrapped by another transform, or carrying a forward-mode tangent.
+inline bool is_transformed(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kWrappers(
+      {Key::Batched, Key::FuncTorchBatched, Key::FuncTorchGradWrapper});
+  return tensor.defined() && (tensor.key_set().has_any(kWrappers) || has_tangent(tensor));
+}
+
+inline bool has_symbolic_sizes(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
+inline c10::weak_intrusive_ptr<c10::StorageImpl> weak_storage(const Tensor& tensor) {
+  return tensor.storage().getWeakStorageImpl();
+}
+
+inline c10::VariableVersion version_counter(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->version_counter();
+}
+
+inline void bump_version(const Tensor& tensor) { torch::autograd::impl::bump_version(tensor); }
+
+#ifdef SYNCNORM_WITH_PYTHON
+
+inline bool in_function_mode() { return at::impl::torch_function_mode_enabled(); }
+
+// Null unless the object is a torch.Tensor or an nn.Parameter, and no subclass.
+inline const Tensor* exact_tensor(PyObject* object) {
+  return THPVariable_CheckExact(object) ? &THPVariable_Unpack(object) : nullptr;
+}
+
+inline const at::ScalarType* as_dtype(PyObject* object) {
+  return THPDtype_Check(object) ? &reinterpret_cast<THPDtype*>(object)->scalar_type : nullptr;
+}
+
+inline PyObject* to_python(const Tensor& tensor) { return THPVariable_Wrap(tensor); }
+
+#endif
+
+}  // namespace syncnorm::torch_compat

@@ -1,0 +1,104 @@
+// The record of one call of any row norm, and the stage operators that take parts of it.
+#pragma once
+
+#include <array>
+
+#include "ops/common/records.h"
+
+namespace syncnorm::row_norm {
+
+using MaybeDType = std::optional<ScalarType>;
+
+// The tensors that take a gradient, in the order of every list of them.
+enum Operand {
+  kInput,
+  kResidual,
+  kInputBias,
+  kWeight,
+  kBias,
+  kSecondWeight,
+  kSecondBias,
+  kOperands
+};
+
+// In `gradient_dtypes`, which holds a ScalarType for each Operand.
+constexpr int64_t kUnwanted = -1;
+
+struct Call {
+  // What the caller asks for. Without a shape, a row is a parameter's, or else the last dimension.
+  Tensor input;
+  MaybeTensor residual, input_bias, weight, bias, second_weight, second_bias, out, residual_out;
+  std::optional<std::vector<c10::SymInt>> normalized_shape;
+  bool centred = false, add = false, post_norm = false, dual = false;
+  std::optional<double> eps;
+  double alpha = 1.;
+  MaybeDType residual_dtype, out_dtype;
+  bool zero_centered = false, round_before_weight = false, memory_efficient = false;
+
+  // What checks.h and autograd.h derive from that. syncnorm/_row_norm/reference.py explains these.
+  int64_t dims = 1;
+  MaybeDType rounding, second_dtype;
+  ScalarType sum_dtype{}, output_dtype{}, next_dtype{};  // the last is the second result's
+  bool from_output = false, keep_sum = false, keep_statistics = false;
+
+  // Backward's.
+  Tensor grad_output, source, statistics;
+  MaybeTensor grad_second, grad_sum, grad_statistics;
+  int64_t operand_dtypes = 0;  // a byte each, since compiled autograd can't hash a saved list
+  std::array<int64_t, kOperands> gradient_dtypes{};
+
+  SYNCNORM_FIELDS(input, residual, input_bias, weight, bias, second_weight, second_bias, out,
+                  residual_out, normalized_shape, centred, add, post_norm, dual, eps, alpha,
+                  residual_dtype, out_dtype, zero_centered, round_before_weight, memory_efficient,
+                  dims, rounding, second_dtype, sum_dtype, output_dtype, from_output, keep_sum,
+                  keep_statistics, grad_output, source, statistics, grad_second, grad_sum,
+                  grad_statistics, operand_dtypes, gradient_dtypes)
+
+  // Exported programs hold these arguments' names, so the schemas keep them.
+  static std::map<std::string, std::string> field_aliases() {
+    return {{"zero_centered_weight", "zero_centered"},
+            {"weight1", "weight"},
+            {"bias1", "bias"},
+            {"weight2", "second_weight"},
+            {"bias2", "second_bias"}};
+  }
+
+  // By Operand; null where there is none.
+  std::array<const Tensor*, kOperands> operands() const {
+    const auto at = [](const MaybeTensor& tensor) { return tensor ? &*tensor : nullptr; };
+    return {&input,   at(residual),      at(input_bias), at(weight),
+            at(bias), at(second_weight), at(second_bias)};
+  }
+
+  bool has_second_output() const { return post_norm || dual; }
+
+  // For post-norm's second output.
+  void repeat_parameters() { std::tie(second_weight, second_bias) = std::tie(weight, bias); }
+
+  const char* function() const {
+    if (dual) return "dual_layer_norm";
+    if (add) return centred ? "add_layer_norm" : "add_rms_norm";
+    return centred ? "layer_norm" : "rms_norm";
+  }
+
+  const char* name_of(int operand) const {
+    static constexpr const char* kNames[] = {"input", "residual", "input_bias", "weight", "bias"};
+    static constexpr const char* kDualNames[] = {"weight1", "bias1", "weight2", "bias2"};
+    return dual && operand >= kWeight ? kDualNames[operand - kWeight] : kNames[operand];
+  }
+};
+
+using Tensors = std::vector<Tensor>;
+
+// A stage returns a list of just the results that were asked for. The reference stages are made of
+// torch's own operators, so autograd and torch.func see through them.
+namespace ops {
+
+inline const Operator<Call, Tensors> forward("syncnorm::row_norm_forward");
+inline const Operator<Call, Tensors> reference_forward("syncnorm::row_norm_forward_plain");
+inline const Operator<Call, Tensors> backward("syncnorm::row_norm_backward");
+inline const Operator<Call, Tensors> reference_backward("syncnorm::row_norm_backward_plain");
+inline const Operator<Call> write("syncnorm::row_norm_write");
+
+}  // namespace ops
+}  // namespace syncnorm::row_norm

@@ -1,0 +1,145 @@
+// The row norms' checks, which run before anything is computed or overwritten.
+#pragma once
+
+#include <limits>
+
+#include "ops/common/torch_compat.h"
+#include "ops/row_norm/call.h"
+
+namespace syncnorm::row_norm {
+
+// float64 has a path of its own, which the other three can't join.
+inline void check_dtype(const Call& call, const char* name, ScalarType dtype) {
+  const bool float64 = call.input.scalar_type() == at::kDouble;
+  TORCH_CHECK(float64 ? dtype == at::kDouble
+                      : dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16,
+              call.function(), ": ", name, " is ", dtype, ", but with an input of dtype ",
+              call.input.scalar_type(), " it must be ",
+              float64 ? "Double" : "Float, Half or BFloat16");
+}
+
+inline void check_device(const Call& call, const char* name, const Tensor& tensor) {
+  TORCH_CHECK(tensor.device() == call.input.device(), call.function(), ": ", name, " is on ",
+              tensor.device(), ", but the input is on ", call.input.device());
+  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), call.function(), ": ", name,
+              " is sparse or nested, but must be a dense tensor");
+}
+
+// A residual or a buffer for a result.
+inline void check_like_input(const Call& call, const char* name, const Tensor& tensor) {
+  check_device(call, name, tensor);
+  const c10::SymIntArrayRef sizes = tensor.sym_sizes(), expected = call.input.sym_sizes();
+  // Unlike ==, this lets torch.compile put off the check of sizes that depend on data.
+  c10::SymBool same = sizes.size() == expected.size();
+  for (size_t dim = 0; dim < std::min(sizes.size(), expected.size()); ++dim) {
+    same = same & sizes[dim].sym_eq(expected[dim]);
+  }
+  TORCH_SYM_CHECK(same, call.function(), ": ", name, " has shape ", sizes,
+                  ", but the input has shape ", expected);
+  check_dtype(call, name, tensor.scalar_type());
+}
+
+inline c10::SymIntArrayRef checked_row_shape(const Call& call) {
+  const c10::SymIntArrayRef sizes = call.input.sym_sizes();
+  const char* origin = "normalized_shape";
+  const auto operands = call.operands();
+  at::OptionalSymIntArrayRef shape;
+  if (call.normalized_shape) shape = c10::SymIntArrayRef(*call.normalized_shape);
+  for (const int operand : {kWeight, kBias, kSecondWeight, kSecondBias}) {
+    if (shape || !operands[operand]) continue;
+    shape = operands[operand]->sym_sizes();
+    origin = call.name_of(operand);
+  }
+  if (!shape) {
+    TORCH_CHECK(!sizes.empty(), call.function(), ": the input has no dimension to normalise");
+    return sizes.slice(sizes.size() - 1);
+  }
+  TORCH_CHECK(!shape->empty(), call.function(), ": ", origin, " must have a dimension");
+  // The error types are torch's.
+  TORCH_CHECK_VALUE(call.centred || shape->size() <= sizes.size(), call.function(), ": ", origin,
+                    " gives rows of shape ", *shape, ", but the input has shape ", sizes);
+  TORCH_CHECK(shape->size() <= sizes.size() && sizes.slice(sizes.size() - shape->size()) == *shape,
+              call.function(), ": ", origin, " gives rows of shape ", *shape,
+              ", but the input has shape ", sizes);
+  return *shape;
+}
+
+inline void check_parameter(const Call& call, int operand, c10::SymIntArrayRef shape) {
+  const Tensor& parameter = *call.operands()[operand];
+  const char* const name = call.name_of(operand);
+  check_device(call, name, parameter);
+  TORCH_CHECK(parameter.sym_sizes() == shape, call.function(), ": ", name, " has shape ",
+              parameter.sym_sizes(), ", but the rows have shape ", shape);
+  const ScalarType dtype = parameter.scalar_type(), input_dtype = call.input.scalar_type();
+  TORCH_CHECK(dtype == input_dtype || dtype == call.output_dtype ||
+                  (dtype == at::kFloat && input_dtype != at::kDouble),
+              call.function(), ": ", name, " has dtype ", dtype, ", but an input of dtype ",
+              input_dtype, " needs the same", call.input.element_size() == 2 ? " or Float" : "");
+}
+
+// Also fills in the fields that follow from what was asked for.
+inline void check_and_complete(Call& call) {
+  const Tensor& input = call.input;
+  const ScalarType dtype = input.scalar_type();
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kDouble,
+      call.function(), ": the input has dtype ", dtype,
+      "; expected Float, Half, BFloat16 or Double");
+  check_device(call, "the input", input);
+  const c10::SymIntArrayRef shape = checked_row_shape(call);
+  call.dims = shape.size();
+
+  ScalarType joint_dtype = dtype;
+  if (call.residual) {
+    check_like_input(call, "residual", *call.residual);
+    joint_dtype = c10::promoteTypes(dtype, call.residual->scalar_type());
+  }
+  call.sum_dtype = call.residual_dtype.value_or(joint_dtype);
+  call.output_dtype = call.out_dtype.value_or(dtype);
+  check_dtype(call, "residual_dtype", call.sum_dtype);
+  check_dtype(call, "out_dtype", call.output_dtype);
+  for (int operand = kInputBias; operand < kOperands; ++operand) {
+    if (call.operands()[operand]) check_parameter(call, operand, shape);
+  }
+  call.eps = call.eps.value_or(dtype == at::kDouble ? std::numeric_limits<double>::epsilon()
+                                                    : std::numeric_limits<float>::epsilon());
+  TORCH_CHECK_VALUE(*call.eps >= 0, call.function(), ": eps must be non-negative, but got ",
+                    *call.eps);
+
+  call.next_dtype = call.dual ? call.output_dtype : call.sum_dtype;
+  if (call.post_norm && !call.residual_dtype) {
+    call.next_dtype = c10::promoteTypes(call.sum_dtype, call.output_dtype);
+  }
+  // An output that is wider than the input, as under autocast, would be the larger one to keep.
+  call.from_output = call.memory_efficient &&
+                     c10::elementSize(call.output_dtype) <= c10::elementSize(call.sum_dtype);
+  if (call.round_before_weight)
+    call.rounding = input.element_size() == 2 ? dtype : call.output_dtype;
+}
+
+// The caller's buffer for a result sets that result's dtype.
+inline void adopt_buffer(const Call& call, const char* name, const Tensor& buffer,
+                         const char* dtype_name, MaybeDType& dtype) {
+  check_like_input(call, name, buffer);
+  TORCH_CHECK(!dtype || *dtype == buffer.scalar_type(), call.function(), ": ", name, " has dtype ",
+              buffer.scalar_type(), ", but ", dtype_name, " is ", *dtype);
+  TORCH_CHECK(!buffer.requires_grad() && !torch_compat::has_tangent(buffer), call.function(),
+              " can't overwrite ", name,
+              ": it requires a gradient. Writing in place is for inference.");
+  TORCH_CHECK(!buffer.is_inference() || c10::InferenceMode::is_enabled(), call.function(),
+              " can't overwrite ", name, ", an inference tensor, outside torch.inference_mode()");
+  dtype = buffer.scalar_type();
+}
+
+inline void check_needs_no_gradient(const Call& call) {
+  for (int operand = 0; operand < kOperands; ++operand) {
+    const Tensor* const tensor = call.operands()[operand];
+    TORCH_CHECK(!tensor || !((at::GradMode::is_enabled() && tensor->requires_grad()) ||
+                             torch_compat::has_tangent(*tensor)),
+                call.function(),
+                " can't be differentiated when it writes in place or into a buffer, but ",
+                call.name_of(operand), " requires a gradient. Call it under torch.no_grad().");
+  }
+}
+
+}  // namespace syncnorm::row_norm

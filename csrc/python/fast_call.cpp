@@ -1,0 +1,157 @@
+// A faster way from Python into an operator. torch.ops spends longer on converting a small norm's
+// arguments than the GPU does on the norm. This converts the usual ones directly, and hands any
+// other call to a general function unchanged, so it can change nothing but the time taken.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/object_ptr.h>
+
+#include "ops/common/torch_compat.h"
+
+namespace syncnorm {
+namespace {
+
+using c10::IValue;
+
+// Each returns false for an object that isn't plainly of its type, such as a tensor subclass.
+using Converter = bool (*)(PyObject* object, IValue& value);
+
+bool to_tensor(PyObject* object, IValue& value) {
+  const at::Tensor* const tensor = torch_compat::exact_tensor(object);
+  if (tensor && !tensor->is_nested()) value = *tensor;
+  return !value.isNone();
+}
+
+bool to_bool(PyObject* object, IValue& value) {
+  value = object == Py_True;
+  return PyBool_Check(object);
+}
+
+bool to_int(PyObject* object, IValue& value) {
+  int overflow = !PyLong_CheckExact(object);
+  if (!overflow) value = static_cast<int64_t>(PyLong_AsLongLongAndOverflow(object, &overflow));
+  return !overflow;
+}
+
+bool to_float(PyObject* object, IValue& value) {
+  if (PyFloat_CheckExact(object)) value = PyFloat_AS_DOUBLE(object);
+  return !value.isNone();
+}
+
+bool to_string(PyObject* object, IValue& value) {
+  if (PyUnicode_CheckExact(object)) value = pybind11::cast<std::string>(object);
+  return !value.isNone();
+}
+
+bool to_dtype(PyObject* object, IValue& value) {
+  if (const at::ScalarType* const dtype = torch_compat::as_dtype(object)) value = *dtype;
+  return !value.isNone();
+}
+
+bool to_shape(PyObject* object, IValue& value) {
+  if (!PyTuple_Check(object) && !PyList_Check(object)) return false;
+  c10::List<int64_t> sizes;
+  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
+    if (!to_int(PySequence_Fast_GET_ITEM(object, i), value)) return false;
+    sizes.push_back(value.toInt());
+  }
+  value = std::move(sizes);
+  return true;
+}
+
+struct Argument {
+  PyObject* name;  // interned, as are the keywords in source code
+  Converter convert;
+  bool optional;
+  std::optional<IValue> default_value;
+};
+
+// Raises for a type with no converter, since every call would otherwise be slow without a word.
+Argument argument_for(const c10::Argument& argument) {
+  static const std::map<std::string, Converter> converters{
+      {"Tensor", to_tensor}, {"bool", to_bool},  {"int", to_int},          {"SymInt", to_int},
+      {"float", to_float},   {"str", to_string}, {"ScalarType", to_dtype}, {"SymInt[]", to_shape}};
+  const auto optional = argument.real_type()->cast<c10::OptionalType>();
+  const std::string type = (optional ? optional->getElementType() : argument.real_type())->str();
+  TORCH_CHECK(converters.contains(type), "syncnorm: fast_call.cpp has no converter for ", type, " ",
+              argument.name());
+  return {PyUnicode_InternFromString(argument.name().c_str()), converters.at(type), !!optional,
+          argument.default_value()};
+}
+
+struct Operator {
+  c10::OperatorHandle handle;
+  std::vector<Argument> arguments;
+  PyObject* general;
+
+  // The first of `objects` is the input, and `keywords` names the others.
+  bool convert(PyObject* const* objects, PyObject* keywords, torch::jit::Stack& stack) const {
+    PyObject** const names = PySequence_Fast_ITEMS(keywords);
+    const Py_ssize_t count = PyTuple_GET_SIZE(keywords);
+    Py_ssize_t used = 0;
+    for (const Argument& argument : arguments) {
+      const Py_ssize_t place =
+          stack.empty() ? 0 : std::find(names, names + count, argument.name) - names + 1;
+      IValue& value = stack.emplace_back();
+      if (place > count) {
+        if (!argument.default_value) return false;
+        value = *argument.default_value;
+        continue;
+      }
+      ++used;
+      const bool is_absent = argument.optional && objects[place] == Py_None;
+      if (!is_absent && !argument.convert(objects[place], value)) return false;
+    }
+    return used == count + 1;
+  }
+};
+
+template <typename Tensors>
+PyObject* tuple_of(const Tensors& tensors) {
+  THPObjectPtr tuple(PyTuple_New(tensors.size()));
+  if (!tuple) return nullptr;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    PyObject* const tensor = torch_compat::to_python(tensors[i].toTensor());
+    if (!tensor) return nullptr;
+    PyTuple_SET_ITEM(tuple.get(), i, tensor);
+  }
+  return tuple.release();
+}
+
+PyObject* call(PyObject* capsule, PyObject* const* objects, Py_ssize_t positional,
+               PyObject* keywords) {
+  HANDLE_TH_ERRORS
+  const auto& op = *static_cast<const Operator*>(PyCapsule_GetPointer(capsule, nullptr));
+  torch::jit::Stack stack;
+  stack.reserve(op.arguments.size());
+  const bool is_usual = positional == 1 && keywords && !torch_compat::in_function_mode() &&
+                        op.convert(objects, keywords, stack);
+  if (!is_usual) return PyObject_Vectorcall(op.general, objects, positional, keywords);
+  {
+    const pybind11::gil_scoped_release without_gil;
+    op.handle.callBoxed(stack);
+  }
+  if (stack.size() > 1) return tuple_of(stack);
+  return stack[0].isTensor() ? torch_compat::to_python(stack[0].toTensor())
+                             : tuple_of(stack[0].toListRef());
+  END_HANDLE_TH_ERRORS
+}
+
+PyMethodDef call_definition{"fast_call", reinterpret_cast<PyCFunction>(call),
+                            METH_FASTCALL | METH_KEYWORDS};
+
+}  // namespace
+
+// A Python function that does what `general` does, which is to call the operator `name`. Both take
+// the input by position and all else by name. It lasts as long as the process.
+extern "C" __attribute__((visibility("default"))) PyObject* fast_call_for(const char* name,
+                                                                          PyObject* general) {
+  HANDLE_TH_ERRORS
+  const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+  auto* const op = new Operator{handle, c10::fmap(handle.schema().arguments(), argument_for),
+                                Py_NewRef(general)};
+  THPObjectPtr capsule(PyCapsule_New(op, nullptr, nullptr));
+  return capsule ? PyCFunction_New(&call_definition, capsule.get()) : nullptr;
+  END_HANDLE_TH_ERRORS
+}
+
+}  // namespace syncnorm

@@ -1,0 +1,89 @@
+"""Calling the operators of csrc/ops/library.cpp, and writing their Python kernels, both by name."""
+
+import ctypes
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .. import _native
+from .._build.toolchain import BuildError
+from .torch_compat import arguments_of, run_while_tracing
+
+Function = Callable[..., Any]
+
+
+@run_while_tracing
+def load() -> None:
+    """Call this early, so that a first build happens before training and not in a step."""
+    _fast_call_for()
+
+
+def overload(name: str) -> Any:
+    return getattr(torch.ops.syncnorm, name).default
+
+
+def caller(general: Function, name: str) -> Function:
+    """`general(name, input, **arguments)` as a function of the last two, and faster if it can be.
+
+    Calls with plain tensors and numbers then go straight to the operator.
+    """
+    if is_dynamo_compiling():
+        load()
+        return functools.partial(general, name)
+    return _fastest_caller(general, name)
+
+
+@functools.cache
+def _fastest_caller(general: Function, name: str) -> Function:
+    fast_call_for, call = _fast_call_for(), functools.partial(general, name)
+    return fast_call_for(f"syncnorm::{name}".encode(), call) if fast_call_for else call
+
+
+@functools.cache
+def _fast_call_for() -> Callable[[bytes, Function], Function] | None:
+    _native.load()
+    try:
+        library = _native.build_fast_call()
+    except BuildError as error:
+        warnings.warn(f"each norm call will take a few µs longer, because {error}", stacklevel=2)
+        return None
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.py_object)
+    return signature(("fast_call_for", ctypes.PyDLL(str(library)))) if library else None
+
+
+def by_name(operator: Any, arguments: Any, keywords: Any) -> dict[str, Any]:
+    """All of a call's arguments, in order. torch leaves out those that have their defaults."""
+    defaults = arguments_of(operator)
+    return {**defaults, **dict(zip(defaults, arguments, strict=False)), **keywords}
+
+
+def add_kernel(
+    library: torch.library.Library, name: str, key: str, kernel: Function, record: type
+) -> None:
+    """`kernel` takes one `record`, whose attributes are the operator's arguments."""
+    operator = overload(name)
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        return kernel(record(**by_name(operator, arguments, keywords)))
+
+    library.impl(name, run, key)
+
+
+def add_reference(loaded: _native.Loaded, name: str, stage: Function, record: type) -> None:
+    """For the CPU, and float64 on a GPU. Without kernels, other CUDA tensors are an error."""
+
+    def refuse_unless_float64(call: Any) -> Any:
+        if next(iter(vars(call).values())).dtype == torch.float64:
+            return stage(call)
+        raise RuntimeError(
+            "syncnorm got a CUDA tensor, but its CUDA kernels are not built. "
+            + _native.how_to_get_nvcc()
+        )
+
+    add_kernel(loaded.library, name, "CPU", stage, record)
+    if not loaded.has_kernels:
+        add_kernel(loaded.library, name, "CUDA", refuse_unless_float64, record)

@@ -1,0 +1,33 @@
+"""What the row norms' stages return, without the values: for meta tensors and torch.compile."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .reference import DTYPES, Call
+
+
+def _forward(call: Call) -> list[Tensor]:
+    input = call.input
+    dtypes = [call.output_dtype, call.second_dtype, call.sum_dtype if call.keep_sum else None]
+    results = [input.new_empty(input.shape, dtype=dtype) for dtype in dtypes if dtype is not None]
+    if call.keep_statistics:
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        results.append(input.new_empty((*input.shape[: -call.dims], 1 + call.centred), dtype=dtype))
+    return results
+
+
+def _backward(call: Call) -> list[Tensor]:
+    grad = call.grad_output
+    shapes = [grad.shape] * 2 + [grad.shape[-call.dims :]] * 5
+    wanted = zip(shapes, call.gradient_dtypes, strict=True)
+    return [grad.new_empty(shape, dtype=DTYPES[code]) for shape, code in wanted if code >= 0]
+
+
+SHAPES: dict[str, Callable[[Call], Any]] = {
+    "row_norm_forward": _forward,
+    "row_norm_backward": _backward,
+    "row_norm_write": lambda call: None,
+}
