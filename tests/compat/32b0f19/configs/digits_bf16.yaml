@@ -1,0 +1,3 @@
+# The digits run under bfloat16 autocast in channels_last, as large CNNs are trained.
+precision: bfloat16
+channels_last: true

@@ -1,0 +1,7 @@
+# A small vision transformer on the digits, through the fused residual add and LayerNorm.
+model: transformer
+epochs: 15
+batch_size: 32
+lr: 0.003
+weight_decay: 0.05
+width: 64
