@@ -1,6 +1,6 @@
 """LayerNorm and RMSNorm as functions. docs/row-norms.md describes the keyword options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,14 +24,13 @@ def layer_norm(
     zero_centered_weight: bool = False,
 ) -> Tensor:
     """(input - mean) / sqrt(var + eps) * weight + bias, over the last dimensions"""
-    return _norm(
+    return _norm(out)(
         input,
-        normalized_shape=normalized_shape,
+        normalized_shape=_as_shape(normalized_shape),
         weight=weight,
         bias=bias,
         eps=eps,
         centred=True,
-        out=out,
         out_dtype=out_dtype,
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
@@ -51,14 +50,13 @@ def rms_norm(
     round_before_weight: bool = False,
 ) -> Tensor:
     """input / sqrt(mean(input^2) + eps) * weight, over the last dimensions"""
-    return _norm(
+    return _norm(out)(
         input,
-        normalized_shape=normalized_shape,
+        normalized_shape=_as_shape(normalized_shape),
         weight=weight,
         bias=None,
         eps=eps,
         centred=False,
-        out=out,
         out_dtype=out_dtype,
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
@@ -88,7 +86,7 @@ def add_layer_norm(
     Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
     or the bias, and without those is the last dimension.
     """
-    return add_norm(
+    return add_norm(alpha, out, residual_out)(
         input,
         residual=residual,
         weight=weight,
@@ -99,8 +97,6 @@ def add_layer_norm(
         alpha=alpha,
         post_norm=post_norm,
         residual_dtype=residual_dtype,
-        out=out,
-        residual_out=residual_out,
         out_dtype=out_dtype,
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
@@ -129,7 +125,7 @@ def add_rms_norm(
     Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
     or the bias, and without those is the last dimension.
     """
-    return add_norm(
+    return add_norm(alpha, out, residual_out)(
         input,
         residual=residual,
         weight=weight,
@@ -139,8 +135,6 @@ def add_rms_norm(
         alpha=alpha,
         post_norm=post_norm,
         residual_dtype=residual_dtype,
-        out=out,
-        residual_out=residual_out,
         out_dtype=out_dtype,
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
@@ -164,7 +158,7 @@ def add_layer_norm_(
     zero_centered_weight: bool = False,
 ) -> Pair:
     """`add_layer_norm` for inference: `input` becomes the output, `residual` the next residual."""
-    return add_norm(
+    return add_norm(alpha, input, _required(residual))(
         input,
         residual=residual,
         weight=weight,
@@ -175,8 +169,6 @@ def add_layer_norm_(
         alpha=alpha,
         post_norm=post_norm,
         residual_dtype=residual_dtype,
-        out=input,
-        residual_out=_required(residual),
         out_dtype=out_dtype,
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
@@ -199,7 +191,7 @@ def add_rms_norm_(
     round_before_weight: bool = False,
 ) -> Pair:
     """`add_rms_norm` for inference: `input` becomes the output, `residual` the next residual."""
-    return add_norm(
+    return add_norm(alpha, input, _required(residual))(
         input,
         residual=residual,
         weight=weight,
@@ -209,8 +201,6 @@ def add_rms_norm_(
         alpha=alpha,
         post_norm=post_norm,
         residual_dtype=residual_dtype,
-        out=input,
-        residual_out=_required(residual),
         out_dtype=out_dtype,
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
@@ -249,26 +239,25 @@ def _required(residual: Tensor | None) -> Tensor:
     return residual
 
 
-def _norm(input: Tensor, out: Tensor | None, **arguments: Any) -> Tensor:
-    if isinstance(arguments["normalized_shape"], (int, torch.SymInt)):
-        arguments["normalized_shape"] = (arguments["normalized_shape"],)
-    if out is None:
-        return operator("row_norm")(input, **arguments)  # type: ignore[no-any-return]
-    del arguments["memory_efficient"]  # there is no backward
-    operator("row_norm_into")(input, out=out, **arguments)
-    return out
+def _as_shape(shape: int | Sequence[int]) -> Sequence[int]:
+    return (shape,) if isinstance(shape, (int, torch.SymInt)) else shape
 
 
-def add_norm(
-    input: Tensor, out: Tensor | None = None, residual_out: Tensor | None = None, **arguments: Any
-) -> Pair:
-    if isinstance(arguments["alpha"], Tensor):  # torch.ops would drop its gradient
+# These return the function to call, since each frame that passes keywords on takes a microsecond.
+def _norm(out: Tensor | None) -> Callable[..., Tensor]:
+    def into(input: Tensor, memory_efficient: bool, **arguments: Any) -> Any:
+        operator("row_norm_into")(input, out=out, **arguments)
+        return out
+
+    return operator("row_norm") if out is None else into
+
+
+def add_norm(alpha: float, out: Tensor | None, residual_out: Tensor | None) -> Callable[..., Pair]:
+    def into(input: Tensor, memory_efficient: bool, **arguments: Any) -> Pair:
+        write = operator("row_norm_into")
+        new = write(input, add=True, out=out, residual_out=residual_out, **arguments)
+        return new[0] if out is None else out, new[0] if residual_out is None else residual_out
+
+    if isinstance(alpha, Tensor):  # torch.ops would take its value, and drop its gradient
         raise TypeError("alpha must be a number, not a tensor")
-    if out is None and residual_out is None:
-        results = operator("add_row_norm")(input, **arguments)
-        return results[0], results[1]
-    del arguments["memory_efficient"]  # there is no backward
-    new = operator("row_norm_into")(
-        input, add=True, out=out, residual_out=residual_out, **arguments
-    )
-    return new[0] if out is None else out, new[0] if residual_out is None else residual_out
+    return operator("add_row_norm") if out is None and residual_out is None else into

@@ -103,7 +103,7 @@ class _AddRowNorm(_RowNorm):
     def forward(  # type: ignore[override]
         self, input: Tensor, residual: Tensor | None, *, input_bias: Tensor | None = None
     ) -> Pair:
-        results = add_norm(
+        results = add_norm(self.alpha, out=None, residual_out=None)(
             input,
             residual=residual,
             input_bias=input_bias,

@@ -24,7 +24,8 @@ def _general_call(name: str, input: Any, **arguments: Any) -> Any:
         from .dtensor import on_local_rows  # importing DTensor takes half a second
 
         return on_local_rows(name, input, arguments)
-    return overload(input, **arguments)
+    results = overload(input, **arguments)
+    return (results[0], results[1]) if name == "add_row_norm" else results  # torch.fx gives a proxy
 
 
 # operator(name)(input, **arguments) calls one of the operators of csrc/ops/library.cpp.
