@@ -1,9 +1,12 @@
-// What the plan sweeps share: bfloat16 arrays of noise, and timing by CUDA graph.
+// What the plan sweeps share: bfloat16 arrays of noise, and timing by CUDA graph, and `main`.
 #pragma once
 
 #include <cuda_bf16.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <string>
+#include <vector>
 
 #include "common/arithmetic.h"
 #include "common/launch.cuh"
@@ -39,6 +42,8 @@ class GraphTimer {
     for (cudaEvent_t& event : events_) check_cuda(cudaEventCreate(&event));
     queue_ = {stream_, device_limits(0)};
   }
+
+  bool chosen_only = false;  // time only the plans that the library chooses
 
   const DeviceLimits& limits() const { return queue_.limits; }
 
@@ -83,5 +88,21 @@ class GraphTimer {
   cudaStream_t stream_;
   cudaEvent_t events_[kReplays + 1];
 };
+
+// Prints the CSV header, and calls `take(bench, argument)` for each argument but --chosen.
+template <typename Bench>
+int run_sweep(int argc, char** argv, const char* header,
+              void take(Bench&, const std::string&)) try {
+  Bench bench;
+  std::puts(header);
+  for (const std::string& argument : std::vector<std::string>(argv + 1, argv + argc)) {
+    bench.chosen_only |= argument == "--chosen";
+    if (argument != "--chosen") take(bench, argument);
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s: %s\n", argv[0], error.what());
+  return 1;
+}
 
 }  // namespace syncnorm::kernels

@@ -4,11 +4,6 @@
 //
 // Prints CSV: a row for the plans that the library chooses, then (unless --chosen) a row for each
 // other reduction with the chosen map, and for each other map with the chosen reduction. bfloat16.
-#include <algorithm>
-#include <cstdio>
-#include <cstring>
-#include <vector>
-
 #include "sweep_layer.cuh"
 
 using namespace syncnorm::kernels;
@@ -21,11 +16,8 @@ class Bench : public Layer {
   // Microseconds for one layer's forward pass, and its backward pass too if asked.
   float time(const Plan& reduction, const Plan& map, bool backward) {
     return microseconds(map.shape.elements(), [&](int64_t offset) {
-      statistics(statistics_args(offset), reduction, queue_);
-      output(output_args(offset), map, queue_);
-      if (!backward) return;
-      parameter_gradients(gradient_args(offset), reduction, queue_);
-      data_gradient(data_gradient_args(offset), map, queue_);
+      staged_forward(reduction, map, offset);
+      if (backward) staged_backward(reduction, map, offset);
     });
   }
 };
@@ -79,10 +71,10 @@ std::vector<Choice> maps_to_try(const Plan& chosen) {
   return choices;
 }
 
-void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
+void sweep(Bench& bench, const std::string& argument) {
+  const Shape shape = parse_shape(argument);
   const Problem problem{shape, DType::kBFloat16, true};
-  const Plan reduction = plan_reduction(problem, choose_reduction(problem, bench.limits()));
-  const Plan map = plan_map(problem, choose_map(problem, bench.limits()));
+  const Plan reduction = bench.chosen_reduction(problem), map = bench.chosen_map(problem);
   const auto report = [&](const char* kind, const Plan& varied, const Plan& first,
                           const Plan& second) {
     const float forward = bench.time(first, second, false);
@@ -91,7 +83,7 @@ void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
                 varied.batch, forward, bench.time(first, second, true));
   };
   report("chosen", reduction, reduction, map);
-  if (chosen_only) return;
+  if (bench.chosen_only) return;
   for (const Choice& choice : reductions_to_try(problem, reduction, bench.limits())) {
     const Plan plan = plan_reduction(problem, choice);
     report(choice.clustered ? "cluster" : "reduction", plan, plan, map);
@@ -104,18 +96,8 @@ void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  Bench bench;
-  bool chosen_only = false;
-  std::puts("rows,channels,plane,kind,threads,team,tiles,splits,batch,forward_us,both_us");
-  for (int i = 1; i < argc; ++i) {
-    if (std::strcmp(argv[i], "--chosen") == 0) {
-      chosen_only = true;
-    } else {
-      sweep(bench, parse_shape(argv[i]), chosen_only);
-    }
-  }
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "sweep_batch_norm: %s\n", error.what());
-  return 1;
+int main(int argc, char** argv) {
+  const char* header =
+      "rows,channels,plane,kind,threads,team,tiles,splits,batch,forward_us,both_us";
+  return run_sweep(argc, argv, header, sweep);
 }

@@ -1,20 +1,17 @@
 // One bfloat16 batch norm layer on the timer's arenas, for batch norm's two sweeps.
 #pragma once
 
-#include <cstdio>
-#include <string>
-
 #include "batch_norm/on_chip/launches.h"
 #include "sweep.cuh"
 
 namespace syncnorm::kernels::batch_norm {
 
-inline Shape parse_shape(const char* text) {
+inline Shape parse_shape(const std::string& text) {
   Shape shape{};
-  if (std::sscanf(text, "%ld,%ld,%ld", &shape.rows, &shape.channels, &shape.plane) != 3 ||
+  if (std::sscanf(text.c_str(), "%ld,%ld,%ld", &shape.rows, &shape.channels, &shape.plane) != 3 ||
       std::min({shape.rows, shape.channels, shape.plane}) <= 0 ||
       shape.channels > kWorkspaceChannels) {
-    throw std::runtime_error(std::string("expected ROWS,CHANNELS,PLANE, but got ") + text);
+    throw std::runtime_error("expected ROWS,CHANNELS,PLANE, but got " + text);
   }
   return shape;
 }
@@ -23,9 +20,17 @@ class Layer : public GraphTimer {
  public:
   bool fused = false;  // with a residual and a ReLU
 
+  Plan chosen_reduction(const Problem& problem) const {
+    return plan_reduction(problem, choose_reduction(problem, limits()));
+  }
+  Plan chosen_map(const Problem& problem) const {
+    return plan_map(problem, choose_map(problem, limits()));
+  }
+
  protected:
-  StatisticsArgs statistics_args(int64_t offset) const {
-    return {arenas_[0] + offset, kFirstNamedTag, message_, partials_};
+  void staged_forward(const Plan& reduction, const Plan& map, int64_t offset) const {
+    statistics({arenas_[0] + offset, kFirstNamedTag, message_, partials_}, reduction, queue_);
+    output(output_args(offset), map, queue_);
   }
 
   OutputArgs output_args(int64_t offset) const {
@@ -37,7 +42,7 @@ class Layer : public GraphTimer {
     args.running_mean = vector(2), args.running_var = vector(3);
     args.momentum = 0.1, args.eps = 1e-5;
     args.activation = activation();
-    args.tag = kFirstNamedTag, args.mismatch_flag = watch_;
+    args.tag = kFirstNamedTag, args.mismatch_flag = mismatch_flag_;
     args.output = arenas_[2] + offset;
     args.moments = moments_;
     return args;
@@ -58,19 +63,20 @@ class Layer : public GraphTimer {
     return args;
   }
 
-  DataGradientArgs data_gradient_args(int64_t offset) const {
+  void staged_backward(const Plan& reduction, const Plan& map, int64_t offset) const {
+    parameter_gradients(gradient_args(offset), reduction, queue_);
     DataGradientArgs args{};
     args.grad_output = (fused ? grad_residuals_ : arenas_[1]) + offset;
     args.input = arenas_[0] + offset;
     args.moments = moments_;
     args.message = message_;
     args.weight = vector(0), args.bias = vector(1);
-    args.tag = kFirstNamedTag + 1, args.mismatch_flag = watch_;
+    args.tag = kFirstNamedTag + 1, args.mismatch_flag = mismatch_flag_;
     args.grad_input = arenas_[3] + offset;
-    return args;
+    data_gradient(args, map, queue_);
   }
 
-  MismatchFlag watch_ = mismatch_flag_of(0);
+  MismatchFlag mismatch_flag_ = mismatch_flag_of(0);
   double* message_ = allocate<double>(2 * kWorkspaceChannels + kTrailerValues);
 
  private:

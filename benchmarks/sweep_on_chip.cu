@@ -6,9 +6,7 @@
 // choice, and the others unless --chosen. Each time is of both directions, the other one as the
 // library chooses. `error` is the largest difference from the staged kernels' result. --fused adds
 // a residual and a ReLU. bfloat16.
-#include <cstring>
 #include <set>
-#include <vector>
 
 #include "sweep_layer.cuh"
 
@@ -54,25 +52,14 @@ class Bench : public Layer {
 
  private:
   void run_forward(const Problem& problem, const std::optional<on_chip::Plan>& plan, int64_t at) {
-    if (plan) return on_chip::forward(output_args(at), *plan, local_workspace(0, queue_), queue_);
-    statistics(statistics_args(at), reduction(problem), queue_);
-    output(output_args(at), map(problem), queue_);
+    if (!plan) return staged_forward(chosen_reduction(problem), chosen_map(problem), at);
+    on_chip::forward(output_args(at), *plan, local_workspace(0, queue_), queue_);
   }
 
   void run_backward(const Problem& problem, const std::optional<on_chip::Plan>& plan, int64_t at) {
-    if (plan) {
-      return on_chip::backward({gradient_args(at), watch_, arenas_[3] + at}, *plan,
-                               local_workspace(0, queue_), queue_);
-    }
-    parameter_gradients(gradient_args(at), reduction(problem), queue_);
-    data_gradient(data_gradient_args(at), map(problem), queue_);
-  }
-
-  Plan reduction(const Problem& problem) const {
-    return plan_reduction(problem, choose_reduction(problem, limits()));
-  }
-  Plan map(const Problem& problem) const {
-    return plan_map(problem, choose_map(problem, limits()));
+    if (!plan) return staged_backward(chosen_reduction(problem), chosen_map(problem), at);
+    const on_chip::BackwardArgs args{gradient_args(at), mismatch_flag_, arenas_[3] + at};
+    on_chip::backward(args, *plan, local_workspace(0, queue_), queue_);
   }
 
   __nv_bfloat16* expected_ = allocate<__nv_bfloat16>(kArenaElements / 2);
@@ -100,22 +87,18 @@ std::vector<on_chip::Choice> choices_to_try(const on_chip::Task& task, const Dev
   for (const int threads : {128, 256, 512}) {
     const int resident = on_chip::kResidentThreads / threads;
     const int blocks = resident * limits.multiprocessors - 1;
-    for (const Traversal traversal : {Traversal::kColumns, Traversal::kPlanes}) {
+    for (const Traversal order : {Traversal::kColumns, Traversal::kPlanes}) {
       int found = 0;
       for (int team = 2; team <= threads; ++team) {
         const bool is_even = (team & (team - 1)) == 0;
-        const bool columns = walk == Traversal::kColumns;
+        const bool columns = order == Traversal::kColumns;
         if (found > 0 && (!is_even || (columns && team > 32))) continue;
-        on_chip::Choice choice{walk, threads, team, 1, resident};
-        const auto load = on_chip::load_of(task, choice, limits);
+        const auto load = on_chip::load_of(task, {order, threads, team, 1, resident}, limits);
         if (!load) continue;
         ++found;
         std::set<int> tried = parts_to_try(*load, blocks);
         if (columns && load->groups <= blocks) tried.insert(blocks / load->groups);  // may overflow
-        for (const int parts : tried) {
-          choice.parts = parts;
-          choices.push_back(choice);
-        }
+        for (const int parts : tried) choices.push_back({order, threads, team, parts, resident});
       }
     }
   }
@@ -135,39 +118,29 @@ void report(Bench& bench, const on_chip::Task& task, const char* kind,
   std::fflush(stdout);
 }
 
-void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
+void sweep(Bench& bench, const std::string& argument) {
+  bench.fused |= argument == "--fused";
+  if (argument == "--fused") return;
+  const Shape shape = parse_shape(argument);
   const DeviceLimits& limits = bench.limits();
   for (const bool backward : {false, true}) {
     const on_chip::Task task{{shape, DType::kBFloat16, true}, backward, bench.fused};
     report(bench, task, "staged", std::nullopt);
     const auto try_out = [&](const char* kind, const on_chip::Choice& choice) {
-      if (const auto plan = on_chip::plan_for(task, choice, limits))
-        report(bench, task, kind, plan);
+      const auto plan = on_chip::plan_for(task, choice, limits);
+      if (plan) report(bench, task, kind, plan);
     };
     if (const auto choice = on_chip::choose(task, limits)) try_out("chosen", *choice);
-    if (chosen_only) continue;
+    if (bench.chosen_only) continue;
     for (const auto& choice : choices_to_try(task, limits)) try_out("other", choice);
   }
 }
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  Bench bench;
-  bool chosen_only = false;
-  std::puts(
-      "rows,channels,plane,fused,direction,kind,walk,threads,team,groups,parts,steps,all_gather,us,"
-      "error");
-  for (int i = 1; i < argc; ++i) {
-    if (std::strcmp(argv[i], "--chosen") == 0) {
-      chosen_only = true;
-    } else if (std::strcmp(argv[i], "--fused") == 0) {
-      bench.fused = true;
-    } else {
-      sweep(bench, parse_shape(argv[i]), chosen_only);
-    }
-  }
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "sweep_on_chip: %s\n", error.what());
-  return 1;
+int main(int argc, char** argv) {
+  const char* header =
+      "rows,channels,plane,fused,direction,kind,traversal,threads,team,groups,parts,steps,"
+      "all_gather,us,error";
+  return run_sweep(argc, argv, header, sweep);
 }

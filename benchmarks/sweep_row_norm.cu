@@ -4,10 +4,6 @@
 //
 // Prints CSV: for each direction, the plan that the library chooses, then (unless --chosen) others.
 // bfloat16. A flag applies to the shapes after it.
-#include <cstdio>
-#include <string>
-#include <vector>
-
 #include "row_norm/stages.h"
 #include "sweep.cuh"
 
@@ -32,9 +28,8 @@ class Bench : public GraphTimer {
 
   // With the statistics that the last time_forward left.
   float time_backward(const Plan& plan, bool centred) {
-    if (backward_partial_floats(backward_args(plan.shape, centred, 0), plan) > kPartialFloats) {
-      throw std::runtime_error("the shape is too large");
-    }
+    const int64_t floats = backward_partial_floats(backward_args(plan.shape, centred, 0), plan);
+    if (floats > kPartialFloats) throw std::runtime_error("the shape is too large");
     return microseconds(plan.shape.rows * plan.shape.width, [&](int64_t offset) {
       backward(backward_args(plan.shape, centred, offset), partials_, plan, queue_);
     });
@@ -43,7 +38,8 @@ class Bench : public GraphTimer {
   ForwardArgs forward_args(const Shape& shape, bool centred, int64_t offset) const {
     ForwardArgs args{};
     args.input = rows(0, shape, offset);
-    args.output = {rows(2, shape, offset), vector(1, shape), centred ? vector(0, shape) : kAbsent};
+    args.output = {rows(2, shape, offset), vector(1, shape), {}};
+    if (centred) args.output.bias = vector(0, shape);
     args.statistics = statistics_;
     args.eps = 1e-5f;
     args.centred = centred;
@@ -67,7 +63,7 @@ class Bench : public GraphTimer {
     args.centred = centred;
     args.grad_input = rows(3, shape, offset);
     args.grad_weight = vector(2, shape);
-    args.grad_bias = centred ? vector(3, shape) : kAbsent;
+    if (centred) args.grad_bias = vector(3, shape);
     if (form == Form::kAdd) {
       args.grad_sum = rows(2, shape, offset);
     } else if (form == Form::kDual) {
@@ -81,8 +77,6 @@ class Bench : public GraphTimer {
   }
 
  private:
-  static constexpr ChannelVector kAbsent{};
-
   Rows rows(int arena, const Shape& shape, int64_t offset) const {
     return {arenas_[arena] + offset, DType::kBFloat16, false, shape.width};
   }
@@ -122,14 +116,23 @@ void for_each_division(const Problem& problem, int most_chunks, int most_threads
   }
 }
 
-void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
+void sweep(Bench& bench, const std::string& argument) {
+  if (argument == "--add" || argument == "--dual") {
+    bench.form = argument == "--add" ? Form::kAdd : Form::kDual;
+    return;
+  }
+  int64_t rows = 0, width = 0;
+  if (std::sscanf(argument.c_str(), "%ld,%ld", &rows, &width) != 2 || rows <= 0 || width <= 0) {
+    throw std::runtime_error("expected ROWS,WIDTH, but got " + argument);
+  }
+  const Shape shape{rows, width};
   const DeviceLimits& limits = bench.limits();
   const Problem ahead = problem_of(bench.forward_args(shape, true, 0), shape);
   const Problem back = problem_of(bench.backward_args(shape, true, 0), shape);
   const Choice first = choose_forward(ahead, limits), second = choose_backward(back, limits);
   report(bench, false, "chosen", first, plan_forward(ahead, first));
   report(bench, true, "chosen", second, plan_backward(back, second, limits));
-  if (chosen_only) return;
+  if (bench.chosen_only) return;
 
   for_each_division(
       ahead, forward_chunks(ahead.format),
@@ -148,24 +151,8 @@ void sweep(Bench& bench, const Shape& shape, bool chosen_only) {
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  Bench bench;
-  bool chosen_only = false;
-  std::puts("rows,width,direction,kind,chunks,team,teams,cluster,stages,blocks,rms_us,layer_us");
-  for (const std::string& argument : std::vector<std::string>(argv + 1, argv + argc)) {
-    int64_t rows = 0, width = 0;
-    if (argument == "--chosen") {
-      chosen_only = true;
-    } else if (argument == "--add" || argument == "--dual") {
-      bench.form = argument == "--add" ? Form::kAdd : Form::kDual;
-    } else if (std::sscanf(argument.c_str(), "%ld,%ld", &rows, &width) == 2 && rows > 0 &&
-               width > 0) {
-      sweep(bench, {rows, width}, chosen_only);
-    } else {
-      throw std::runtime_error("expected ROWS,WIDTH, but got " + argument);
-    }
-  }
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "sweep_row_norm: %s\n", error.what());
-  return 1;
+int main(int argc, char** argv) {
+  const char* header =
+      "rows,width,direction,kind,chunks,team,teams,cluster,stages,blocks,rms_us,layer_us";
+  return run_sweep(argc, argv, header, sweep);
 }

@@ -1,5 +1,4 @@
-// What a thread keeps while it sums over a channel. Counts are passed in, because the lanes of a
-// thread share one.
+// A thread's running sums over a channel. Counts are passed in, since a thread's lanes share one.
 #pragma once
 
 #include <cuda_runtime.h>

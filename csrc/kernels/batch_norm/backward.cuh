@@ -4,14 +4,12 @@
 // from the output, the norm's result before the residual and the activation.
 #pragma once
 
-#include "batch_norm/affine.cuh"
-#include "batch_norm/message.cuh"
-#include "batch_norm/stages.h"
+#include "batch_norm/forward.cuh"
 #include "common/channel_vector.cuh"
 
 namespace syncnorm::kernels::batch_norm {
 
-// As in syncnorm/_batch_norm_stages.py. Dividing by less could overflow a gradient.
+// As in syncnorm/_batch_norm/reference.py. Dividing by less could overflow a gradient.
 constexpr float kLeastInvertibleWeight = 1e-8f;
 
 struct SavedChannel {
@@ -50,10 +48,10 @@ __device__ void recover_values(Activation activation, const Pack<T, Lanes>& outp
 
 // The first pass: dz, and the values. `side` is the residual or the output, if `args` has either.
 template <bool Fused, typename T, int Lanes, typename Constants>
-__device__ void gate(const ParameterGradientArgs& args, const Pack<T, Lanes>& grad_output,
-                     const Pack<T, Lanes>& input, const Pack<T, Lanes>& side,
-                     const Constants (&constants)[Lanes], float (&grad)[Lanes],
-                     float (&values)[Lanes]) {
+__device__ void gradient_and_values(const ParameterGradientArgs& args,
+                                    const Pack<T, Lanes>& grad_output, const Pack<T, Lanes>& input,
+                                    const Pack<T, Lanes>& side, const Constants (&constants)[Lanes],
+                                    float (&grad)[Lanes], float (&values)[Lanes]) {
   unrolled<Lanes>([&](int i) { grad[i] = grad_output[i], values[i] = input[i]; });
   if constexpr (Fused) {
     // Of an output only the sign is used, and the activation has kept it.

@@ -3,11 +3,20 @@
 
 #include <cfloat>
 
-#include "batch_norm/affine.cuh"
 #include "batch_norm/message.cuh"
 #include "batch_norm/stages.h"
 
 namespace syncnorm::kernels::batch_norm {
+
+// Backward uses this too, so that both put a value on the same side of an activation's kink.
+struct Affine {
+  float mean;
+  float scale;  // weight * invstd
+  float bias;
+
+  // Folding the mean into the bias would save a subtraction and lose every digit of a large mean.
+  __device__ float operator()(float x) const { return fmaf(x - mean, scale, bias); }
+};
 
 struct ChannelStatistics {
   double mean;
@@ -28,6 +37,7 @@ __device__ inline float2 tracked(const OutputArgs& args, const ChannelStatistics
   const double share = args.cumulative ? reciprocal(*args.batches_tracked + 1) : args.momentum;
   const double unbiased = batch.variance * batch.count * reciprocal(batch.count - 1.);
   const double variance = (1. - share) * running.y + share * unbiased;
+  static_assert(kDTypeCount == 3);
   // An infinite running variance would stay so for good.
   const float largest = args.running_var.dtype == DType::kFloat16    ? 0x1.ffcp15f
                         : args.running_var.dtype == DType::kBFloat16 ? 0x1.fep127f

@@ -1,6 +1,6 @@
-// Two ways to deal the vectors of one channel's planes out to the threads that share it, both in
-// address order. A ragged plane is read as the aligned vectors that it touches, with the
-// neighbouring channels' lanes masked.
+// Two ways to divide the vectors of one channel's planes among its threads, both in address order.
+// A *ragged* plane, one that isn't whole vectors, is read as the aligned vectors that it touches,
+// with the neighbouring channels' lanes masked.
 #pragma once
 
 #include "batch_norm/staged/plan.h"

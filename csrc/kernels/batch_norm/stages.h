@@ -1,4 +1,4 @@
-// The four stages of batch norm. syncnorm/_batch_norm_stages.py states each one in plain torch.
+// The four stages of batch norm. syncnorm/_batch_norm/reference.py states each one in plain torch.
 //
 // Untyped pointers hold arrays of the plan's shape and dtype. A message is 2C + 4 doubles: two sums
 // for each channel, the count of values a channel, and a TagSums. `moments` is 2C floats: the

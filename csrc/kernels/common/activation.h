@@ -1,6 +1,7 @@
 // The activations that can be fused into a norm. No other C++ file lists them.
 #pragma once
 
+#include "common/arithmetic.h"
 #ifdef __CUDACC__
 #include "common/pack.cuh"
 #endif
@@ -11,6 +12,8 @@ struct Activation {
   enum class Kind { kNone, kRelu, kLeakyRelu, kSilu };
   Kind kind = Kind::kNone;
   float slope = 0.f;  // of kLeakyRelu
+
+  SYNCNORM_HOST_DEVICE constexpr bool is_present() const { return kind != Kind::kNone; }
 
   // If so, backward can take the derivative from the output, without the activation's input.
   constexpr bool output_keeps_sign() const {

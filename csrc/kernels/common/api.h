@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 
 // Everything else is hidden, the statically linked CUDA runtime included.
 #define SYNCNORM_API __attribute__((visibility("default")))
@@ -10,7 +11,29 @@ namespace syncnorm::kernels {
 
 enum class DType { kFloat32, kFloat16, kBFloat16 };
 
-constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+// A new DType must be added here, which changes the kDTypeCount that every other dispatch asserts.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wswitch"
+constexpr int bytes_or_zero(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return 4;
+    case DType::kFloat16:
+    case DType::kBFloat16:
+      return 2;
+  }
+  return 0;
+}
+#pragma GCC diagnostic pop
+
+constexpr int count_dtypes(int n = 0) { return bytes_or_zero(DType{n}) ? count_dtypes(n + 1) : n; }
+constexpr int kDTypeCount = count_dtypes();
+
+constexpr DType checked(DType dtype) {
+  return bytes_or_zero(dtype) ? dtype : throw std::invalid_argument("syncnorm: unknown dtype");
+}
+
+constexpr int element_bytes(DType dtype) { return bytes_or_zero(checked(dtype)); }
 
 // The widest load or store that one thread can issue.
 constexpr int kVectorBytes = 16;

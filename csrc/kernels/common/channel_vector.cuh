@@ -8,6 +8,8 @@
 
 namespace syncnorm::kernels {
 
+static_assert(kDTypeCount == 3, "the loads and stores below name each dtype");
+
 // A value whose load has been issued. Converting it later lets several loads overlap.
 class PendingValue {
  public:

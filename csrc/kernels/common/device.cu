@@ -101,13 +101,6 @@ void allow_shared_bytes(const void* kernel, int bytes) {
   allowed = bytes;
 }
 
-DeviceLimits device_limits(int device) {
-  static std::mutex mutex;
-  static std::map<int, DeviceLimits> known;
-  const std::lock_guard lock(mutex);
-  auto found = known.find(device);
-  if (found == known.end()) found = known.emplace(device, query_limits(device)).first;
-  return found->second;
-}
+DeviceLimits device_limits(int device) { return once_per_device<query_limits>(device); }
 
 }  // namespace syncnorm::kernels

@@ -3,6 +3,8 @@
 #include <cuda_runtime.h>
 
 #include <limits>
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 
@@ -29,7 +31,7 @@ __device__ inline void await_previous_kernel() {
 
 // Lets the next kernel be scheduled, which hides its launch latency. It still waits for our writes,
 // and so for those of the kernels that we wait for, even if this is called before that wait.
-__device__ inline void admit_next_kernel() {
+__device__ inline void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -54,6 +56,16 @@ __device__ void warm_up(const Arguments&... arguments) {
   (touch(arguments), ...);
   if (mixed == 0x9e3779b1u) __nanosleep(0);  // any harmless use keeps the loads
 #endif
+}
+
+// Calls `Make(device)` the first time, and returns that result from then on.
+template <auto Make>
+auto once_per_device(int device) {
+  static std::mutex mutex;
+  static std::map<int, decltype(Make(device))> known;
+  const std::lock_guard lock(mutex);
+  if (!known.count(device)) known.emplace(device, Make(device));
+  return known.at(device);
 }
 
 // A kernel gets more than 48 KiB of shared memory only if it asks, once on each device.

@@ -5,10 +5,9 @@
 
 namespace syncnorm::kernels {
 
-// Hides how a pointer was made. The compiler would otherwise redo that 64-bit arithmetic for every
-// offset that is added to it.
+// Hides a pointer's origin, or the compiler would redo its 64-bit arithmetic for each offset.
 template <typename T>
-__device__ T* settled(T* pointer) {
+__device__ T* opaque(T* pointer) {
   asm("" : "+l"(pointer));
   return pointer;
 }
@@ -33,8 +32,7 @@ __device__ void load_words(uint32_t* words, const void* source) {
   }
 }
 
-// The condition is the instruction's predicate: around a branch, the compiler would work out the
-// address anew for each store.
+// Predicates the instruction: around a branch, the compiler would recompute each store's address.
 #define SYNCNORM_IF(operand, instruction) \
   "{ .reg .pred wanted; setp.ne.b32 wanted, " operand ", 0; @wanted " instruction "; }"
 
@@ -88,14 +86,14 @@ __device__ inline void start_last_copy(void* shared_target, const void* source, 
       : "memory");
 }
 
-// Stores 16 bytes. If they are `passing`, L2 gives them up first.
-__device__ inline void store_vector(const uint32_t* words, void* target, bool passing) {
+// Stores 16 bytes. With `evict_first`, L2 gives them up before other lines.
+__device__ inline void store_vector(const uint32_t* words, void* target, bool evict_first) {
   uint64_t first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(target),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]),
-               "l"(passing ? first : normal));
+               "l"(evict_first ? first : normal));
 }
 
 __device__ inline void prefetch_to_l2(const void* source, int wanted) {

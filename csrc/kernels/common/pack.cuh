@@ -30,6 +30,7 @@ __device__ uint32_t pack_word(const float* values, int word) {
     const __half2 pair = __floats2half2_rn(values[2 * word], values[2 * word + 1]);
     memcpy(&packed, &pair, sizeof(pair));
   } else {
+    static_assert(std::is_same_v<T, __nv_bfloat16>);
     const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * word], values[2 * word + 1]);
     memcpy(&packed, &pair, sizeof(pair));
   }
@@ -43,6 +44,7 @@ __device__ float unpack_lane(const uint32_t* words, int lane) {
   } else if constexpr (std::is_same_v<T, __half>) {
     return __half2float(__ushort_as_half(words[lane / 2] >> (lane % 2 * 16)));
   } else {
+    static_assert(std::is_same_v<T, __nv_bfloat16>);
     return __uint_as_float(lane % 2 ? words[lane / 2] & 0xffff0000u : words[lane / 2] << 16);
   }
 }
@@ -54,16 +56,15 @@ struct Pack {
   static_assert(Lanes == kVectorLanes<T>);
   uint32_t words[4];
 
-  __device__ static Pack load(const T* source) {
+  __device__ static Pack load(const void* array, int64_t offset) {
     Pack pack;
-    load_words<kVectorBytes>(pack.words, source);
+    load_words<kVectorBytes>(pack.words, static_cast<const T*>(array) + offset);
     return pack;
   }
 
   __device__ static Pack round(const float (&values)[Lanes]) {
     Pack pack;
-#pragma unroll
-    for (int word = 0; word < 4; ++word) pack.words[word] = pack_word<T>(values, word);
+    unrolled<4>([&](int word) { pack.words[word] = pack_word<T>(values, word); });
     return pack;
   }
 
@@ -80,7 +81,9 @@ template <typename T>
 struct Pack<T, 1> {
   T value;
 
-  __device__ static Pack load(const T* source) { return {*source}; }
+  __device__ static Pack load(const void* array, int64_t i) {
+    return {static_cast<const T*>(array)[i]};
+  }
   __device__ static Pack round(const float (&values)[1]) { return {T(values[0])}; }
   __device__ float operator[](int) const { return float(value); }
   __device__ void store(T* target) const { *target = value; }
@@ -95,16 +98,16 @@ constexpr LaneMask kAllLanes = (1u << Lanes) - 1;
 template <typename T, int Lanes>
 __device__ void store_lanes(const Pack<T, Lanes>& pack, T* target, LaneMask mask) {
   if (mask == kAllLanes<Lanes>) return pack.store(target);
-#pragma unroll
-  for (int lane = 0; lane < Lanes; ++lane) {
+  unrolled<Lanes>([&](int lane) {
     if (mask >> lane & 1) target[lane] = T(pack[lane]);
-  }
+  });
 }
 
 // Calls `body` with a value of the C++ type that `dtype` names.
 template <typename Body>
 void with_element_type(DType dtype, Body&& body) {
-  switch (dtype) {
+  static_assert(kDTypeCount == 3);
+  switch (checked(dtype)) {
     case DType::kFloat32:
       return body(float{});
     case DType::kFloat16:

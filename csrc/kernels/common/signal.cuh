@@ -7,8 +7,8 @@
 
 namespace syncnorm::kernels {
 
-// These pass by L1. They move 64-bit elements, since only an element is promised to arrive whole.
-__device__ inline uint4 peek(const uint4* source) {
+// These bypass L1. They move 64-bit elements, since only an element is promised to arrive whole.
+__device__ inline uint4 load_volatile(const uint4* source) {
   uint64_t halves[2];
   asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
                : "=l"(halves[0]), "=l"(halves[1])
@@ -19,7 +19,7 @@ __device__ inline uint4 peek(const uint4* source) {
   return words;
 }
 
-__device__ inline void poke(uint4* target, uint4 words) {
+__device__ inline void store_volatile(uint4* target, uint4 words) {
   uint64_t halves[2];
   memcpy(halves, &words, sizeof(words));
   asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(target), "l"(halves[0]),
@@ -28,12 +28,12 @@ __device__ inline void poke(uint4* target, uint4 words) {
 }
 
 template <typename Word>
-__device__ Word peek(const Word* source) {
+__device__ Word load_volatile(const Word* source) {
   return *static_cast<const volatile Word*>(source);
 }
 
 template <typename Word>
-__device__ void poke(Word* target, Word word) {
+__device__ void store_volatile(Word* target, Word word) {
   *static_cast<volatile Word*>(target) = word;
 }
 

@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(kMaxBackwardThreads, 1)
     fetch(turn, row - plan.stages * step);
   }
 
-  admit_next_kernel();
+  launch_dependents();
   if (slice_sums.gathering) return;
   unrolled<Gradient::kSums>([&](int i) {
     if (!column_sums.partials[i]) return;

@@ -65,11 +65,11 @@ __global__ void __launch_bounds__(kFinishThreads)
   __shared__ float parts[kFinishThreads];
   const unsigned which = blockIdx.x / tiles;
   const int64_t column = int64_t{blockIdx.x % tiles} * blockDim.x + threadIdx.x;
-  const float* source = settled(sums.partials[which] + threadIdx.y * width + column);
+  const float* source = opaque(sums.partials[which] + threadIdx.y * width + column);
   const int64_t step = blockDim.y * width;
   const unsigned end = column < width ? groups : 0;
   await_previous_kernel();
-  admit_next_kernel();
+  launch_dependents();
 
   float total = 0.f;
 #pragma unroll 1
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kFinishThreads)
     uint32_t batch[kFinishBatch] = {};
     unrolled<kFinishBatch>([&](int i) {
       if (first + i * blockDim.y < end) load_words<sizeof(float)>(&batch[i], source);
-      source = settled(source + step);
+      source = opaque(source + step);
     });
     unrolled<kFinishBatch>([&](int i) { total += __uint_as_float(batch[i]); });
   }

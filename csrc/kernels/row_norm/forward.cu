@@ -106,10 +106,7 @@ __device__ void write_outputs(const ForwardArgs& args, const Share<F, Chunks>& s
 }
 
 template <Format F>
-constexpr int kForwardChunks = forward_chunks(F);
-
-template <Format F>
-using ForwardShare = Share<F, kForwardChunks<F>>;
+using ForwardShare = Share<F, forward_chunks(F)>;
 
 template <Format F, bool Centred, Variant V>
 __global__ void __launch_bounds__(kThreadBound<V>, 1)
@@ -126,7 +123,7 @@ __global__ void __launch_bounds__(kThreadBound<V>, 1)
   const auto share = share_of(first_slice);
 
   await_previous_kernel();
-  admit_next_kernel();
+  launch_dependents();
   typename ForwardShare<F>::Values x;
   load_sum<kFused>(args, share, x);
   if (kFused && !kLooping && args.sum.data) share.store(x, args.sum);

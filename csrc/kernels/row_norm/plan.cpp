@@ -38,40 +38,9 @@ int cluster_for_few_rows(const Problem& problem, int cluster, const DeviceLimits
   return cluster;
 }
 
-Plan divide_rows(const Problem& problem, const Choice& choice) {
-  const Shape& shape = problem.shape;
-  const int64_t chunks = chunks_in_row(problem);
-  Plan plan{};
-  plan.shape = shape;
-  plan.format = problem.format;
-  plan.cluster = choice.cluster;
-  while (1u << plan.cluster_bits < plan.cluster) ++plan.cluster_bits;
-  plan.slices = choice.cluster * ceil_div(chunks, choice.cluster * choice.threads * choice.chunks);
-
-  const int64_t in_slice = ceil_div(chunks, plan.slices);
-  // Threads side by side should cover whole 32-byte sectors, and those of a cluster whole warps.
-  const int64_t narrowest = plan.cluster > 1 ? kWarpSize : std::min<int64_t>(in_slice, 4);
-  plan.team = team_of(std::max(ceil_div(in_slice, choice.chunks), narrowest));
-  plan.teams = plan.slices > 1 ? 1 : choice.threads / plan.team;
-  plan.span = ceil_div(in_slice, plan.team) * plan.team * lanes_of(problem.format);
-  plan.filled_slices = ceil_div(shape.width, plan.span);
-  plan.last_span = shape.width - int64_t{plan.filled_slices - 1} * plan.span;
-  plan.groups = ceil_div(shape.rows, plan.teams);
-
-  plan.parts = plan.cluster * ceil_div(plan.team, kWarpSize);
-  plan.part_lanes = team_of(std::min<int>(plan.parts, kWarpSize));
-  plan.inverse_width = static_cast<float>(1. / shape.width);
-  if (shape.inner < shape.rows) {
-    plan.by_inner = Divisor(shape.inner);
-    plan.by_middle = Divisor(shape.middle);
-  }
-  // Two mailboxes, and two buffers of four floats for each warp of the cluster.
-  plan.shared_bytes = 16 + 32 * plan.cluster * plan.threads() / kWarpSize;
-  return plan;
-}
-
+// Backward divides the rows as forward does, and adds its tables and its ring.
 Plan with_ring(const Problem& problem, const Choice& choice) {
-  Plan plan = divide_rows(problem, choice);
+  Plan plan = plan_forward(problem, choice);
   const int chunks = backward_chunks(problem.format), lanes = lanes_of(problem.format);
   const int slot_bytes = std::min(lanes * 4, kVectorBytes);
   const int table_bytes = chunks * lanes * 4 * std::max<int>(plan.team, kWarpSize);
@@ -123,7 +92,35 @@ Choice choose_backward(const Problem& problem, const DeviceLimits& limits) {
 }
 
 Plan plan_forward(const Problem& problem, const Choice& choice) {
-  return divide_rows(problem, choice);
+  const Shape& shape = problem.shape;
+  const int64_t chunks = chunks_in_row(problem);
+  Plan plan{};
+  plan.shape = shape;
+  plan.format = problem.format;
+  plan.cluster = choice.cluster;
+  while (1u << plan.cluster_bits < plan.cluster) ++plan.cluster_bits;
+  plan.slices = choice.cluster * ceil_div(chunks, choice.cluster * choice.threads * choice.chunks);
+
+  const int64_t in_slice = ceil_div(chunks, plan.slices);
+  // Threads side by side should cover whole 32-byte sectors, and those of a cluster whole warps.
+  const int64_t narrowest = plan.cluster > 1 ? kWarpSize : std::min<int64_t>(in_slice, 4);
+  plan.team = team_of(std::max(ceil_div(in_slice, choice.chunks), narrowest));
+  plan.teams = plan.slices > 1 ? 1 : choice.threads / plan.team;
+  plan.span = ceil_div(in_slice, plan.team) * plan.team * lanes_of(problem.format);
+  plan.filled_slices = ceil_div(shape.width, plan.span);
+  plan.last_span = shape.width - int64_t{plan.filled_slices - 1} * plan.span;
+  plan.groups = ceil_div(shape.rows, plan.teams);
+
+  plan.parts = plan.cluster * ceil_div(plan.team, kWarpSize);
+  plan.part_lanes = team_of(std::min<int>(plan.parts, kWarpSize));
+  plan.inverse_width = static_cast<float>(1. / shape.width);
+  if (shape.inner < shape.rows) {
+    plan.by_inner = Divisor(shape.inner);
+    plan.by_middle = Divisor(shape.middle);
+  }
+  // Two mbarriers, and two buffers of four floats for each warp of the cluster.
+  plan.shared_bytes = 16 + 32 * plan.cluster * plan.threads() / kWarpSize;
+  return plan;
 }
 
 Plan plan_backward(const Problem& problem, const Choice& choice, const DeviceLimits& limits) {

@@ -1,5 +1,4 @@
-// How a launch divides the rows among its threads: pure host functions of shape, format and device
-// limits.
+// How a launch divides the rows among its threads. Plans are pure functions on the host.
 //
 // A team of threads takes a row, and each thread holds a few chunks of it. A row too wide for one
 // block is cut into slices, and the blocks of a cluster take one each.

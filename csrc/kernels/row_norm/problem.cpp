@@ -12,6 +12,8 @@ bool starts_on(const void* data, int bytes) {
 
 // The first array must be present.
 Format widest_format(std::initializer_list<Rows> arrays, int64_t width) {
+  static_assert(kDTypeCount == 3);
+  for (const Rows& array : arrays) checked(array.dtype);
   const DType dtype = arrays.begin()->dtype;
   const auto all_have_chunks_of = [&](int lanes, bool of_one_dtype) {
     return width % lanes == 0 && std::all_of(arrays.begin(), arrays.end(), [&](const Rows& array) {

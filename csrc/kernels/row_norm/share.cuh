@@ -10,6 +10,7 @@ namespace syncnorm::kernels::row_norm {
 // Calls `body` with a value of the C++ type that `dtype` names. Every thread takes one branch.
 template <typename Body>
 __device__ void with_any_type(DType dtype, Body body) {
+  static_assert(kDTypeCount == 3);
   if (dtype == DType::kFloat32) return body(float{});
   if (dtype == DType::kFloat16) return body(__half{});
   body(__nv_bfloat16{});
@@ -34,19 +35,16 @@ __device__ void with_parameter_type(DType dtype, Body body) {
   with_row_type<F>(dtype, body);
 }
 
+template <Format F>
+using FormatConstant = std::integral_constant<Format, F>;
+
 // Calls `body` with the format as a compile-time constant.
 template <typename Body>
 auto with_format(Format format, Body body) {
-  switch (format) {
-    case Format::kEightBFloat16:
-      return body(std::integral_constant<Format, Format::kEightBFloat16>{});
-    case Format::kEightFloat16:
-      return body(std::integral_constant<Format, Format::kEightFloat16>{});
-    case Format::kFourOfAny:
-      return body(std::integral_constant<Format, Format::kFourOfAny>{});
-    default:
-      return body(std::integral_constant<Format, Format::kOneOfAny>{});
-  }
+  if (format == Format::kEightBFloat16) return body(FormatConstant<Format::kEightBFloat16>{});
+  if (format == Format::kEightFloat16) return body(FormatConstant<Format::kEightFloat16>{});
+  if (format == Format::kFourOfAny) return body(FormatConstant<Format::kFourOfAny>{});
+  return body(FormatConstant<Format::kOneOfAny>{});
 }
 
 template <Format F>
@@ -129,7 +127,7 @@ struct Share {
 
   template <typename T>
   __device__ T* start(const Rows& array) const {
-    return settled(static_cast<T*>(array.data) + row_start(plan, array, row) + first_column);
+    return opaque(static_cast<T*>(array.data) + row_start(plan, array, row) + first_column);
   }
 
   // Issues the loads, and uses none of them.
@@ -159,7 +157,7 @@ struct Share {
   template <typename T>
   __device__ Chunk<kLanes> read(const ChannelVector& vector, int chunk) const {
     const int64_t stride = kLanes == 1 ? vector.stride : 1;
-    const T* const source = settled(static_cast<const T*>(vector.data) + first_column * stride);
+    const T* const source = opaque(static_cast<const T*>(vector.data) + first_column * stride);
     Chunk<kLanes> loaded;
     load_words<kLanes * sizeof(T)>(loaded.words, source + safe_offset(chunk) * stride);
     return loaded;

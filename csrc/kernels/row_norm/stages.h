@@ -1,4 +1,4 @@
-// The row norms' two stages. syncnorm/_row_norm_stages.py says what they compute. A null pointer
+// The row norms' two stages. syncnorm/_row_norm/reference.py says what they compute. A null pointer
 // turns its part off.
 #pragma once
 

@@ -7,10 +7,7 @@
 namespace syncnorm::kernels::row_norm {
 
 template <Format F>
-constexpr int kBackwardChunks = backward_chunks(F);
-
-template <Format F>
-using BackwardShare = Share<F, kBackwardChunks<F>>;
+using BackwardShare = Share<F, backward_chunks(F)>;
 
 // One stage of the ring: a row of each array. A thread reads back only what it copied in itself,
 // so the ring needs no barrier.
@@ -21,7 +18,7 @@ template <Format F>
 class Stage {
  public:
   using Columns = BackwardShare<F>;
-  static constexpr int kLanes = Columns::kLanes, kChunks = kBackwardChunks<F>;
+  static constexpr int kLanes = Columns::kLanes, kChunks = Columns::kChunks;
 
   __device__ Stage(const Plan& plan, char* shared, int stage) {
     const unsigned rank = thread_rank(), lane = rank % kWarpSize;
@@ -90,7 +87,7 @@ __device__ void await_oldest_stage(int stages) {
 template <Format F>
 class Table {
  public:
-  static constexpr int kLanes = kLanesOf<F>, kChunks = kBackwardChunks<F>;
+  static constexpr int kLanes = kLanesOf<F>, kChunks = BackwardShare<F>::kChunks;
 
   __device__ Table(const Plan& plan, char* shared, int table) {
     const unsigned warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;

@@ -23,10 +23,10 @@ __device__ float2 sum_lanes(float2 sums, unsigned lanes = kWarpSize) {
 class TeamSum {
  public:
   __device__ TeamSum(const Plan& plan, void* shared)
-      : plan_(plan), mailboxes_(static_cast<Mailbox*>(shared)) {
+      : plan_(plan), mbarriers_(static_cast<Mbarrier*>(shared)) {
     if (plan.cluster == 1) return;
-    if (threadIdx.x < 2) mailboxes_[threadIdx.x].open();
-    announce_mailboxes();
+    if (threadIdx.x < 2) mbarriers_[threadIdx.x].init();
+    cluster_arrive();
   }
 
   // Without `Both`, only the first of the pair is summed.
@@ -72,17 +72,17 @@ class TeamSum {
     const unsigned lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
     const unsigned turn = calls_ % 2;
     Part* const parts =
-        reinterpret_cast<Part*>(mailboxes_ + 2) + (turn * plan_.teams + threadIdx.y) * plan_.parts;
+        reinterpret_cast<Part*>(mbarriers_ + 2) + (turn * plan_.teams + threadIdx.y) * plan_.parts;
     if (plan_.cluster == 1) {
       if (lane == 0) parts[warp] = own;
       __syncthreads();
     } else {
-      Mailbox& mailbox = mailboxes_[turn];
+      Mbarrier& mbarrier = mbarriers_[turn];
       const unsigned rank = blockIdx.x & (plan_.cluster - 1);
-      if (calls_ == 0) await_mailboxes();
-      if (threadIdx.x == 0) mailbox.expect(plan_.parts * sizeof(Part));
-      if (lane < plan_.cluster) mailbox.send(lane, parts + warp * plan_.cluster + rank, own);
-      mailbox.await(calls_ / 2);
+      if (calls_ == 0) cluster_wait();
+      if (threadIdx.x == 0) mbarrier.expect(plan_.parts * sizeof(Part));
+      if (lane < plan_.cluster) mbarrier.send(lane, parts + warp * plan_.cluster + rank, own);
+      mbarrier.await(calls_ / 2);
     }
     ++calls_;
     return parts;
@@ -101,7 +101,7 @@ class TeamSum {
   }
 
   const Plan& plan_;
-  Mailbox* const mailboxes_;
+  Mbarrier* const mbarriers_;
   uint32_t calls_ = 0;
 };
 

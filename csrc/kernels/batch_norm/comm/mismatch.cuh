@@ -17,18 +17,16 @@ __device__ inline bool tags_agree(const TagSums& sums) {
   return sums.ranks * sums.squares == sums.tags * sums.tags || sums.squares >= 0x1p53;
 }
 
-__device__ inline bool is_halted(const MismatchFlag& mismatch_flag) {
-  return *static_cast<volatile int*>(mismatch_flag.halted) != 0;
+__device__ inline bool is_halted(const MismatchFlag& flag) {
+  return *static_cast<volatile int*>(flag.halted) != 0;
 }
 
 // For one thread of a launch.
-__device__ inline void report_mismatch(const TagSums& sums, int own_tag,
-                                       const MismatchFlag& mismatch_flag) {
-  if (tags_agree(sums) || own_tag < kFirstNamedTag || atomicExch(mismatch_flag.halted, 1) != 0)
-    return;
-  mismatch_flag.report->mismatch = {own_tag, sums};
+__device__ inline void report_mismatch(const TagSums& sums, int own_tag, const MismatchFlag& flag) {
+  if (tags_agree(sums) || own_tag < kFirstNamedTag || atomicExch(flag.halted, 1) != 0) return;
+  flag.report->mismatch = {own_tag, sums};
   __threadfence_system();
-  *static_cast<volatile int*>(&mismatch_flag.report->pending) = 1;
+  *static_cast<volatile int*>(&flag.report->pending) = 1;
 }
 
 }  // namespace syncnorm::kernels::batch_norm

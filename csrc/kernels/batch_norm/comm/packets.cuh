@@ -1,4 +1,4 @@
-// The device's side of workspace.h: sending letters, and waiting for them a bounded time.
+// The device's side of workspace.h: sending packets, and waiting a bounded time for them.
 #pragma once
 
 #include "batch_norm/accumulators.cuh"
@@ -11,45 +11,44 @@
 namespace syncnorm::kernels::batch_norm {
 
 // What the ranks' headers add up to.
-struct Roll {
+struct HeaderSums {
   double count;
   TagSums tags;
 };
 
 // One launch's use of a workspace.
-class Mail {
+class Transport {
  public:
-  using Number = unsigned long long;
-  static constexpr Number kFailed = ~Number{0};  // the verdict from a failure on
+  static constexpr Epoch kFailed = ~Epoch{0};  // the fallback flag after a failure
 
-  // One thread of every block calls this once. The blocks' shares add up to one launch, and any
-  // fewer of them to less, so all make the same number of what they get.
-  __device__ static Number arrive(const Workspace& workspace) {
-    const Number share = blockIdx.x == 0 ? (1 << kBlockBits) - (gridDim.x - 1) : 1;
+  // One thread of every block calls this once. The blocks' increments add up to 2^kBlockBits, and
+  // any fewer of them to less, so every block derives the same epoch from the value that it gets.
+  __device__ static Epoch arrive(const Workspace& workspace) {
+    const Epoch share = blockIdx.x == 0 ? (1 << kBlockBits) - (gridDim.x - 1) : 1;
     return start_atomic_add(&workspace.memory->arrivals, share);
   }
 
-  // The launch's, from 1. Apart from `arrive`, so that a thread needn't wait for the answer there.
-  __device__ static Number number_from(Number arrivals) { return (arrivals >> kBlockBits) + 1; }
+  // Epochs start at 1. This is apart from `arrive`, so that a thread needn't wait for the atomic.
+  __device__ static Epoch epoch_from(Epoch arrivals) { return (arrivals >> kBlockBits) + 1; }
 
-  __device__ Mail(const Workspace& workspace, Number number)
-      : workspace_(workspace), number_(number) {}
+  __device__ Transport(const Workspace& workspace, Epoch epoch)
+      : workspace_(workspace), epoch_(epoch) {}
 
-  __device__ Number number() const { return number_; }
+  __device__ Epoch epoch() const { return epoch_; }
 
-  // An old letter could pass for new only in a place left unused for exactly 2^32 launches.
-  __device__ uint32_t stamp() const { return static_cast<uint32_t>(number_); }
+  // Packets carry this. Only one left untouched for exactly 2^32 launches could pass for new.
+  __device__ uint32_t short_epoch() const { return static_cast<uint32_t>(epoch_); }
 
-  __device__ void post(Packet* target, double2 values) const {
+  __device__ void write(Packet* target, double2 values) const {
     uint32_t words[4];
     memcpy(words, &values, sizeof(words));
     auto* const halves = reinterpret_cast<uint4*>(target);
-    poke(halves, {words[0], stamp(), words[1], stamp()});
-    poke(halves + 1, {words[2], stamp(), words[3], stamp()});
+    store_volatile(halves, {words[0], short_epoch(), words[1], short_epoch()});
+    store_volatile(halves + 1, {words[2], short_epoch(), words[3], short_epoch()});
   }
 
-  // Adds up `count` letters, `stride` apart, in order. False if one is missing after `tries` looks.
-  __device__ bool sum(const Packet* letters, int stride, int count, int tries,
+  // Adds up `count` packets, `stride` apart, in order. False if one is missing after `tries` polls.
+  __device__ bool sum(const Packet* packets, int stride, int count, int tries,
                       double2& total) const {
     total = {};
     for (int first = 0; first < count; first += kPacketBatch) {
@@ -57,12 +56,12 @@ class Mail {
       for (bool arrived = false; !arrived;) {
         unrolled<kPacketBatch>([&](int i) {
           if (first + i >= count) return;
-          const auto* const source = reinterpret_cast<const uint4*>(letters + (first + i) * stride);
-          halves[i][0] = peek(source), halves[i][1] = peek(source + 1);
+          const auto* const source = reinterpret_cast<const uint4*>(packets + (first + i) * stride);
+          halves[i][0] = load_volatile(source), halves[i][1] = load_volatile(source + 1);
         });
         arrived = true;
         unrolled<kPacketBatch>([&](int i) {
-          if (first + i < count) arrived &= is_stamped(halves[i][0]) & is_stamped(halves[i][1]);
+          if (first + i < count) arrived &= is_current(halves[i][0]) & is_current(halves[i][1]);
         });
         if (!arrived && --tries <= 0) return false;
       }
@@ -80,7 +79,7 @@ class Mail {
   __device__ void send_channel(int channel, double2 sums) const {
 #pragma unroll 1
     for (int rank = 0; rank < workspace_.ranks; ++rank) {
-      post(&slot(rank, workspace_.rank).channels[channel], sums);
+      write(&slot(rank, workspace_.rank).channels[channel], sums);
     }
   }
 
@@ -88,7 +87,7 @@ class Mail {
     const double identity = static_cast<int64_t>(channels) << kTagBits | tag;
 #pragma unroll 1
     for (int rank = 0; rank < workspace_.ranks; ++rank) {
-      post(&slot(rank, workspace_.rank).header, {count, identity});
+      write(&slot(rank, workspace_.rank).header, {count, identity});
     }
   }
 
@@ -98,33 +97,33 @@ class Mail {
                workspace_.ranks, tries, total);
   }
 
-  // For a whole warp, all of which gets the result. Another width is a failure.
-  __device__ bool receive_headers(int tag, int channels, int tries, Roll& roll) const {
+  // A whole warp calls this and gets the result. A rank with another channel count is a failure.
+  __device__ bool receive_headers(int tag, int channels, int tries, HeaderSums& headers) const {
     const int rank = own_thread() % kMaxPeers;
     const bool exists = rank < workspace_.ranks;
     double2 header;
-    bool sound = sum(&slot(workspace_.rank, exists ? rank : 0).header, 1, exists, tries, header);
+    bool valid = sum(&slot(workspace_.rank, exists ? rank : 0).header, 1, exists, tries, header);
     const auto identity = static_cast<int64_t>(header.y);
-    if (const int width = identity >> kTagBits; exists && sound && width != channels) {
+    if (const int width = identity >> kTagBits; exists && valid && width != channels) {
       fail({PeerFailure::Kind::kOtherWidth, tag, channels, rank, width});
-      sound = false;
+      valid = false;
     }
-    if (__any_sync(~0u, !sound)) return false;
+    if (__any_sync(~0u, !valid)) return false;
     // Whole numbers, so the order in which they are added makes no difference.
-    roll = {header.x, sums_of_tag(identity % (1 << kTagBits))};
+    headers = {header.x, sums_of_tag(identity % (1 << kTagBits))};
 #pragma unroll 1
     for (int distance = kMaxPeers / 2; distance > 0; distance /= 2) {
-      const Roll other = shuffle_xor(roll, distance);
-      roll = {roll.count + other.count,
-              {roll.tags.ranks + other.tags.ranks, roll.tags.tags + other.tags.tags,
-               roll.tags.squares + other.tags.squares}};
+      const HeaderSums other = shuffle_xor(headers, distance);
+      headers = {headers.count + other.count,
+                 {headers.tags.ranks + other.tags.ranks, headers.tags.tags + other.tags.tags,
+                  headers.tags.squares + other.tags.squares}};
     }
     return true;
   }
 
-  // For one thread, once a wait for these channels has expired. True if it is to end in failure.
+  // One thread calls this after polling these channels in vain. True if the exchange has failed.
   __device__ bool gives_up(uint64_t waited, int tag, int channels, int first, int end) const {
-    if (peek(&workspace_.memory->verdict) == kFailed) return true;
+    if (load_volatile(&workspace_.memory->fallback_flag) == kFailed) return true;
     if (waited < workspace_.timeout_ns) return false;
 #pragma unroll 1
     for (int rank = 0; rank < workspace_.ranks; ++rank) {
@@ -147,27 +146,29 @@ class Mail {
   static_assert(kWorkspacePartials < 1 << kBlockBits);
 
   __device__ Slot& slot(int receiver, int sender) const {
-    return workspace_.receive_buffers[receiver][stamp() % 2 * workspace_.ranks + sender];
+    return workspace_.receive_buffers[receiver][short_epoch() % 2 * workspace_.ranks + sender];
   }
 
-  __device__ bool is_stamped(uint4 half) const { return (half.y == stamp()) & (half.w == stamp()); }
+  __device__ bool is_current(uint4 half) const {
+    return (half.y == short_epoch()) & (half.w == short_epoch());
+  }
 
-  __device__ bool has_arrived(const Packet& letter) const {
-    const auto* const halves = reinterpret_cast<const uint4*>(&letter);
-    return is_stamped(peek(halves)) && is_stamped(peek(halves + 1));
+  __device__ bool has_arrived(const Packet& packet) const {
+    const auto* const halves = reinterpret_cast<const uint4*>(&packet);
+    return is_current(load_volatile(halves)) && is_current(load_volatile(halves + 1));
   }
 
   __device__ void fail(PeerFailure failure) const {
-    if (atomicExch(&workspace_.memory->verdict, kFailed) == kFailed) return;
+    if (atomicExch(&workspace_.memory->fallback_flag, kFailed) == kFailed) return;
     const PeerFailure::Kind kind = failure.kind;
-    failure.kind = PeerFailure::Kind::kNone;  // the host takes the rest to be there once this is
+    failure.kind = PeerFailure::Kind::kNone;  // set last, since the host polls it
     *workspace_.failure = failure;
     __threadfence_system();
-    poke(&workspace_.failure->kind, kind);
+    store_volatile(&workspace_.failure->kind, kind);
   }
 
   const Workspace& workspace_;
-  Number number_;
+  Epoch epoch_;
 };
 
 }  // namespace syncnorm::kernels::batch_norm

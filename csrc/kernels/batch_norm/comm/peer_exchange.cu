@@ -1,5 +1,5 @@
-// The peer exchange between two stages. It writes the same letters as the on-chip kernels, so the
-// ranks of a group needn't take the same route.
+// The peer exchange between two stages. It sends the same packets as the on-chip kernels, so some
+// ranks of a group may run those while others run the stages.
 #include <algorithm>
 #include <cmath>
 
@@ -12,13 +12,13 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kTries = 64;
 
-// For `count` channels from `first`. One block, so that waiting leaves the GPU to other streams;
-// nor does it admit the next kernel, whose blocks would wait in its place.
+// For `count` channels from `first`. It has one block, so that waiting leaves the GPU to other
+// streams. It doesn't call launch_dependents, or the next kernel's blocks would fill the GPU.
 __global__ void __launch_bounds__(kThreads)
     peer_exchange_kernel(double* const message, const int channels, const int first,
                          const int count, const int tag,
                          const __grid_constant__ Workspace workspace) {
-  __shared__ Mail::Number number;
+  __shared__ Epoch epoch;
   double* const sums[] = {message + first, message + channels + first};
   double* const trailer = message + int64_t{2} * channels;
   const auto own_sums = [&](int channel) {
@@ -26,41 +26,41 @@ __global__ void __launch_bounds__(kThreads)
   };
   warm_up(workspace);
   await_previous_kernel();
-  double2 outgoing = own_sums(threadIdx.x);  // loaded while the number is being fetched
+  double2 outgoing = own_sums(threadIdx.x);  // loaded while the epoch is being fetched
   const double own_count = trailer[0];
-  if (threadIdx.x == 0) number = Mail::number_from(Mail::arrive(workspace));
+  if (threadIdx.x == 0) epoch = Transport::epoch_from(Transport::arrive(workspace));
   __syncthreads();
-  const Mail mail(workspace, number);
+  const Transport transport(workspace, epoch);
   const uint64_t start = nanoseconds();
 
-  if (threadIdx.x == kThreads - 1) mail.send_header(own_count, tag, channels);
+  if (threadIdx.x == kThreads - 1) transport.send_header(own_count, tag, channels);
   for (int channel = threadIdx.x; channel < count; channel += kThreads) {
     const double2 next = own_sums(channel + kThreads);
-    mail.send_channel(channel, outgoing);
+    transport.send_channel(channel, outgoing);
     outgoing = next;
   }
 
-  Roll roll{};
+  HeaderSums headers{};
   bool failed = false;
   while (!failed) {
     // The last warp takes the headers, since it is the likeliest to have no channels.
-    bool complete =
-        threadIdx.x < kThreads - kWarpSize || mail.receive_headers(tag, channels, kTries, roll);
+    bool complete = threadIdx.x < kThreads - kWarpSize ||
+                    transport.receive_headers(tag, channels, kTries, headers);
     for (int channel = threadIdx.x; complete && channel < count; channel += kThreads) {
       double2 total;
-      complete = mail.receive_channel(channel, kTries, total);
+      complete = transport.receive_channel(channel, kTries, total);
       sums[0][channel] = total.x, sums[1][channel] = total.y;
     }
     if (__syncthreads_and(complete)) break;
     failed = __syncthreads_or(threadIdx.x == 0 &&
-                              mail.gives_up(nanoseconds() - start, tag, channels, 0, count));
+                              transport.gives_up(nanoseconds() - start, tag, channels, 0, count));
   }
   for (int channel = threadIdx.x; failed && channel < count; channel += kThreads) {
     sums[0][channel] = sums[1][channel] = NAN;
   }
   if (threadIdx.x == kThreads - 1 && first + count == channels && !failed) {
-    trailer[0] = roll.count;
-    memcpy(trailer + 1, &roll.tags, sizeof(TagSums));
+    trailer[0] = headers.count;
+    memcpy(trailer + 1, &headers.tags, sizeof(TagSums));
   }
 }
 

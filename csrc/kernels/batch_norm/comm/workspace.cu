@@ -30,17 +30,14 @@ WorkspaceLayout* new_memory() {
   return memory;
 }
 
-Workspace workspace_in(WorkspaceLayout* memory) {
-  return {memory, 0, 1, {memory->local_receive_buffer}};
-}
+Workspace workspace_in(WorkspaceLayout* at) { return {at, 0, 1, {at->local_receive_buffer}}; }
 
 // Each stream has a workspace. So has each graph, which may be replayed on any stream.
 class LocalWorkspaces {
  public:
   static LocalWorkspaces& instance() {
-    static auto* const workspaces =
-        new LocalWorkspaces;  // graphs may be destroyed after statics are
-    return *workspaces;
+    static auto* const all = new LocalWorkspaces;  // graphs may be destroyed after statics are
+    return *all;
   }
 
   WorkspaceLayout* find(int device, cudaStream_t stream) {
@@ -105,8 +102,8 @@ class LocalWorkspaces {
 }  // namespace
 
 Workspace local_workspace(int device, const Queue& queue) {
-  return workspace_in(
-      LocalWorkspaces::instance().find(device, static_cast<cudaStream_t>(queue.stream)));
+  const auto stream = static_cast<cudaStream_t>(queue.stream);
+  return workspace_in(LocalWorkspaces::instance().find(device, stream));
 }
 
 // Nothing is ever freed: a CUDA graph may hold these addresses.

@@ -1,6 +1,7 @@
-// Where the blocks of a launch meet, and the ranks of a peer exchange. It outlives the launches,
-// and numbers them on the device, so that nothing has to be cleared and graphs can be replayed.
-// Launches that share a workspace must run one after another.
+// The device memory through which the blocks of a launch, and the ranks of a peer exchange, pass
+// their sums. It counts the launches on the device, and a launch's number is its *epoch*. So
+// nothing has to be cleared between launches, and CUDA graphs can be replayed. Launches that share
+// a workspace must run one after another.
 #pragma once
 
 #include <cstddef>
@@ -15,13 +16,15 @@ constexpr int kWorkspaceChannels = 8192;
 constexpr int kWorkspacePartials = 1 << 17;
 constexpr int kPacketBatch = 4;  // in flight in one thread
 
-// Two doubles. Each 8 bytes hold half of one and the launch's stamp, so a reader can tell that
-// they have arrived, and no fence is needed.
+using Epoch = unsigned long long;
+
+// Two doubles, flagged as in NCCL's LL protocol: each 8 bytes hold half of one and the low bits of
+// the epoch. A reader can tell from those that the data has arrived, so no fence is needed.
 struct alignas(32) Packet {
   uint32_t words[8];
 };
 
-// Two floats, stamped likewise.
+// Two floats, flagged likewise.
 struct alignas(16) FloatPacket {
   uint32_t words[4];
 };
@@ -32,14 +35,14 @@ struct Slot {
   Packet channels[kWorkspaceChannels];
 };
 
-// A rank's mailbox is Slot[2][ranks], which launches use in turn. No rank can be further ahead: to
-// finish a launch it needs the letters that every other rank sends in that same launch.
+// A rank's receive buffer is Slot[2][ranks], and launches alternate between its halves. Two are
+// enough, since no rank finishes a launch before every other has sent its packets for that launch.
 constexpr size_t receive_buffer_bytes(int ranks) { return 2 * ranks * sizeof(Slot); }
 
 struct WorkspaceLayout {
-  unsigned long long arrivals;  // see Mail::arrive
-  unsigned long long verdict;   // see Verdict
-  uint32_t claims[kWorkspacePartials];
+  unsigned long long arrivals;          // see Transport::arrive
+  unsigned long long fallback_flag;     // see on_chip::FallbackFlag
+  uint32_t claims[kWorkspacePartials];  // the epoch in which each on-chip part was last taken
   Packet partials[kWorkspacePartials];
   FloatPacket proposals[kWorkspaceChannels];
   Slot local_receive_buffer[2];
@@ -76,7 +79,7 @@ class SYNCNORM_API PeerComm {
 
   bool was_captured() const { return last_captured_.has_value(); }
 
-  // After one, the ranks' launches no longer match, so it stays for good.
+  // A failure is permanent, because the ranks' epochs no longer match after one.
   std::optional<PeerFailure> failure() const;
 
  private:

@@ -35,7 +35,8 @@ struct Backward : BackwardArgs {
   __device__ bool terms(Vectors<T, kMain>& vectors, const Channel (&channels)[kLanes],
                         const VectorAccess& access, float2 (&out)[kLanes]) const {
     float grad[kLanes], values[kLanes];
-    gate<Fused>(*this, vectors.main[0], vectors.main[1], vectors.side, channels, grad, values);
+    gradient_and_values<Fused>(*this, vectors.main[0], vectors.main[1], vectors.side, channels,
+                               grad, values);
     unrolled<kLanes>([&](int i) { out[i] = {grad[i], values[i] - channels[i].affine.mean}; });
     if (!Fused || !grad_residual) return false;
     vectors.main[0] = Pack<T, kLanes>::round(grad);
@@ -47,7 +48,7 @@ struct Backward : BackwardArgs {
     return {sums.x, sums.y * channel.unit};
   }
 
-  __device__ void report(int index, const Channel& channel, double2 sums) const {
+  __device__ void publish(int index, const Channel& channel, double2 sums) const {
     write_parameter_gradients(*this, index, channel.invstd, sums);
   }
 
@@ -81,7 +82,7 @@ struct Backward : BackwardArgs {
   __device__ void* result() const { return grad_input; }
 
   bool tracks() const { return false; }
-  __device__ void commit(Clerk&, bool) const {}
+  __device__ void commit(Finalizer&, bool) const {}
 };
 
 }  // namespace

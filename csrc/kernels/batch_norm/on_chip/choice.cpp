@@ -23,17 +23,17 @@ int64_t gpu_threads(const DeviceLimits& limits) {
 std::optional<Choice> split(const Task& task, Choice choice, const DeviceLimits& limits) {
   const std::optional<Load> load = load_of(task, choice, limits);
   if (!load) return std::nullopt;
-  const int blocks = choice.resident * limits.multiprocessors - 1;  // one is the clerk
+  const int blocks = choice.resident * limits.multiprocessors - 1;  // one is the finalizer
   const int most = std::min<int>(blocks, kWorkspacePartials / task.problem.shape.channels);
   const int fewest = ceil_div(load->steps, load->room);
   if (fewest > most) return std::nullopt;
   const int waves = ceil_div(load->groups, blocks / fewest);
   const int filling = std::min<int>(blocks / ceil_div(load->groups, waves), most);
-  // With fewer steps to a part, more blocks only take longer to meet.
+  // With fewer steps to a part, more blocks only lengthen the cross-block reduction.
   const int steps_worth_a_part = choice.threads == kResidentThreads ? 2 : 4;
   choice.parts = std::clamp(load->steps / steps_worth_a_part, fewest, filling);
 
-  // A group of columns has many channels and many parts, so its meeting is slow.
+  // A group of columns has many channels and many parts, so its cross-block reduction is slow.
   const bool pays = choice.traversal == Traversal::kColumns
                         ? waves == 1 && choice.parts <= limits.multiprocessors
                         : waves == 1 || ceil_div(load->steps, choice.parts) * task.tensors() >=
@@ -79,7 +79,7 @@ std::optional<Choice> choose_columns(const Task& task, const DeviceLimits& limit
   // The fewest vectors that hold whole channels.
   const int64_t unit =
       (width > shape.row_elements() ? width : std::lcm<int64_t>(shape.plane, lanes)) / lanes;
-  // Narrow teams make many groups, whose few parts meet quickly. Large arrays need whole lines.
+  // Narrow teams make many groups, whose few parts add up quickly. Large arrays need whole lines.
   const bool large = shape.elements() / lanes * task.tensors() >= 16 * gpu_threads(limits);
   // Where the rows need several parts anyway, large blocks make them fewer.
   const bool tall = unit == 1 && shape.rows > kResidentThreads;

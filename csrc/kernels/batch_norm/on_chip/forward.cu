@@ -20,9 +20,7 @@ struct Forward : OutputArgs {
   static constexpr int kMain = 1, kLanes = kVectorLanes<T>;
 
   __device__ Sources<kMain> sources() const { return {{input}, residual}; }
-  __device__ bool is_fused() const {
-    return residual || activation.kind != Activation::Kind::kNone;
-  }
+  __device__ bool is_fused() const { return residual || activation.is_present(); }
   __device__ bool side_in_first_pass() const { return false; }
   template <bool Fused>
   __device__ Sources<kMain> second_sources() const {
@@ -33,7 +31,7 @@ struct Forward : OutputArgs {
     Parameters loaded{{weight, index, 1.f}, {bias, index}};
     if (leads && tracks()) {
       loaded.mean = {running_mean, index}, loaded.variance = {running_var, index};
-      loaded.halted = peek(mismatch_flag.halted);
+      loaded.halted = load_volatile(mismatch_flag.halted);
     }
     return loaded;
   }
@@ -46,7 +44,7 @@ struct Forward : OutputArgs {
   }
 
   __device__ double2 scaled(Channel, double2 totals) const { return totals; }
-  __device__ void report(int, Channel, double2) const {}
+  __device__ void publish(int, Channel, double2) const {}
 
   __device__ Affine constants(Channel, const Parameters& loaded, const ChannelMeans& means) const {
     const ChannelStatistics batch = statistics_of(means);
@@ -72,8 +70,8 @@ struct Forward : OutputArgs {
 
   __host__ __device__ bool tracks() const { return running_mean.data || batches_tracked; }
 
-  __device__ void commit(Clerk& clerk, bool ready) const {
-    const bool wrote = tracks() && clerk.commit(running_mean, running_var, ready);
+  __device__ void commit(Finalizer& finalizer, bool ready) const {
+    const bool wrote = tracks() && finalizer.commit(running_mean, running_var, ready);
     if (wrote && batches_tracked && threadIdx.x == 0) count_batch(batches_tracked);
   }
 };

@@ -1,5 +1,5 @@
-// Both passes in one launch. The walks, the stash and the meeting own the memory traffic; a
-// Direction has `tag` and `mismatch_flag`, and says what to compute:
+// Both passes in one launch. The traverser, the shared-memory cache and the cross-block reduction
+// move the data; a Direction has `tag` and `mismatch_flag`, and says what to compute:
 //
 //   Element, Accumulator, kMain, Constants
 //   Parameters, parameters(shape, index, leads)   what a channel's owner loads, and doesn't await
@@ -7,10 +7,10 @@
 //   is_fused(), sources(), side_in_first_pass(), second_sources<Fused>()
 //   terms<Fused>(vectors, channels, access, out)   each lane's term; true if it changed main[0]
 //   scaled(channel, sums)                sums of terms, as those of the message
-//   report(index, channel, sums)         with this rank's sums
+//   publish(index, channel, sums)        with this rank's sums
 //   constants(channel, parameters, means), apply<Fused>(vectors, constants), result()
 //   conclude(shape, index, parameters, means)   in a group's leading block; returns a Proposal
-//   tracks(), commit(clerk, ready)
+//   tracks(), commit(finalizer, ready)
 //
 // A block runs its instructions once and with few warps, at several cycles each. So what counts is
 // how many lie between the last load and the first store.
@@ -19,89 +19,87 @@
 #include <type_traits>
 
 #include "batch_norm/message.cuh"
-#include "batch_norm/on_chip/clerk.cuh"
-#include "batch_norm/on_chip/stash.cuh"
-#include "batch_norm/on_chip/walks.cuh"
+#include "batch_norm/on_chip/finalizer.cuh"
+#include "batch_norm/on_chip/shared_cache.cuh"
+#include "batch_norm/on_chip/traversals.cuh"
 #include "common/launch.cuh"
 
 namespace syncnorm::kernels::batch_norm::on_chip {
 
-// What a launch needs of its workspace.
-struct Staff {
-  bool numbered;
-  bool has_clerk;
+// What a launch needs: to know its epoch, and a finalizer block after the workers.
+struct Needs {
+  bool epoch;
+  bool finalizer;
 };
 
 // A block's work on one part of a group.
-template <typename Direction, typename Path>
+template <typename Direction, typename Traverser>
 class Worker {
   using Element = typename Direction::Element;
   using Channel = typename Direction::Channel;
   using Parameters = typename Direction::Parameters;
   using Constants = typename Direction::Constants;
   using Accumulator = typename Direction::Accumulator;
-  using OwnStash = Stash<Element, Direction::kMain, Path>;
-  static constexpr int kLanes = Path::kLanes;
+  using Cache = SharedCache<Element, Direction::kMain, Traverser>;
+  static constexpr int kLanes = Traverser::kLanes;
   static constexpr bool kSharesChannels = !std::is_empty_v<Channel>;
   static_assert(sizeof(Channel) + sizeof(Constants) <= kTableEntryBytes);
 
  public:
   __device__ Worker(const Direction& direction, const Plan& plan, const Workspace& workspace,
-                    Staff staff, char* shared, Board& board, int block, bool is_clerk)
+                    Needs needs, char* shared, BlockState& state, int block, bool is_finalizer)
       : direction_(direction),
         plan_(plan),
         workspace_(workspace),
-        staff_(staff),
+        needs_(needs),
         shared_(shared),
-        board_(board),
+        state_(state),
         group_(plan.by_parts.divide(block).quotient),
         own_part_(block - group_ * plan.parts),
-        is_clerk_(is_clerk),
-        meeting_(plan, workspace, board, group_, own_part_, is_clerk) {}
+        is_finalizer_(is_finalizer),
+        cross_block_(plan, workspace, state, group_, own_part_, is_finalizer) {}
 
-  // False if the meeting has stalled.
-  __device__ bool try_to_finish() {
-    return work_on<false>(own_part_, staff_.numbered) == Meeting::kOver;
-  }
+  // False if the cross-block reduction has stalled.
+  __device__ bool try_fast_path() { return work_on<false>(own_part_, needs_.epoch) == kDone; }
 
-  // Starts afresh, and does whatever it takes. The board must have the launch's number.
-  __device__ void persist() {
+  // Starts afresh, and waits or steals parts until done. The block's state must hold the epoch.
+  __device__ void run_slow_path() {
     for (int part = own_part_;;) {
       const int outcome = work_on<true>(part, false);
-      if (outcome == Meeting::kLeave || (outcome == Meeting::kOver && part == own_part_)) return;
-      // Helping has displaced this block's own part, so that is read again afterwards.
-      part = outcome == Meeting::kOver ? own_part_ : outcome;
+      if (outcome == kFallBack || (outcome == kDone && part == own_part_)) return;
+      // A stolen part has overwritten this block's own in the cache, so that is read again.
+      part = outcome == kDone ? own_part_ : outcome;
     }
   }
 
  private:
-  // Returns the meeting's outcome. Only the block's own part is mapped.
-  template <bool Persists>
+  // Returns the cross-block reduction's outcome. Only the block's own part is mapped.
+  template <bool SlowPath>
   __device__ int work_on(int part, bool must_arrive) {
-    const Path walk(plan_, group_, part);
-    const OwnStash stash(plan_, walk, direction_.sources(), shared_);
-    if (!Persists) stash.prefetch_first_round();
+    const Traverser traverser(plan_, group_, part);
+    const Cache cache(plan_, traverser, direction_.sources(), shared_);
+    if (!SlowPath) cache.prefetch_first_round();
     await_previous_kernel();
-    const Parameters parameters = start(stash, must_arrive);
-    const auto* const items = sum(walk, stash);
+    const Parameters parameters = start(cache, must_arrive);
+    const auto* const items = sum(traverser, cache);
 
-    const Desk desk(plan_, meeting_.channels());
+    const LaneGroup lanes(plan_, cross_block_.channels());
     ChannelMeans means{};
     TagSums tags{};
-    const int outcome = meeting_.template wait<Persists>(
-        desk, part, add_up(desk, items), direction_.tag,
+    const int outcome = cross_block_.template reduce<SlowPath>(
+        lanes, part, add_up(lanes, items), direction_.tag,
         [&](int index, double2 sums) {
-          direction_.report(meeting_.first_channel() + index, channel(index), sums);
+          direction_.publish(cross_block_.first_channel() + index, channel(index), sums);
         },
-        [&](double2 sums, const Roll& roll) {
-          means = means_of(sums, roll.count), tags = roll.tags;
-          constants()[spread<kLanes>(desk.channel)] =
-              direction_.constants(channel(desk.channel), parameters, means);
+        [&](double2 sums, const HeaderSums& headers) {
+          means = means_of(sums, headers.count), tags = headers.tags;
+          constants()[spread<kLanes>(lanes.channel)] =
+              direction_.constants(channel(lanes.channel), parameters, means);
         });
-    if (outcome == Meeting::kOver && part == own_part_) {
-      if (!is_clerk_) admit_next_kernel();
-      if (own_part_ == 0 && desk.owns()) conclude(desk.channel, parameters, means, tags);
-      map(walk, stash);
+    if (outcome == kDone && part == own_part_) {
+      if (!is_finalizer_) launch_dependents();
+      if (own_part_ == 0 && lanes.owns()) conclude(lanes.channel, parameters, means, tags);
+      map(traverser, cache);
     }
     return outcome;
   }
@@ -117,20 +115,20 @@ class Worker {
   }
 
   // The small loads go first, or they would wait behind all the vectors of the multiprocessor.
-  __device__ Parameters start(const OwnStash& stash, bool must_arrive) const {
+  __device__ Parameters start(const Cache& cache, bool must_arrive) const {
     const bool arrives = must_arrive && own_thread() == plan_.threads - 1;
-    const Mail::Number arrivals = arrives ? Mail::arrive(workspace_) : 0;
-    const Desk desk(plan_, meeting_.channels());
-    const int index = meeting_.first_channel() + desk.channel;
+    const Epoch arrivals = arrives ? Transport::arrive(workspace_) : 0;
+    const LaneGroup lanes(plan_, cross_block_.channels());
+    const int index = cross_block_.first_channel() + lanes.channel;
     Parameters parameters{};
-    if (desk.owns()) parameters = direction_.parameters(plan_.shape, index, own_part_ == 0);
-    stash.start_first_pass(direction_.side_in_first_pass());
+    if (lanes.owns()) parameters = direction_.parameters(plan_.shape, index, own_part_ == 0);
+    cache.start_first_pass(direction_.side_in_first_pass());
     if constexpr (kSharesChannels) {
-      if (desk.owns()) channels()[spread<kLanes>(desk.channel)] = direction_.channel(parameters);
+      if (lanes.owns()) channels()[spread<kLanes>(lanes.channel)] = direction_.channel(parameters);
     }
     if (arrives) {
-      board_.number = Mail::number_from(arrivals);
-      meeting_.claim_own_part();
+      state_.epoch = Transport::epoch_from(arrivals);
+      cross_block_.claim_own_part();
     }
     if (kSharesChannels) __syncthreads();
     return parameters;
@@ -142,12 +140,12 @@ class Worker {
     direction_.is_fused() ? pass(std::true_type{}) : pass(std::false_type{});
   }
 
-  __device__ const auto* sum(const Path& walk, const OwnStash& stash) const {
-    typename Path::template Sums<Accumulator> sums;
+  __device__ const auto* sum(const Traverser& traverser, const Cache& cache) const {
+    typename Traverser::template Sums<Accumulator> sums;
     const auto pass = [&](auto fused) {
       Channel own[kLanes];
-      if constexpr (kSharesChannels) walk.look_up(channels(), own);
-      stash.first_pass(decltype(fused)::value && direction_.side_in_first_pass(),
+      if constexpr (kSharesChannels) traverser.look_up(channels(), own);
+      cache.first_pass(decltype(fused)::value && direction_.side_in_first_pass(),
                        group_ < plan_.prefetching_groups,
                        [&](int step, const VectorAccess& access, auto& vectors) {
                          typename Accumulator::Term terms[kLanes];
@@ -158,42 +156,42 @@ class Worker {
                        });
     };
     kSharesChannels ? with_fusion(pass) : pass(std::false_type{});
-    return sums.merge(walk, shared_ + plan_.scratch_offset);
+    return sums.merge(traverser, shared_ + plan_.scratch_offset);
   }
 
-  // The block's sums, for the owners.
+  // Returns the block's sums for a channel to the thread that owns it.
   template <typename Item>
-  __device__ double2 add_up(const Desk& desk, const Item* items) const {
-    if (!desk.warp_in_use) return {};
-    const int channel_index = desk.in_use ? desk.channel : 0;
+  __device__ double2 add_up(const LaneGroup& lanes, const Item* items) const {
+    if (!lanes.warp_in_use) return {};
+    const int channel_index = lanes.in_use ? lanes.channel : 0;
     items += spread<kLanes>(channel_index, plan_.merge_items);
     double2 total{};
 #pragma unroll 1
-    for (int first = desk.lane; first < plan_.merge_items; first += kPacketBatch * desk.lanes) {
+    for (int first = lanes.index; first < plan_.merge_items; first += kPacketBatch * lanes.size) {
       Item batch[kPacketBatch] = {};
       unrolled<kPacketBatch>([&](int i) {
-        if (first + i * desk.lanes < plan_.merge_items) batch[i] = items[first + i * desk.lanes];
+        if (first + i * lanes.size < plan_.merge_items) batch[i] = items[first + i * lanes.size];
       });
       for (const Item& item : batch) total += double2{item.x, item.y};
     }
-    return direction_.scaled(channel(channel_index), add_across(total, desk.lanes));
+    return direction_.scaled(channel(channel_index), add_across(total, lanes.size));
   }
 
   __device__ void conclude(int index, const Parameters& parameters, const ChannelMeans& means,
                            const TagSums& tags) const {
-    const int in_tensor = meeting_.first_channel() + index;
+    const int in_tensor = cross_block_.first_channel() + index;
     if (in_tensor == 0 && workspace_.ranks > 1)
       report_mismatch(tags, direction_.tag, direction_.mismatch_flag);
     Proposal proposal = direction_.conclude(plan_.shape, in_tensor, parameters, means);
-    proposal.sound &= tags_agree(tags);
-    if (staff_.has_clerk) propose(workspace_, Mail(workspace_, board_.number), in_tensor, proposal);
+    proposal.valid &= tags_agree(tags);
+    if (needs_.finalizer) propose(workspace_, {workspace_, state_.epoch}, in_tensor, proposal);
   }
 
-  __device__ void map(const Path& walk, const OwnStash& stash) const {
+  __device__ void map(const Traverser& traverser, const Cache& cache) const {
     with_fusion([&](auto fused) {
       Constants own[kLanes];
-      walk.look_up(constants(), own);
-      stash.second_pass(direction_.template second_sources<decltype(fused)::value>(),
+      traverser.look_up(constants(), own);
+      cache.second_pass(direction_.template second_sources<decltype(fused)::value>(),
                         [&](const VectorAccess& access, const auto& vectors) {
                           store(direction_.template apply<decltype(fused)::value>(vectors, own),
                                 access);
@@ -204,59 +202,60 @@ class Worker {
   __device__ void store(const Pack<Element, kLanes>& pack, const VectorAccess& access) const {
     Element* const target = static_cast<Element*>(direction_.result()) + access.offset;
     if (access.mask != kAllLanes<kLanes>) return store_lanes(pack, target, access.mask);
-    store_vector(pack.words, target, plan_.result_passes);
+    store_vector(pack.words, target, plan_.evict_result);
   }
 
   const Direction& direction_;
   const Plan& plan_;
   const Workspace& workspace_;
-  const Staff staff_;
+  const Needs needs_;
   char* const shared_;
-  Board& board_;
+  BlockState& state_;
   const int group_, own_part_;
-  const bool is_clerk_;
-  Meeting meeting_;
+  const bool is_finalizer_;
+  CrossBlockSum cross_block_;
 };
 
-// Apart from the kernel, whose registers its loops would otherwise claim.
-template <typename Direction, typename Path>
-__device__ __noinline__ void persist(const Direction& direction, const Plan& plan,
-                                     const Workspace& workspace, Staff staff, char* shared,
-                                     Board& board) {
-  const bool is_clerk = blockIdx.x == plan.workers();
-  const int first = is_clerk ? 0 : blockIdx.x, end = is_clerk ? plan.workers() : first + 1;
+// Not inlined, or its loops would raise the fast path's register count.
+template <typename Direction, typename Traverser>
+__device__ __noinline__ void run_slow_path(const Direction& direction, const Plan& plan,
+                                           const Workspace& workspace, Needs needs, char* shared,
+                                           BlockState& state) {
+  const bool is_finalizer = blockIdx.x == plan.workers();
+  const int first = is_finalizer ? 0 : blockIdx.x, end = is_finalizer ? plan.workers() : first + 1;
   for (int block = first; block < end; ++block) {
-    Worker<Direction, Path>(direction, plan, workspace, staff, shared, board, block, is_clerk)
-        .persist();
+    Worker<Direction, Traverser>(direction, plan, workspace, needs, shared, state, block,
+                                 is_finalizer)
+        .run_slow_path();
     __syncthreads();
   }
-  Clerk clerk(plan, workspace, board.number);
-  if (is_clerk) direction.commit(clerk, clerk.look());
+  Finalizer finalizer(plan, workspace, state.epoch);
+  if (is_finalizer) direction.commit(finalizer, finalizer.poll());
 }
 
-template <typename Direction, typename Path>
+template <typename Direction, typename Traverser>
 __global__ void __launch_bounds__(kResidentThreads, 1)
     on_chip_kernel(const __grid_constant__ Direction direction, const __grid_constant__ Plan plan,
-                   const __grid_constant__ Workspace workspace, const Staff staff) {
+                   const __grid_constant__ Workspace workspace, const Needs needs) {
   extern __shared__ uint4 on_chip_memory[];
-  __shared__ Board board;
+  __shared__ BlockState state;
   char* const shared = reinterpret_cast<char*>(on_chip_memory);
-  // The next kernel's blocks would take the room that leaving makes, so with peers they wait.
-  if (workspace.ranks == 1) admit_next_kernel();
+  // With peers, the next kernel must wait: its blocks would take the room that a fallback frees.
+  if (workspace.ranks == 1) launch_dependents();
   warm_up(direction, plan, workspace);
 
   if (__builtin_expect(blockIdx.x < plan.workers(), true)) {
-    Worker<Direction, Path> worker(direction, plan, workspace, staff, shared, board, blockIdx.x,
-                                   false);
-    if (worker.try_to_finish()) return;
+    Worker<Direction, Traverser> worker(direction, plan, workspace, needs, shared, state,
+                                        blockIdx.x, false);
+    if (worker.try_fast_path()) return;
   } else {
     await_previous_kernel();
-    if (own_thread() == 0) board.number = Mail::number_from(Mail::arrive(workspace));
+    if (own_thread() == 0) state.epoch = Transport::epoch_from(Transport::arrive(workspace));
     __syncthreads();
-    Clerk clerk(plan, workspace, board.number);
-    if (clerk.await_workers([&](bool ready) { direction.commit(clerk, ready); })) return;
+    Finalizer finalizer(plan, workspace, state.epoch);
+    if (finalizer.await_workers([&](bool ready) { direction.commit(finalizer, ready); })) return;
   }
-  persist<Direction, Path>(direction, plan, workspace, staff, shared, board);
+  run_slow_path<Direction, Traverser>(direction, plan, workspace, needs, shared, state);
 }
 
 template <typename Direction>
@@ -264,13 +263,13 @@ void run(const Direction& direction, const Plan& plan, const Workspace& workspac
          const Queue& queue) {
   constexpr int kLanes = kVectorLanes<typename Direction::Element>;
   const auto kernel =
-      plan.traversal == Traversal::kColumns ? on_chip_kernel<Direction, ColumnWalk<kLanes>>
-      : plan.shape.plane % kLanes == 0      ? on_chip_kernel<Direction, PlaneWalk<kLanes, false>>
-                                            : on_chip_kernel<Direction, PlaneWalk<kLanes, true>>;
-  const bool has_clerk = workspace.ranks > 1 || direction.tracks();
+      plan.traversal == Traversal::kColumns ? on_chip_kernel<Direction, ColumnTraverser<kLanes>>
+      : plan.shape.plane % kLanes == 0 ? on_chip_kernel<Direction, PlaneTraverser<kLanes, false>>
+                                       : on_chip_kernel<Direction, PlaneTraverser<kLanes, true>>;
+  const bool has_finalizer = workspace.ranks > 1 || direction.tracks();
   allow_shared_bytes(reinterpret_cast<const void*>(kernel), plan.shared_bytes);
-  launch(kernel, plan.workers() + has_clerk, plan.threads, plan.shared_bytes, queue, direction,
-         plan, workspace, Staff{has_clerk || plan.parts > 1, has_clerk});
+  launch(kernel, plan.workers() + has_finalizer, plan.threads, plan.shared_bytes, queue, direction,
+         plan, workspace, Needs{has_finalizer || plan.parts > 1, has_finalizer});
 }
 
 }  // namespace syncnorm::kernels::batch_norm::on_chip

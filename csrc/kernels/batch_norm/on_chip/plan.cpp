@@ -11,7 +11,7 @@ constexpr int kReservedBytes = 1024;  // of shared memory, which CUDA takes for 
 constexpr int kStaticBytes = 128;     // the kernel's own
 
 // A team's vectors must hold whole channels, and all of them where rows are folded together.
-bool deal_columns(Plan& plan, int lanes) {
+bool divide_columns(Plan& plan, int lanes) {
   const Shape& shape = plan.shape;
   const int columns = plan.team * lanes;
   plan.folds = lanes / std::gcd<int64_t>(shape.row_elements(), lanes);
@@ -30,7 +30,7 @@ bool deal_columns(Plan& plan, int lanes) {
   return true;
 }
 
-bool deal_planes(Plan& plan, int lanes) {
+bool divide_planes(Plan& plan, int lanes) {
   const Shape& shape = plan.shape;
   if (shape.plane < kMinPlane || shape.plane > kMostElements / 2 || plan.team % kWarpSize != 0) {
     return false;
@@ -49,8 +49,8 @@ bool deal_planes(Plan& plan, int lanes) {
 
 int whole_vectors(int bytes) { return ceil_div(bytes, kVectorBytes) * kVectorBytes; }
 
-// The offsets are those of an empty stash.
-std::optional<Plan> deal(const Task& task, const Choice& choice) {
+// The offsets leave out the shared-memory cache, which arrange_cache then puts before the rest.
+std::optional<Plan> divide(const Task& task, const Choice& choice) {
   const Shape& shape = task.problem.shape;
   const int lanes = lanes_of(task.problem.dtype);
   if (!is_eligible(task.problem) || shape.channels * choice.parts > kWorkspacePartials ||
@@ -67,7 +67,7 @@ std::optional<Plan> deal(const Task& task, const Choice& choice) {
   plan.teams = choice.threads / choice.team;
   plan.parts = choice.parts;
   const bool columns = plan.traversal == Traversal::kColumns;
-  if (!(columns ? deal_columns : deal_planes)(plan, lanes)) return std::nullopt;
+  if (!(columns ? divide_columns : divide_planes)(plan, lanes)) return std::nullopt;
   if (plan.group_channels > plan.threads) return std::nullopt;
   plan.groups = ceil_div(shape.channels, plan.group_channels);
   plan.steps = ceil_div(plan.extent, plan.stride);
@@ -85,17 +85,17 @@ std::optional<Plan> deal(const Task& task, const Choice& choice) {
   return plan;
 }
 
-int room_for_steps(const Plan& dealt, int resident, const DeviceLimits& limits) {
+int room_for_steps(const Plan& divided, int resident, const DeviceLimits& limits) {
   const int block = (limits.shared_bytes + kReservedBytes) / resident - kReservedBytes;
-  return std::max(block - kStaticBytes - dealt.shared_bytes, 0) / dealt.step_bytes;
+  return std::max(block - kStaticBytes - divided.shared_bytes, 0) / divided.step_bytes;
 }
 
 // A ring has whole rounds, and room for all that are in flight.
-bool arrange_stash(Plan& plan, int round, int room) {
+bool arrange_cache(Plan& plan, int round, int room) {
   const bool overflows = plan.steps > room;
   plan.slots = overflows ? room / round * round : plan.steps;
-  if (overflows && (plan.traversal != Traversal::kColumns || plan.slots <= kRoundsAhead * round))
-    return false;
+  const bool has_ring = plan.traversal == Traversal::kColumns && plan.slots > kRoundsAhead * round;
+  if (overflows && !has_ring) return false;
   plan.last_round = (plan.steps - 1) / round * round;
   plan.last_slot = plan.last_round % plan.slots;
   plan.scratch_offset = plan.slots * plan.step_bytes;
@@ -104,19 +104,19 @@ bool arrange_stash(Plan& plan, int round, int room) {
   return true;
 }
 
-void arrange_meeting(Plan& plan, int resident_blocks) {
-  // A wider desk takes another round of shuffles, which costs about as much as a batch of loads.
+void arrange_cross_block_sum(Plan& plan, int resident_blocks) {
+  // Doubling a lane group adds a round of shuffles, which costs about as much as a batch of loads.
   const auto widen_for = [&](int values) {
-    while (kPacketBatch << plan.desk_shift < values && 1 << plan.desk_shift < kWarpSize &&
-           plan.group_channels << (plan.desk_shift + 1) <= plan.threads) {
-      ++plan.desk_shift;
+    while (kPacketBatch << plan.lane_bits < values && 1 << plan.lane_bits < kWarpSize &&
+           plan.group_channels << (plan.lane_bits + 1) <= plan.threads) {
+      ++plan.lane_bits;
     }
   };
   widen_for(std::max(plan.merge_items, plan.parts));
-  plan.all_gather = plan.parts <= kPacketBatch << plan.desk_shift;
+  plan.all_gather = plan.parts <= kPacketBatch << plan.lane_bits;
   plan.share = ceil_div(plan.group_channels, plan.parts);
   // A small group's last blocks start when an earlier group ends. A large one's may never do so.
-  plan.patience = 2 * plan.parts > resident_blocks ? 64 : 256;
+  plan.max_polls = 2 * plan.parts > resident_blocks ? 64 : 256;
 }
 
 void arrange_prefetch(Plan& plan, int resident_blocks) {
@@ -137,25 +137,25 @@ bool is_eligible(const Problem& problem) {
 }
 
 std::optional<Load> load_of(const Task& task, const Choice& choice, const DeviceLimits& limits) {
-  const auto plan = deal(task, choice);
+  const auto plan = divide(task, choice);
   const int room = plan ? room_for_steps(*plan, choice.resident, limits) : 0;
   if (room == 0) return std::nullopt;
   return Load{plan->groups, plan->steps, room};
 }
 
 std::optional<Plan> plan_for(const Task& task, const Choice& choice, const DeviceLimits& limits) {
-  auto plan = deal(task, choice);
+  auto plan = divide(task, choice);
   if (!plan) return std::nullopt;
   const int room = room_for_steps(*plan, choice.resident, limits);
-  if (!arrange_stash(*plan, task.round_steps(), room)) return std::nullopt;
+  if (!arrange_cache(*plan, task.round_steps(), room)) return std::nullopt;
 
   const int resident_blocks = choice.resident * limits.multiprocessors;
-  arrange_meeting(*plan, resident_blocks);
+  arrange_cross_block_sum(*plan, resident_blocks);
   arrange_prefetch(*plan, resident_blocks);
   // L2 keeps about as much as the shared memories do.
   const int64_t bytes = plan->shape.elements() * element_bytes(plan->dtype);
   const bool outgrows_l2 = bytes > int64_t{limits.shared_bytes} * limits.multiprocessors;
-  plan->result_passes = outgrows_l2 && plan->traversal == Traversal::kPlanes;
+  plan->evict_result = outgrows_l2 && plan->traversal == Traversal::kPlanes;
   plan->by_parts = SmallDivisor(plan->parts);
   plan->by_team = SmallDivisor(plan->team);
   return plan;

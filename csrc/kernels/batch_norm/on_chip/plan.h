@@ -1,8 +1,8 @@
 // How one launch sums a tensor and then maps it, keeping it in shared memory in between.
 //
 // Channels are independent, so they are taken in *groups*, in order, and only the groups under way
-// need to fit on chip. A group's elements are dealt out to `parts` blocks. Within a block, each of
-// the group's channels has a *desk*: a few threads of one warp, which add up its sums.
+// need to fit on chip. A group is divided into `parts`, one for each *worker* block. In a block,
+// each channel has a *lane group*: a few threads of one warp, which add up its sums.
 #pragma once
 
 #include <optional>
@@ -45,10 +45,10 @@ struct Plan {
   int threads, team, teams;
   int group_channels, groups, parts;
 
-  int extent;  // what a group's parts deal out: the matrix's rows, or a channel's vectors
+  int extent;  // what a group's parts divide: the matrix's rows, or a channel's vectors
   int stride;  // how many of those in one step
   int steps;   // vectors of each tensor in a thread; some threads have one fewer
-  int slots;   // the steps that the stash holds. Columns may have more, which are read twice.
+  int slots;   // the steps that the cache holds. Columns may have more, which are read twice.
   int last_round, last_slot;  // that round's first step, and its place
 
   uint32_t width;  // elements in a row; for kColumns, one of the matrix, which is whole vectors
@@ -57,18 +57,18 @@ struct Plan {
 
   int prefetching_groups;  // the first groups, whose blocks' places are taken by later ones
   uint32_t to_successor;   // elements from such a group to that later one
-  bool result_passes;      // it is too large for L2 to keep, so it isn't to displace what is
+  bool evict_result;       // the result is too large for L2, so it shouldn't displace other data
 
   bool narrow;       // kColumns: the team divides kNarrowTeam
-  int merge_groups;  // kColumns: a block's sums for each column, before the desks add them up
+  int merge_groups;  // kColumns: a block's sums for each column, for the lane groups to add up
   int merge_items;   // the same for each channel
-  int desk_shift;    // a desk has 2^this threads
+  int lane_bits;     // a lane group has 2^this threads
   bool all_gather;   // each block adds up all of its group's parts, which saves a hop
-  int share;         // otherwise, the channels that one block adds up, starting with the last block
-  int patience;      // looks at a missing letter, before a block tries anything else
+  int share;         // otherwise, the channels that one block adds up, from the last block on
+  int max_polls;     // of a missing packet, before a block takes the slow path
 
-  int tensor_bytes, step_bytes;                    // of the stash
-  int scratch_offset, table_offset, shared_bytes;  // the stash comes first
+  int tensor_bytes, step_bytes;                    // of the shared-memory cache
+  int scratch_offset, table_offset, shared_bytes;  // the cache comes first
   SmallDivisor by_parts, by_team, by_plane_vectors, by_plane, by_row, by_columns;
 
   SYNCNORM_HOST_DEVICE int workers() const { return groups * parts; }
@@ -79,11 +79,10 @@ struct Plan {
 };
 
 // Whether there can be any plan. The staged kernels take the rest: an array that is empty,
-// misaligned, not whole vectors or beyond 32-bit offsets, or that has more channels than a
-// workspace.
+// misaligned, not whole vectors, beyond 32-bit offsets or over kWorkspaceChannels channels.
 bool is_eligible(const Problem& problem);
 
-// What a choice would come to, whether or not it fits on chip.
+// How much work a choice gives each thread, whether or not it fits on chip.
 struct Load {
   int groups, steps;
   int room;  // the most steps that fit, at least one

@@ -15,10 +15,10 @@ struct DataGradientPass : DataGradientArgs {
     Pack<T, Lanes> grad_output, input, residual;
   };
 
-  int64_t record_jobs(const Shape&) const { return message && tag >= kFirstNamedTag; }
+  int64_t record_threads(const Shape&) const { return message && tag >= kFirstNamedTag; }
 
-  __device__ void record(const Shape& shape, int job, int) const {
-    if (job == 0) report_mismatch(read_tags(message, shape), tag, mismatch_flag);
+  __device__ void record(const Shape& shape, int thread, int) const {
+    if (thread == 0) report_mismatch(read_tags(message, shape), tag, mismatch_flag);
   }
 
   __device__ Constants constants(const Shape& shape, int64_t channel) const {
@@ -30,13 +30,11 @@ struct DataGradientPass : DataGradientArgs {
 
   template <int Lanes>
   __device__ Loaded<Lanes> load(int64_t offset) const {
-    const auto fetch = [&](const void* tensor) {
-      return Pack<T, Lanes>::load(static_cast<const T*>(tensor) + offset);
-    };
     Loaded<Lanes> loaded;
-    loaded.grad_output = fetch(grad_output);
-    if (F != Form::kPlain || message) loaded.input = fetch(input);
-    if (F == Form::kFromOutput && residual) loaded.residual = fetch(residual);
+    loaded.grad_output = Pack<T, Lanes>::load(grad_output, offset);
+    if (F != Form::kPlain || message) loaded.input = Pack<T, Lanes>::load(input, offset);
+    if (F == Form::kFromOutput && residual)
+      loaded.residual = Pack<T, Lanes>::load(residual, offset);
     return loaded;
   }
 
@@ -66,13 +64,10 @@ struct DataGradientPass : DataGradientArgs {
 void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& queue) {
   with_element_type(plan.dtype, [&](auto element) {
     using T = decltype(element);
-    if (args.from_output) {
-      map(DataGradientPass<T, Form::kFromOutput>{args}, plan, queue);
-    } else if (args.activation.kind != Activation::Kind::kNone) {
-      map(DataGradientPass<T, Form::kFused>{args}, plan, queue);
-    } else {
-      map(DataGradientPass<T, Form::kPlain>{args}, plan, queue);
-    }
+    const bool fused = args.activation.is_present();
+    if (args.from_output) return map(DataGradientPass<T, Form::kFromOutput>{args}, plan, queue);
+    if (fused) return map(DataGradientPass<T, Form::kFused>{args}, plan, queue);
+    map(DataGradientPass<T, Form::kPlain>{args}, plan, queue);
   });
 }
 

@@ -1,15 +1,14 @@
-// An elementwise pass with per-channel constants, in any layout. The walks own the memory traffic;
-// a Pass says what to compute:
+// An elementwise pass with per-channel constants, in any layout. The kernels here decide which
+// thread reads which element; a Pass says what to compute:
 //
 //   Element, Constants, Loaded<Lanes>
 //   constants(shape, channel)         what the channel's elements have in common
 //   load<Lanes>(offset)               issues the loads, and uses none of them
 //   apply(loaded, constants, offset)  computes and stores
-//   record_jobs(shape)                on the host: threads wanted for work beside the map
-//   record(shape, job, jobs)          that work; called by whole blocks, `jobs` threads in all
+//   record_threads(shape)             on the host: threads wanted for work beside the map
+//   record(shape, thread, threads)    that work; called by whole blocks, `threads` threads in all
 //
-// Maps run from the end of the array to its start: the reduction before them ran forwards, so the
-// end is what L2 still holds.
+// Maps run backwards, since the reduction before them ran forwards and left the array's end in L2.
 #pragma once
 
 #include <algorithm>
@@ -20,22 +19,23 @@
 
 namespace syncnorm::kernels::batch_norm {
 
-struct OddJobs {
+struct TailBlocks {
   unsigned blocks;
   unsigned recording_blocks;  // the first of those
 };
 
-// The grid's first blocks do the odd jobs, so that these delay no block of the walk.
+// Tail blocks run `record`, and map the elements after the last whole vector or folded row. They
+// come first in the grid, so that they delay no other block.
 template <typename Pass>
-__device__ void do_odd_jobs(const Pass& pass, const Plan& plan, OddJobs odd_jobs) {
-  const int64_t job = int64_t{blockIdx.x} * plan.threads() + thread_rank();
+__device__ void run_tail_block(const Pass& pass, const Plan& plan, TailBlocks tail) {
+  const int64_t thread = int64_t{blockIdx.x} * plan.threads() + thread_rank();
   warm_up(pass, plan);
   await_previous_kernel();
-  admit_next_kernel();
-  if (blockIdx.x < odd_jobs.recording_blocks) {
-    pass.record(plan.shape, static_cast<int>(job), odd_jobs.recording_blocks * plan.threads());
+  launch_dependents();
+  if (blockIdx.x < tail.recording_blocks) {
+    pass.record(plan.shape, static_cast<int>(thread), tail.recording_blocks * plan.threads());
   }
-  if (const int64_t offset = plan.covered + job; offset < plan.shape.elements()) {
+  if (const int64_t offset = plan.covered + thread; offset < plan.shape.elements()) {
     const typename Pass::Constants constants[1] = {
         pass.constants(plan.shape, channel_of(plan, offset))};
     pass.apply(pass.template load<1>(offset), constants, offset);
@@ -45,11 +45,11 @@ __device__ void do_odd_jobs(const Pass& pass, const Plan& plan, OddJobs odd_jobs
 template <typename Pass, int Lanes>
 __global__ void __launch_bounds__(kMaxThreads)
     map_columns_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
-                       const OddJobs odd_jobs) {
+                       const TailBlocks tail) {
   __shared__ ColumnConstants<Pass, Lanes> shared_constants;
-  if (blockIdx.x < odd_jobs.blocks) return do_odd_jobs(pass, plan, odd_jobs);
+  if (blockIdx.x < tail.blocks) return run_tail_block(pass, plan, tail);
 
-  const ColumnTile tile(plan, blockIdx.x - odd_jobs.blocks, Lanes);
+  const ColumnTile tile(plan, blockIdx.x - tail.blocks, Lanes);
   const int64_t step = plan.teams * plan.width;
   const int64_t rows_from_end = int64_t{tile.split} * kMapBatch * plan.teams + threadIdx.y + 1;
   int64_t offset = plan.covered - rows_from_end * plan.width + tile.first_column;
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
   warm_up(pass, plan);
   await_previous_kernel();
-  admit_next_kernel();
+  launch_dependents();
   typename Pass::template Loaded<Lanes> batch[kMapBatch];
 #pragma unroll
   for (int i = 0; i < kMapBatch; ++i) {
@@ -77,16 +77,15 @@ __host__ __device__ inline int planes_in_run(const Plan& plan) {
   return plan.by_plane.divide(plan.team * plan.batch * plan.lanes).quotient + 3;
 }
 
-// A block takes a run of consecutive elements. Where planes are ragged, not whole vectors, one
-// vector can straddle two channels.
+// A block takes a run of consecutive elements. If `Ragged`, a vector can straddle two channels.
 template <typename Pass, int Lanes, bool Ragged>
 __global__ void __launch_bounds__(kMaxThreads)
     map_planes_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
-                      const OddJobs odd_jobs) {
+                      const TailBlocks tail) {
   using Constants = typename Pass::Constants;
   extern __shared__ double2 dynamic_shared[];
   auto* const table = reinterpret_cast<Constants*>(dynamic_shared);
-  if (blockIdx.x < odd_jobs.blocks) return do_odd_jobs(pass, plan, odd_jobs);
+  if (blockIdx.x < tail.blocks) return run_tail_block(pass, plan, tail);
 
   const int run = plan.team * plan.batch * Lanes;
   const int64_t start = int64_t{gridDim.x - 1 - blockIdx.x} * run;
@@ -95,7 +94,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
   warm_up(pass, plan);
   await_previous_kernel();
-  admit_next_kernel();
+  launch_dependents();
   typename Pass::template Loaded<Lanes> batch[kMapBatch];
 #pragma unroll
   for (int i = 0; i < kMapBatch; ++i) {
@@ -147,14 +146,14 @@ auto map_kernel(const Plan& plan) {
 
 template <typename Pass>
 void map(const Pass& pass, const Plan& plan, const Queue& queue) {
-  const int64_t recording_blocks = ceil_div(pass.record_jobs(plan.shape), plan.threads());
-  const int64_t odd_job_blocks =
+  const int64_t recording_blocks = ceil_div(pass.record_threads(plan.shape), plan.threads());
+  const int64_t tail_blocks =
       std::max(recording_blocks, ceil_div(plan.shape.elements() - plan.covered, plan.threads()));
-  if (odd_job_blocks + plan.blocks() == 0) return;
+  if (tail_blocks + plan.blocks() == 0) return;
   const int table_entries = plan.traversal == Traversal::kPlanes ? planes_in_run(plan) : 0;
-  launch(map_kernel<Pass>(plan), odd_job_blocks + plan.blocks(), dim3(plan.team, plan.teams),
+  launch(map_kernel<Pass>(plan), tail_blocks + plan.blocks(), dim3(plan.team, plan.teams),
          table_entries * sizeof(typename Pass::Constants), queue, pass, plan,
-         OddJobs{static_cast<unsigned>(odd_job_blocks), static_cast<unsigned>(recording_blocks)});
+         TailBlocks{static_cast<unsigned>(tail_blocks), static_cast<unsigned>(recording_blocks)});
 }
 
 }  // namespace syncnorm::kernels::batch_norm

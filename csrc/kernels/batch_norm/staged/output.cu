@@ -5,14 +5,13 @@
 namespace syncnorm::kernels::batch_norm {
 namespace {
 
-// A batch leaves no trace if it has too few values for an unbiased variance, a value that isn't
-// finite in any channel, or another layer's sums. Every thread of the block must call this.
-__device__ bool is_trackable(const double* message, const Shape& shape,
-                             const MismatchFlag& mismatch_flag) {
+// A batch doesn't update the running statistics if it has too few values for an unbiased variance,
+// a value that isn't finite, or another layer's sums. Every thread of the block must call this.
+__device__ bool is_trackable(const double* message, const Shape& shape, const MismatchFlag& flag) {
   constexpr int kExponent = 0x7ff00000;  // all set in infinity and NaN
   const int threads = blockDim.x * blockDim.y;
   const bool enough = message[2 * shape.channels] > 1.;
-  const bool sound = enough & tags_agree(read_tags(message, shape)) & !is_halted(mismatch_flag);
+  const bool valid = enough & tags_agree(read_tags(message, shape)) & !is_halted(flag);
   // Small batches and 32 bits, since the registers that this takes are the whole kernel's.
   const int channels = shape.channels;
   const auto* const squares = reinterpret_cast<const int2*>(message + shape.channels);
@@ -23,7 +22,7 @@ __device__ bool is_trackable(const double* message, const Shape& shape,
       exponent = max(exponent, squares[min(first + i * threads, channels - 1)].y & kExponent);
     });
   }
-  return __syncthreads_and(sound & (exponent != kExponent));
+  return __syncthreads_and(valid & (exponent != kExponent));
 }
 
 template <typename T, bool Fused>
@@ -50,17 +49,19 @@ struct OutputPass : OutputArgs {
   }
 
   // Each recording block reads every channel's sum, so their number must not grow with those.
-  int64_t record_jobs(const Shape& shape) const { return std::min<int64_t>(shape.channels, 16384); }
+  int64_t record_threads(const Shape& shape) const {
+    return std::min<int64_t>(shape.channels, 16384);
+  }
 
-  __device__ void record(const Shape& shape, int job, int jobs) const {
+  __device__ void record(const Shape& shape, int thread, int threads) const {
     const bool tracks = message && (running_mean.data || batches_tracked) &&
                         is_trackable(message, shape, mismatch_flag);
-    if (job == 0 && message) {
+    if (thread == 0 && message) {
       if (!tracks) report_mismatch(read_tags(message, shape), tag, mismatch_flag);
       if (tracks && batches_tracked && !cumulative) count_batch(batches_tracked);
     }
 #pragma unroll 1
-    for (int channel = job; channel < shape.channels; channel += jobs) {
+    for (int channel = thread; channel < shape.channels; channel += threads) {
       asm volatile("" : "+r"(channel));  // or each array's address is kept across the loop
       record_channel(shape, channel, tracks);
     }
@@ -81,10 +82,8 @@ struct OutputPass : OutputArgs {
   template <int Lanes>
   __device__ Loaded<Lanes> load(int64_t offset) const {
     Loaded<Lanes> loaded;
-    loaded.input = Pack<T, Lanes>::load(static_cast<const T*>(input) + offset);
-    if (Fused && residual) {
-      loaded.residual = Pack<T, Lanes>::load(static_cast<const T*>(residual) + offset);
-    }
+    loaded.input = Pack<T, Lanes>::load(input, offset);
+    if (Fused && residual) loaded.residual = Pack<T, Lanes>::load(residual, offset);
     return loaded;
   }
 
@@ -98,9 +97,9 @@ struct OutputPass : OutputArgs {
 
 // A cumulative average reads the counter in many blocks, so it can advance only after them all.
 __global__ void count_batch_kernel(const double* message, const Shape shape,
-                                   const MismatchFlag mismatch_flag, int64_t* batches) {
+                                   const MismatchFlag flag, int64_t* batches) {
   await_previous_kernel();
-  if (is_trackable(message, shape, mismatch_flag) && threadIdx.x == 0) count_batch(batches);
+  if (is_trackable(message, shape, flag) && threadIdx.x == 0) count_batch(batches);
 }
 
 }  // namespace
@@ -108,11 +107,9 @@ __global__ void count_batch_kernel(const double* message, const Shape shape,
 void output(const OutputArgs& args, const Plan& plan, const Queue& queue) {
   with_element_type(plan.dtype, [&](auto element) {
     using T = decltype(element);
-    if (args.residual || args.activation.kind != Activation::Kind::kNone) {
-      map(OutputPass<T, true>{args}, plan, queue);
-    } else {
-      map(OutputPass<T, false>{args}, plan, queue);
-    }
+    const bool fused = args.residual || args.activation.is_present();
+    if (fused) return map(OutputPass<T, true>{args}, plan, queue);
+    map(OutputPass<T, false>{args}, plan, queue);
   });
   if (args.message && args.cumulative) {
     launch(count_batch_kernel, 1, kMaxThreads, 0, queue, args.message, plan.shape,

@@ -27,13 +27,10 @@ struct ParameterGradientPass : ParameterGradientArgs {
 
   template <int Lanes>
   __device__ Loaded<Lanes> load(int64_t offset) const {
-    const auto fetch = [&](const void* tensor) {
-      return Pack<T, Lanes>::load(static_cast<const T*>(tensor) + offset);
-    };
     Loaded<Lanes> loaded;
-    loaded.grad_output = fetch(grad_output);
-    loaded.input = fetch(input);
-    if (Fused && side()) loaded.side = fetch(side());
+    loaded.grad_output = Pack<T, Lanes>::load(grad_output, offset);
+    loaded.input = Pack<T, Lanes>::load(input, offset);
+    if (Fused && side()) loaded.side = Pack<T, Lanes>::load(side(), offset);
     return loaded;
   }
 
@@ -41,7 +38,8 @@ struct ParameterGradientPass : ParameterGradientArgs {
   __device__ void terms(const Loaded<Lanes>& loaded, const Constants (&constants)[Lanes],
                         int64_t offset, LaneMask mask, float2 (&out)[Lanes]) const {
     float grad[Lanes], values[Lanes];
-    gate<Fused>(*this, loaded.grad_output, loaded.input, loaded.side, constants, grad, values);
+    gradient_and_values<Fused>(*this, loaded.grad_output, loaded.input, loaded.side, constants,
+                               grad, values);
     if (Fused && grad_residual) {
       store_lanes(Pack<T, Lanes>::round(grad), static_cast<T*>(grad_residual) + offset, mask);
     }
@@ -61,11 +59,9 @@ struct ParameterGradientPass : ParameterGradientArgs {
 void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan, const Queue& queue) {
   with_element_type(plan.dtype, [&](auto element) {
     using T = decltype(element);
-    if (args.activation.kind != Activation::Kind::kNone || args.from_output) {
-      reduce(ParameterGradientPass<T, true>{args}, plan, args.partials, queue);
-    } else {
-      reduce(ParameterGradientPass<T, false>{args}, plan, args.partials, queue);
-    }
+    const bool fused = args.activation.is_present() || args.from_output;
+    if (fused) return reduce(ParameterGradientPass<T, true>{args}, plan, args.partials, queue);
+    reduce(ParameterGradientPass<T, false>{args}, plan, args.partials, queue);
   });
 }
 

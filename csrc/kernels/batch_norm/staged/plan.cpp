@@ -46,7 +46,7 @@ Plan with_divisors(Plan plan) {
   return plan;
 }
 
-// Its time is that of a few blocks' chains of instructions, and not of its bytes.
+// A small input's time depends on how many instructions a block runs, and not on its bytes.
 bool is_small(const Plan& layout, const DeviceLimits& limits) {
   constexpr int kVectorsInMultiprocessor = 4096;
   return layout.covered / layout.lanes <=

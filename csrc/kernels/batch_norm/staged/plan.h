@@ -31,7 +31,7 @@ struct Plan {
   int lanes;        // elements in one access: 16 bytes' worth, or 1
   int folds;        // kColumns: rows of the shape in one row of the matrix
   int64_t width;    // kColumns: elements in a row of the matrix
-  int64_t covered;  // the walk's share of the array; what follows is handled element by element
+  int64_t covered;  // elements that the traversal reads; those after them are handled one by one
   int team;         // blockDim.x
   int teams;        // blockDim.y
   int64_t tiles;    // groups of columns, of channels (reduction) or of elements (map)
@@ -48,7 +48,7 @@ struct Plan {
   SYNCNORM_HOST_DEVICE int threads() const { return team * teams; }
   SYNCNORM_HOST_DEVICE int64_t blocks() const { return tiles * splits; }
 
-  // Reductions: how many partial sums the walk leaves for each channel.
+  // Reductions: how many partial sums the first kernel leaves for each channel.
   SYNCNORM_HOST_DEVICE int64_t partials_per_channel() const {
     return traversal == Traversal::kColumns ? splits * folds * shape.plane : splits;
   }

@@ -1,8 +1,7 @@
-// Two sums for each channel, in any layout. The walks own the memory traffic; a Pass says what to
-// sum:
+// Two sums for each channel, in any layout. The kernels do the indexing; a Pass says what to sum:
 //
 //   Element, Accumulator, Constants, Loaded<Lanes>
-//   kColumnBatch                              Loaded values in flight in a column walk's thread
+//   kColumnBatch                              Loaded values in flight in a thread, over columns
 //   constants(shape, channel)                 what the channel's elements have in common
 //   prefetch(offset, wanted)                  asks L2 for what a load there will read
 //   load<Lanes>(offset)                       issues the loads, and uses none of them
@@ -21,7 +20,7 @@ namespace syncnorm::kernels::batch_norm {
 constexpr int kFinishWarps = 4;
 constexpr int kFinishBatch = 8;
 
-// This thread's share of the sums over the channel's elements that the walk didn't cover.
+// This thread's share of the sums over the channel's elements that lie past plan.covered.
 template <typename Pass>
 __device__ double2 sum_uncovered(const Pass& pass, const Plan& plan, int64_t channel,
                                  const typename Pass::Constants& channel_constants) {
@@ -50,7 +49,7 @@ __global__ void __launch_bounds__(kFinishWarps* kWarpSize)
                   const double2* const partials) {
   const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;
   const int64_t count = plan.partials_per_channel();
-  admit_next_kernel();
+  launch_dependents();
   warm_up(pass, plan);
   await_previous_kernel();
   if (channel >= plan.shape.channels) return;

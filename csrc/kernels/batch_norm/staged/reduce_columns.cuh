@@ -16,50 +16,49 @@ constexpr int kMergeGroup = 8;
 template <typename Accumulator>
 struct ColumnScratch {
   int groups;
-  int inbox_entries;   // in a cluster: a Mailbox, then double2 [split][column]
+  int gather_entries;  // in a cluster: an Mbarrier, then double2 [split][column]
   int group_entries;   // double2 [group][lane][threadIdx.x]
   int thread_entries;  // Accumulator [lane][threadIdx.y][threadIdx.x], then float [threadIdx.y]
   int bytes;
 
   __host__ __device__ explicit ColumnScratch(const Plan& plan)
       : groups((plan.teams + kMergeGroup - 1) / kMergeGroup),
-        inbox_entries(plan.cluster > 1 ? 1 + plan.cluster * plan.team * plan.lanes : 0),
+        gather_entries(plan.cluster > 1 ? 1 + plan.cluster * plan.team * plan.lanes : 0),
         group_entries(plan.lanes * groups * plan.team),
         thread_entries(plan.lanes * plan.threads()),
-        bytes((inbox_entries + group_entries) * sizeof(double2) +
+        bytes((gather_entries + group_entries) * sizeof(double2) +
               thread_entries * sizeof(Accumulator) + plan.teams * sizeof(float)) {}
 };
 
-// Brings the sums of a cluster's blocks to its last one. Calls are for every thread, but for
-// `send`.
-class ClusterInbox {
+// Gathers the sums of a cluster's blocks in its last one. Every thread makes each call but `send`.
+class ClusterGather {
  public:
-  __device__ ClusterInbox(const Plan& plan, const ColumnTile& tile, double2* shared)
+  __device__ ClusterGather(const Plan& plan, const ColumnTile& tile, double2* shared)
       : plan_(plan),
         tile_(tile),
-        mailbox_(*reinterpret_cast<Mailbox*>(shared)),
+        mbarrier_(*reinterpret_cast<Mbarrier*>(shared)),
         sums_(shared + 1) {}
 
-  __device__ void open() const {
+  __device__ void init() const {
     if (thread_rank() == 0) {
-      mailbox_.open();
-      mailbox_.expect(plan_.cluster * tile_.columns * sizeof(double2));
+      mbarrier_.init();
+      mbarrier_.expect(plan_.cluster * tile_.columns * sizeof(double2));
     }
-    announce_mailboxes();
+    cluster_arrive();
   }
 
-  // After await_mailboxes.
+  // After cluster_wait.
   __device__ void send(int column, double2 sums) const {
     float4 bits;
     memcpy(&bits, &sums, sizeof(bits));
-    mailbox_.send(plan_.cluster - 1, reinterpret_cast<float4*>(slot(tile_.split, column)), bits);
+    mbarrier_.send(plan_.cluster - 1, reinterpret_cast<float4*>(slot(tile_.split, column)), bits);
   }
 
   // `emit(column, sums)`, once a column of the cluster.
   template <typename Emit>
   __device__ void collect(Emit emit) const {
     if (tile_.split != plan_.cluster - 1 || thread_rank() >= tile_.columns) return;
-    mailbox_.await(0);
+    mbarrier_.await(0);
     for (int column = thread_rank(); column < tile_.columns; column += plan_.threads()) {
       double2 totals{};
       unrolled<kMaxCluster>([&](int split) {
@@ -76,7 +75,7 @@ class ClusterInbox {
 
   const Plan& plan_;
   const ColumnTile& tile_;
-  Mailbox& mailbox_;
+  Mbarrier& mbarrier_;
   double2* const sums_;
 };
 
@@ -86,7 +85,7 @@ __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
                               const Accumulator (&own)[Lanes], float own_count, double2* shared,
                               Emit emit) {
   const ColumnScratch<Accumulator> scratch(plan);
-  double2* const group_sums = shared + scratch.inbox_entries;
+  double2* const group_sums = shared + scratch.gather_entries;
   auto* const thread_sums = reinterpret_cast<Accumulator*>(group_sums + scratch.group_entries);
   auto* const counts = reinterpret_cast<float*>(thread_sums + scratch.thread_entries);
 
@@ -140,7 +139,7 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
   const bool clustered = plan.cluster > 1;
   const auto [cluster, rank] = plan.by_splits.divide(blockIdx.x);
   const ColumnTile tile(plan, clustered ? rank * plan.tiles + cluster : blockIdx.x, Lanes);
-  const ClusterInbox inbox(plan, tile, column_scratch);
+  const ClusterGather gather(plan, tile, column_scratch);
   const int64_t step = plan.splits * plan.teams * plan.width;
   const int64_t end = threadIdx.x * Lanes < tile.columns ? plan.covered : 0;
   int64_t offset = (int64_t{tile.split} * plan.teams + threadIdx.y) * plan.width +
@@ -154,8 +153,8 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
     }
   };
 
-  admit_next_kernel();
-  if (clustered) inbox.open();
+  launch_dependents();
+  if (clustered) gather.init();
   warm_up(pass, plan);
   unrolled<Pass::kColumnBatch>(
       [&](int i) { pass.prefetch(offset + i * step, offset + i * step < end); });
@@ -188,14 +187,14 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
   const auto publish = [&](int column, double2 totals) {
     pass.publish(plan.shape, tile.first_column + column, shared_constants.of(column), totals);
   };
-  if (clustered) await_mailboxes();
+  if (clustered) cluster_wait();
   merge_columns(plan, tile, sums, count, column_scratch, [&](int column, double2 totals) {
-    if (clustered) return inbox.send(column, totals);
+    if (clustered) return gather.send(column, totals);
     if (!partials) return publish(column, totals);
     const auto [fold, unfolded] = plan.by_row.divide(tile.first_column + column);
     partials[(unfolded * plan.folds + fold) * plan.splits + tile.split] = totals;
   });
-  if (clustered) inbox.collect(publish);
+  if (clustered) gather.collect(publish);
 }
 
 }  // namespace syncnorm::kernels::batch_norm

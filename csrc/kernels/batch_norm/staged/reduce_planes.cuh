@@ -24,11 +24,11 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int64_t channel = tile * plan.teams + threadIdx.y;
   Cursor cursor(plan, channel, split * plan.team + threadIdx.x);
 
-  admit_next_kernel();
+  launch_dependents();
   warm_up(pass, plan);
-  Cursor scout = cursor;
+  Cursor ahead = cursor;
   unrolled<kPlaneBatch>([&](int) {
-    const VectorAccess access = scout.next();
+    const VectorAccess access = ahead.next();
     pass.prefetch(access.offset, access.wanted);
   });
   await_previous_kernel();

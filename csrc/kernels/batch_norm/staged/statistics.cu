@@ -22,7 +22,7 @@ struct StatisticsPass : StatisticsArgs {
 
   template <int Lanes>
   __device__ Loaded<Lanes> load(int64_t offset) const {
-    return Loaded<Lanes>::load(static_cast<const T*>(input) + offset);
+    return Loaded<Lanes>::load(input, offset);
   }
 
   template <int Lanes>

@@ -1,10 +1,10 @@
-// A thread's share of one part of a group, in either layout. A walk provides:
+// Which vectors of its block's part a thread reads, in each traversal. A Traverser provides:
 //
 //   kMayOverflow         whether a plan may have more steps than slots
 //   at(step)             the thread's vector
 //   look_up(table, own)  each lane's entry of a table of the group's channels
-//   Sums<Accumulator>    add(step, terms, mask); then merge(walk, scratch), which is for the whole
-//                        block, and returns plan.merge_items sums for each channel
+//   Sums<Accumulator>    add(step, terms, mask); then merge(traverser, scratch), which the whole
+//                        block calls, and which returns plan.merge_items sums for each channel
 //
 // The parts take turns along the array, so that the GPU reads one stretch of memory at a time.
 #pragma once
@@ -25,12 +25,12 @@ __device__ int spread(unsigned channel, int entries = 1) {
 
 // A thread keeps one vector of columns, and so its channels, down the rows.
 template <int Lanes>
-class ColumnWalk {
+class ColumnTraverser {
  public:
   static constexpr int kLanes = Lanes;
   static constexpr bool kMayOverflow = true;
 
-  __device__ ColumnWalk(const Plan& plan, int group, int part) : plan_(plan) {
+  __device__ ColumnTraverser(const Plan& plan, int group, int part) : plan_(plan) {
     const auto [row, vector] = plan.by_team.divide(own_thread());
     vector_ = vector;
     first_row_ = part * plan.teams;
@@ -66,10 +66,10 @@ class ColumnWalk {
       if (step % 8u == 7) recentre(step + 1);
     }
 
-    __device__ const Item* merge(const ColumnWalk& walk, void* scratch) {
-      if (walk.count_ > 0) recentre(walk.count_);
-      const Item* const items = walk.plan_.narrow ? merge_by_shuffles(walk, scratch)
-                                                  : merge_in_shared_memory(walk, scratch);
+    __device__ const Item* merge(const ColumnTraverser& traverser, void* scratch) {
+      if (traverser.count_ > 0) recentre(traverser.count_);
+      const Item* const items = traverser.plan_.narrow ? merge_by_shuffles(traverser, scratch)
+                                                       : merge_in_shared_memory(traverser, scratch);
       __syncthreads();
       return items;
     }
@@ -94,24 +94,24 @@ class ColumnWalk {
       first_lane += upper ? Kept : 0;
     }
 
-    __device__ Item* merge_by_shuffles(const ColumnWalk& walk, void* scratch) {
+    __device__ Item* merge_by_shuffles(const ColumnTraverser& traverser, void* scratch) {
       auto* const items = static_cast<Item*>(scratch);
-      float count = walk.count_;
+      float count = traverser.count_;
       int first_lane = 0;
       halve<Lanes / 2>(2 * kNarrowTeam, count, first_lane);
       halve<Lanes / 4>(kNarrowTeam, count, first_lane);
       const unsigned thread = own_thread();
-      const int group =
-          (thread / kWarpSize * kNarrowTeam + thread % kNarrowTeam) >> (__ffs(walk.plan_.team) - 1);
+      const int group = (thread / kWarpSize * kNarrowTeam + thread % kNarrowTeam) >>
+                        (__ffs(traverser.plan_.team) - 1);
       unrolled<Lanes / 4>([&](int i) {
-        const int column = walk.vector_ * Lanes + first_lane + i;
-        items[walk.first_item_of(column) + group] = lanes_[i].compact(count);
+        const int column = traverser.vector_ * Lanes + first_lane + i;
+        items[traverser.first_item_of(column) + group] = lanes_[i].compact(count);
       });
       return items;
     }
 
-    __device__ Item* merge_in_shared_memory(const ColumnWalk& walk, void* scratch) const {
-      const Plan& plan = walk.plan_;
+    __device__ Item* merge_in_shared_memory(const ColumnTraverser& traverser, void* scratch) const {
+      const Plan& plan = traverser.plan_;
       auto* const by_thread = static_cast<Accumulator*>(scratch);
       auto* const items = reinterpret_cast<Item*>(by_thread + plan.threads * Lanes);
       constexpr int kWords = sizeof(lanes_) / sizeof(uint4);
@@ -132,11 +132,11 @@ class ColumnWalk {
         float count = 0.f;
         unrolled<kMergeRows>([&, group = group](int i) {
           const int row = group * kMergeRows + i;
-          const int more = row < plan.teams ? walk.count_in(row) : 0;
+          const int more = row < plan.teams ? traverser.count_in(row) : 0;
           if (more > 0) merged.absorb(count, members[i], more);
           count += more;
         });
-        items[walk.first_item_of(column) + group] = merged.compact(count);
+        items[traverser.first_item_of(column) + group] = merged.compact(count);
       }
       return items;
     }
@@ -166,12 +166,12 @@ class ColumnWalk {
 
 // A team takes one channel's vectors in turn, running on from each of its planes into the next.
 template <int Lanes, bool Ragged>
-class PlaneWalk {
+class PlaneTraverser {
  public:
   static constexpr int kLanes = Lanes;
   static constexpr bool kMayOverflow = false;
 
-  __device__ PlaneWalk(const Plan& plan, int group, int part) : plan_(plan) {
+  __device__ PlaneTraverser(const Plan& plan, int group, int part) : plan_(plan) {
     const auto [own_team, member] = plan.by_team.divide(own_thread());
     channel_ = min(own_team, plan.teams - 1);
     first_ = own_team < plan.channels_in(group) ? part * plan.team + member : plan.extent;
@@ -212,8 +212,8 @@ class PlaneWalk {
       if (first || step % 4u == 3) sums_.recentre(values_);  // the seed may have been an outlier
     }
 
-    __device__ const Item* merge(const PlaneWalk& walk, void* scratch) {
-      const Plan& plan = walk.plan_;
+    __device__ const Item* merge(const PlaneTraverser& traverser, void* scratch) {
+      const Plan& plan = traverser.plan_;
       auto* const items = static_cast<Item*>(scratch);
       float values = values_;
       if (values_ > 0) sums_.recentre(values);
@@ -225,7 +225,7 @@ class PlaneWalk {
       }
       const unsigned thread = own_thread();
       if (thread % kWarpSize == 0 && thread < static_cast<unsigned>(plan.team * plan.teams)) {
-        items[spread<Lanes>(walk.channel_, 0) + thread / kWarpSize] = sums_.compact(values);
+        items[spread<Lanes>(traverser.channel_, 0) + thread / kWarpSize] = sums_.compact(values);
       }
       __syncthreads();
       return items;

@@ -1,8 +1,7 @@
-// A thread's vectors, in shared memory from the first pass to the second. No other thread touches
-// them, so the passes need no barrier.
+// A thread's vectors, in shared memory between the passes. Being private, they need no barrier.
 //
-// Both passes go in rounds of several steps. Few warps fit beside so much data, so a loop's
-// latencies are not hidden, and must be shared out instead.
+// Both passes go in *rounds* of several steps. Few warps fit beside so much data, so other warps
+// can't hide a load's latency, and the steps of a round wait for theirs together instead.
 //
 // The slots are a ring. Where there are more steps than slots, the last ones stay. The second pass
 // runs backwards, and fills each slot that it has emptied with the step that L2 saw most recently.
@@ -25,11 +24,15 @@ struct Vectors {
   Pack<T, kVectorLanes<T>> main[Main], side;
 };
 
-template <typename T, int Main, typename Path>
-class Stash {
+template <typename T, int Main, typename Traverser>
+class SharedCache {
  public:
-  __device__ Stash(const Plan& plan, const Path& walk, const Sources<Main>& sources, char* shared)
-      : plan_(plan), walk_(walk), sources_(sources), own_(shared + own_thread() * kVectorBytes) {}
+  __device__ SharedCache(const Plan& plan, const Traverser& traverser, const Sources<Main>& sources,
+                         char* shared)
+      : plan_(plan),
+        traverser_(traverser),
+        sources_(sources),
+        own_(shared + own_thread() * kVectorBytes) {}
 
   // May come before the previous kernel has ended. Later rounds would only hold up the first.
   __device__ void prefetch_first_round() const { prefetch_round(0, 0); }
@@ -38,9 +41,9 @@ class Stash {
     unrolled<kRoundsAhead>([&](int i) { fetch_round({i * kRound, i * kRound}, with_side); });
   }
 
-  // `visit(step, access, vectors)` returns true if it changed the first main vector. If it
-  // `prefetches`, its last rounds ask L2 for the successor's first, so that DRAM has work while the
-  // blocks meet.
+  // `visit(step, access, vectors)` returns true if it changed the first main vector. With
+  // `prefetches`, the last rounds ask L2 for the first vectors of the block that will take this
+  // one's place, so that DRAM has work during the cross-block reduction.
   template <typename Visit>
   __device__ void first_pass(bool with_side, bool prefetches, Visit visit) const {
     Round ahead{kRoundsAhead * kRound, kRoundsAhead * kRound};
@@ -65,11 +68,11 @@ class Stash {
   __device__ void second_pass(const Sources<Main>& sources, Visit visit) const {
 #pragma unroll 1
     for (Round round{plan_.last_round, plan_.last_slot}; round.step >= 0; round = before(round)) {
-      if (Path::kMayOverflow) await_copy_groups<kRoundsAhead>();
+      if (Traverser::kMayOverflow) await_copy_groups<kRoundsAhead>();
       take_round(round, sources.side, [&](int, const VectorAccess& access, const auto& vectors) {
         visit(access, vectors);
       });
-      if (!Path::kMayOverflow) continue;
+      if (!Traverser::kMayOverflow) continue;
       if (__builtin_expect(round.step >= plan_.slots, false)) {
         copy({round.step - plan_.slots, round.slot}, sources);
       }
@@ -85,11 +88,11 @@ class Stash {
   };
 
   __device__ Round after(Round round) const {
-    if (!Path::kMayOverflow) return {round.step + kRound, round.step + kRound};
+    if (!Traverser::kMayOverflow) return {round.step + kRound, round.step + kRound};
     return {round.step + kRound, round.slot + kRound == plan_.slots ? 0 : round.slot + kRound};
   }
   __device__ Round before(Round round) const {
-    if (!Path::kMayOverflow) return {round.step - kRound, round.step - kRound};
+    if (!Traverser::kMayOverflow) return {round.step - kRound, round.step - kRound};
     return {round.step - kRound, (round.slot == 0 ? plan_.slots : round.slot) - kRound};
   }
 
@@ -101,7 +104,7 @@ class Stash {
   template <typename Visit>
   __device__ void for_sources(Round round, const Sources<Main>& sources, Visit visit) const {
     VectorAccess accesses[kRound];
-    unrolled<kRound>([&](int i) { accesses[i] = walk_.at(round.step + i); });
+    unrolled<kRound>([&](int i) { accesses[i] = traverser_.at(round.step + i); });
     const auto visit_tensor = [&](int tensor, const void* source) {
       unrolled<kRound>([&](int i) {
         visit(&place(round.slot + i, tensor), static_cast<const T*>(source) + accesses[i].offset,
@@ -119,7 +122,8 @@ class Stash {
   }
 
   __device__ void fetch_round(Round round, bool with_side) const {
-    if (Path::kMayOverflow && __builtin_expect(round.step + plan_.slots <= plan_.last_round, 0)) {
+    if (Traverser::kMayOverflow &&
+        __builtin_expect(round.step + plan_.slots <= plan_.last_round, 0)) {
       Sources<Main> needed = sources_;
       if (!with_side) needed.side = nullptr;
       copy(round, needed);
@@ -151,13 +155,13 @@ class Stash {
       if (with_side) vectors[i].side = read(Main);
     });
     unrolled<kRound>([&](int i) {
-      const VectorAccess access = walk_.at(round.step + i);
+      const VectorAccess access = traverser_.at(round.step + i);
       if (access.wanted) visit(i, access, vectors[i]);
     });
   }
 
   const Plan& plan_;
-  const Path& walk_;
+  const Traverser& traverser_;
   const Sources<Main> sources_;
   char* const own_;
 };
