@@ -1,4 +1,4 @@
-#include "watched_buffer.h"
+#include "checked_buffer.h"
 
 #include <algorithm>
 
@@ -11,14 +11,14 @@ constexpr int kWordBytes = sizeof(uint32_t);
 
 }  // namespace
 
-WatchedBuffer::WatchedBuffer(int64_t bytes)
+CheckedBuffer::CheckedBuffer(int64_t bytes)
     : bytes_(bytes),
       memory_(bytes / kWordBytes + 2 * kGuardWords, kUnwritten),
       before_launch_(memory_),
       after_launch_(memory_),
       writers_(memory_.size()) {}
 
-void WatchedBuffer::end_block() {
+void CheckedBuffer::end_block() {
   constexpr size_t kStretch = 512;  // most are unchanged, and a bulk comparison skips them quickly
   for (size_t begin = 0; begin < memory_.size(); begin += kStretch) {
     const size_t end = std::min(begin + kStretch, memory_.size());
@@ -32,12 +32,12 @@ void WatchedBuffer::end_block() {
   }
 }
 
-void WatchedBuffer::end_launch() {
+void CheckedBuffer::end_launch() {
   before_launch_ = after_launch_;
   std::copy(after_launch_.begin(), after_launch_.end(), memory_.begin());
 }
 
-void WatchedBuffer::require_written_once(int64_t begin, int64_t end) const {
+void CheckedBuffer::require_written_once(int64_t begin, int64_t end) const {
   REQUIRE(0 <= begin && end <= bytes_);
   int64_t byte = -kGuardWords * kWordBytes;
   for (const int writers : writers_) {

@@ -10,7 +10,7 @@ using namespace syncnorm::kernels::batch_norm;
 
 class Rank {
  public:
-  explicit Rank(int ranks) : mailbox_(receive_buffer_bytes(ranks)) {
+  explicit Rank(int ranks) : receive_buffer_(receive_buffer_bytes(ranks)) {
     for (int each = 0; each < 2; ++each) {
       auto* const memory =
           static_cast<WorkspaceLayout*>(memory_[each].place(sizeof(WorkspaceLayout)));
@@ -18,7 +18,7 @@ class Rank {
     }
   }
 
-  MismatchFlag watch() { return {&halted, &report}; }
+  MismatchFlag mismatch_flag() { return {&halted, &report}; }
 
   Gpu gpu;
   Workspace workspace, local_workspace;
@@ -30,7 +30,7 @@ class Rank {
   friend struct Ranks;
   FencedMemory memory_[2]{FencedMemory(sizeof(WorkspaceLayout)),
                           FencedMemory(sizeof(WorkspaceLayout))};
-  FencedMemory mailbox_;
+  FencedMemory receive_buffer_;
 };
 
 constexpr uint64_t kNoTimeout = uint64_t{1} << 60;
@@ -44,8 +44,9 @@ struct Ranks : std::deque<Rank> {
       own.workspace.ranks = count;
       own.workspace.timeout_ns = timeout_ns;
       own.workspace.failure = &own.failure;
-      auto* const mailbox = static_cast<Slot*>(own.mailbox_.place(receive_buffer_bytes(count)));
-      for (Rank& other : *this) other.workspace.receive_buffers[rank] = mailbox;
+      auto* const receive_buffer =
+          static_cast<Slot*>(own.receive_buffer_.place(receive_buffer_bytes(count)));
+      for (Rank& other : *this) other.workspace.receive_buffers[rank] = receive_buffer;
     }
   }
 };

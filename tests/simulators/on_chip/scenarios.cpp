@@ -1,17 +1,17 @@
 // The sweeps that run kernels.
 #include <algorithm>
 
-#include "batch_norm/on_chip/meeting.cuh"
+#include "batch_norm/on_chip/cross_block.cuh"
 #include "limits_sweep.h"
 #include "reference.h"
 
 namespace {
 
-using on_chip::kLeaveAfterNs;
+using on_chip::kFallbackAfterNs;
 using Steps = std::deque<Step>;  // one for each rank
 
-// Lengths of a turn: one at which no wait expires, and one at which workers soon leave.
-constexpr uint64_t kShortTurnNs = 1, kLongTurnNs = kLeaveAfterNs / 20'000;
+// Lengths of a turn: one at which no wait expires, and one at which launches soon fall back.
+constexpr uint64_t kShortTurnNs = 1, kLongTurnNs = kFallbackAfterNs / 20'000;
 constexpr int kLargeBits = 15, kSmallBits = 12;
 
 Steps draw_steps(const Layer& layer, const std::vector<Route>& routes, int size_bits) {
@@ -90,7 +90,7 @@ void check_values() {
   require_no_alarm(ranks);
 }
 
-void check_orphans() {
+void check_stealing() {
   Ranks ranks(1);
   for (int round = 0; round < 60; ++round) {
     Steps steps = draw_steps(random_layer(), all_on_chip(1), kLargeBits - 1);
@@ -107,8 +107,8 @@ void check_orphans() {
   }
 }
 
-// Several layers are queued at once, so a rank can run ahead. With long turns, workers leave at
-// all kinds of moments.
+// Several layers are queued at once, so a rank can run ahead. With long turns, launches fall back
+// at all kinds of moments.
 void check_peers() {
   for (int round = 0; round < 15; ++round) {
     Ranks ranks(2 + round % 3);
@@ -140,9 +140,10 @@ void check_late_rank() {
     Rank& early = ranks[1 - late];
     steps[1 - late].enqueue(early);
     for (const int launch : {3, 4}) {
-      // The verdict tells this launch's clerk from the previous one's.
-      ranks[late].gpu.hold_until([&early, left = 2u * launch] {
-        return early.workspace.memory->verdict == left && early.gpu.only_last_block_is_resident();
+      // The fallback flag tells this launch's finalizer from the previous one's.
+      ranks[late].gpu.hold_until([&early, raised = 2u * launch] {
+        return early.workspace.memory->fallback_flag == raised &&
+               early.gpu.only_last_block_is_resident();
       });
       launch == 3 ? steps[late].enqueue_forward(ranks[late])
                   : steps[late].enqueue_backward(ranks[late]);
@@ -154,7 +155,7 @@ void check_late_rank() {
 }
 
 void check_missing_rank() {
-  constexpr uint64_t kTimeoutNs = 10 * kLeaveAfterNs;
+  constexpr uint64_t kTimeoutNs = 10 * kFallbackAfterNs;
   for (int round = 0; round < 10; ++round) {
     Ranks ranks(2 + round % 2, kTimeoutNs);
     draw_room(ranks);
@@ -167,7 +168,7 @@ void check_missing_rank() {
         if (rank != missing) steps[rank].enqueue(ranks[rank]);
       }
       run_gpus(has_failed ? kShortTurnNs : kLongTurnNs / 2);
-      REQUIRE(has_failed ? now_ns() - start < kLeaveAfterNs : now_ns() - start >= kTimeoutNs);
+      REQUIRE(has_failed ? now_ns() - start < kFallbackAfterNs : now_ns() - start >= kTimeoutNs);
       for (int rank = 0; rank < std::ssize(ranks); ++rank) {
         if (rank == missing) continue;
         const PeerFailure& failure = ranks[rank].failure;
@@ -262,7 +263,7 @@ void check_wide_exchange() {
 
 Sweeps sweeps() {
   return {{"values", check_values},
-          {"orphans", check_orphans},
+          {"stealing", check_stealing},
           {"peers", check_peers},
           {"late rank", check_late_rank},
           {"missing rank", check_missing_rank},

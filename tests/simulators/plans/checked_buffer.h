@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <vector>
 
-class WatchedBuffer {
+class CheckedBuffer {
  public:
-  explicit WatchedBuffer(int64_t bytes);
+  explicit CheckedBuffer(int64_t bytes);
 
   template <typename T>
   T* data() {

@@ -1,24 +1,24 @@
 // Takes the place of the kernels' PTX. Threads take turns here, even between a vector's halves.
 #pragma once
 
-#include "intrinsics.h"
+#include <cuda_runtime.h>
 
 namespace syncnorm::kernels {
 
 template <typename Word>
-Word peek(const Word* source) {
+Word load_volatile(const Word* source) {
   yield_thread();
   return *source;
 }
 
 template <typename Word>
-void poke(Word* target, Word word) {
+void store_volatile(Word* target, Word word) {
   yield_thread();
   *target = word;
 }
 
-uint4 peek(const uint4* source);
-void poke(uint4* target, uint4 words);
+uint4 load_volatile(const uint4* source);
+void store_volatile(uint4* target, uint4 words);
 
 inline unsigned long long start_atomic_add(unsigned long long* target, unsigned long long amount) {
   return atomicAdd(target, amount);

@@ -1,20 +1,14 @@
-// Checks batch norm's plans by running the real reductions, and a mirror of the maps, with a probe.
+// Checks batch norm's plans by running the real reductions and maps with a probe.
 #include <climits>
 
+#include "batch_norm/staged/map.cuh"
 #include "batch_norm/staged/reduce.cuh"
-#include "batch_norm_map.h"
 #include "batch_norm_probe.h"
 
 namespace syncnorm::kernels::batch_norm {
-
-// The dynamic shared memory that the kernels declare.
-double2 column_scratch[kSharedCapacity / sizeof(double2)];
-
 namespace {
 
 using std::to_string;
-
-std::span<std::byte> dynamic_shared() { return std::as_writable_bytes(std::span(column_scratch)); }
 
 template <typename Pass>
 constexpr size_t kColumnConstantsBytes =
@@ -63,7 +57,7 @@ void check_map_totals(const Plan& plan) {
   REQUIRE(plan.blocks() == ceil_div(plan.covered, plan.team * plan.batch * plan.lanes));
 }
 
-std::string walk_of(const Plan& plan) {
+std::string traversal_of(const Plan& plan) {
   if (plan.traversal == Traversal::kColumns) {
     return plan.lanes == 1 ? "scalar columns" : plan.folds > 1 ? "folded columns" : "columns";
   }
@@ -77,7 +71,8 @@ void check_reduction(const Problem& problem, Threads threads) {
   check_reduction_totals(plan);
   const bool by_rows =
       reduction_kernel<Pass>(plan) == reduce_planes_kernel<Pass, RowCursor<kVectorLanes<T>>>;
-  reached((plan.splits > 1 ? "split " : "unsplit ") + walk_of(plan) + (by_rows ? " by rows" : ""));
+  reached((plan.splits > 1 ? "split " : "unsplit ") + traversal_of(plan) +
+          (by_rows ? " by rows" : ""));
   if (plan.cluster > 1) reached("clustered columns");
   if (plan.covered < problem.shape.elements()) reached("uncovered elements");
 
@@ -90,13 +85,13 @@ void check_reduction(const Problem& problem, Threads threads) {
     return {kMaxColumnReductionThreads, kColumnConstantsBytes<Pass>};
   };
   Visits elements(problem.shape.elements(), threads), channels(problem.shape.channels, threads);
-  const auto run = [&](double* partials, const std::vector<WatchedBuffer*>& watched) {
-    emulate({threads, bounds_of, dynamic_shared(), true, watched},
+  const auto run = [&](double* partials, const std::vector<CheckedBuffer*>& buffers) {
+    emulate({threads, bounds_of, true, buffers},
             [&] { reduce(Pass{problem, threads, &elements, &channels}, plan, partials, queue()); });
   };
   if (threads == Threads::kNone) return run(nullptr, {});
 
-  WatchedBuffer partials(plan.partial_doubles() * sizeof(double));
+  CheckedBuffer partials(plan.partial_doubles() * sizeof(double));
   run(partials.data<double>(), {&partials});
   if (threads != Threads::kAll) return;
   REQUIRE(elements.each_once());
@@ -115,10 +110,15 @@ void check_map(const Problem& problem, Threads threads) {
   const auto bounds_of = [&](const void*) -> KernelBounds {
     return {kMaxThreads, plan.traversal == Traversal::kColumns ? kColumnConstantsBytes<Pass> : 0};
   };
-  Visits elements(plan.covered, threads);
-  emulate({threads, bounds_of, dynamic_shared(), plan.traversal == Traversal::kColumns, {}},
-          [&] { mirror_map(Pass{problem, threads, &elements, nullptr}, plan, queue()); });
+  Visits elements(problem.shape.elements(), threads), channels(problem.shape.channels, threads);
+  const Pass pass{problem, threads, &elements, &channels};
+  const bool has_record = pass.record_threads(problem.shape) > 0;
+  reached(has_record ? "map with a record" : "map without a record");
+  if (plan.covered < problem.shape.elements()) reached("map of uncovered elements");
+  emulate({threads, bounds_of, true, {}, static_cast<unsigned>(plan.blocks())},
+          [&] { map(pass, plan, queue()); });
   REQUIRE(elements.each_once());
+  REQUIRE(!has_record || channels.each_once());
 }
 
 void check(const Problem& problem, Threads threads) {
@@ -163,7 +163,7 @@ void check_coverage() {
       }
     }
   }
-  // Few channels with many values are split, in each walk.
+  // Few channels with many values are split, in each traversal.
   for (const Shape& shape : {Shape{8003, 3, 1},
                              {1030, 16, 1},
                              {9000, 16, 1},

@@ -22,20 +22,20 @@ Shape random_shape(const Layer& layer, int size_bits) {
           layer.channels, plane};
 }
 
-std::string walk_of(const on_chip::Plan& plan) {
+std::string traversal_of(const on_chip::Plan& plan) {
   if (plan.traversal == Traversal::kPlanes) {
     return plan.shape.plane % lanes_of(plan.dtype) ? "ragged planes" : "planes";
   }
   return plan.folds > 1 ? "folded columns" : plan.shape.plane > 1 ? "small planes" : "columns";
 }
 
-std::string stash_of(const on_chip::Plan& plan) {
+std::string caching_of(const on_chip::Plan& plan) {
   if (plan.steps > plan.slots) return "overflowing";
   if (plan.prefetching_groups > 0) return "prefetching";
   return plan.steps > 8 ? "fetched in rounds" : "fetched at once";
 }
 
-std::string meeting_of(const on_chip::Plan& plan) {
+std::string reduction_of(const on_chip::Plan& plan) {
   return plan.parts == 1 ? "one part" : plan.all_gather ? "all gather" : "two hops";
 }
 
@@ -52,8 +52,8 @@ std::optional<on_chip::Plan> try_random_choice(const on_chip::Task& task) {
       task, {planes ? Traversal::kPlanes : Traversal::kColumns, threads, team, parts, 1}, limits);
   if (!plan) return plan;
   REQUIRE(plan->shared_bytes <= shared_bytes);
-  // Less patience is quicker to simulate, and has blocks give up at more awkward moments.
-  if (!one_in(10)) plan->patience = random_size(2);
+  // Fewer polls are quicker to simulate, and make blocks give up at more awkward moments.
+  if (!one_in(10)) plan->max_polls = random_size(2);
   const bool affordable = plan->workers() <= std::max<int>(kMostBlocks, shape.channels / 3);
   return crowded || affordable ? plan : std::nullopt;
 }
@@ -66,7 +66,7 @@ std::optional<on_chip::Plan> random_plan(const on_chip::Task& task) {
   for (int attempt = 0; attempt < 1000; ++attempt) {
     const auto plan = try_random_choice(task);
     if (!plan) continue;
-    if (stash_of(*plan) == wish || meeting_of(*plan) == wish) return plan;
+    if (caching_of(*plan) == wish || reduction_of(*plan) == wish) return plan;
     if (!first) first = plan;
   }
   return first;
@@ -131,12 +131,12 @@ void count_paths(const Layer& layer, const Approach& approach) {
   for (const bool backward : {false, true}) {
     const on_chip::Plan& plan = backward ? approach.backward : approach.forward;
     const std::string direction = backward ? "backward " : "forward ";
-    reached(direction + walk_of(plan) + ", " + stash_of(plan));
-    reached(direction + stash_of(plan));
-    reached(walk_of(plan) + ", " + meeting_of(plan));
-    reached(meeting_of(plan));
-    reached(walk_of(plan) + (plan.narrow ? ", merged in warps" : ", merged in memory"));
-    if (layer.channels % plan.group_channels) reached(walk_of(plan) + ", partial last group");
+    reached(direction + traversal_of(plan) + ", " + caching_of(plan));
+    reached(direction + caching_of(plan));
+    reached(traversal_of(plan) + ", " + reduction_of(plan));
+    reached(reduction_of(plan));
+    reached(traversal_of(plan) + (plan.narrow ? ", merged in warps" : ", merged in memory"));
+    if (layer.channels % plan.group_channels) reached(traversal_of(plan) + ", partial last group");
   }
   const char* const saved[] = {"input", "input and residual", "input and output", "output"};
   reached(std::string("from ") + saved[int(layer.saved)]);

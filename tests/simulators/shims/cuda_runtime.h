@@ -1,10 +1,12 @@
-// As much of CUDA as the kernels need to compile for the host. emulator.cpp runs their launches.
+// As much of CUDA as the kernels need to compile for the host. A simulator defines what is only
+// declared here, as far as its kernels use it.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #define __host__
 #define __device__
@@ -52,6 +54,45 @@ unsigned __shfl_down_sync(unsigned mask, unsigned word, int distance);
 // Only the row norms use these, and none of their addresses depends on the result.
 inline float __shfl_xor_sync(unsigned, float value, int) { return value; }
 inline unsigned __reduce_add_sync(unsigned, unsigned value) { return value; }
+
+using std::isfinite;
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline float fast_exp(float value) { return expf(value); }
+#define __expf fast_exp  // glibc declares the name
+
+// For kernels whose threads run concurrently. Other threads may run before this returns.
+void yield_thread();
+
+unsigned __shfl_xor_sync(unsigned mask, unsigned word, int distance);
+int __any_sync(unsigned mask, int predicate);
+int __syncthreads_and(int predicate);
+int __syncthreads_or(int predicate);
+inline void __threadfence_system() { yield_thread(); }
+
+template <typename Word>
+Word atomicExch(Word* target, std::type_identity_t<Word> word) {
+  yield_thread();
+  return std::exchange(*target, word);
+}
+template <typename Word>
+Word atomicAdd(Word* target, std::type_identity_t<Word> word) {
+  yield_thread();
+  return std::exchange(*target, *target + word);
+}
+template <typename Word>
+Word atomicMin(Word* target, std::type_identity_t<Word> word) {
+  yield_thread();
+  return std::exchange(*target, min(*target, word));
+}
+template <typename Word>
+Word atomicMax(Word* target, std::type_identity_t<Word> word) {
+  yield_thread();
+  return std::exchange(*target, max(*target, word));
+}
+
+// The running block's. harness.py turns __shared__ declarations into calls of these.
+void* dynamic_shared_memory();
+void* static_shared_memory(size_t bytes);
 
 enum cudaError_t { cudaSuccess };
 inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }

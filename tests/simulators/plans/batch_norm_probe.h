@@ -1,4 +1,5 @@
-// A pass for batch norm's walks that touches no tensor, and records what it is asked to do.
+// A pass for batch norm's staged kernels that touches no tensor, and records what it is asked to
+// do.
 #pragma once
 
 #include <algorithm>
@@ -32,8 +33,15 @@ struct ProbePass {
   // These two set the size of shared memory, so they are no smaller than any real pass's.
   using Accumulator = Moments;
   struct Constants {
+    Constants(int64_t channel = 0) : channel(channel) {}
+    // A map copies these out of a table in shared memory, and must not read past its end.
+    Constants(const Constants& other) : channel(other.channel) {
+      require_within_launch_bytes(&other, sizeof(other));
+    }
+    Constants& operator=(const Constants&) = default;
+
     int64_t channel;
-    int64_t padding[2];
+    int64_t padding[2] = {};
   };
   template <int Lanes>
   struct Loaded {
@@ -46,14 +54,27 @@ struct ProbePass {
   Visits* elements;
   Visits* published_channels;
 
-  bool records() const { return threads == Threads::kAll && !rehearsing(); }
+  bool counts_visits() const { return threads == Threads::kAll && !in_dry_run(); }
 
   // Exact in float32, and so is a channel's sum in float64.
   static float value_in(int64_t channel) { return channel + 1.f; }
 
   Constants constants(const Shape&, int64_t channel) const {
     REQUIRE(0 <= channel && channel < problem.shape.channels);
-    return {channel, {}};
+    return channel;
+  }
+
+  // Real maps have no record, or one with a thread for each channel up to some limit.
+  int64_t record_threads(const Shape& shape) const {
+    return shape.rows % 2 ? 0 : std::min<int64_t>(shape.channels, 300);
+  }
+
+  void record(const Shape& shape, int thread, int all_threads) const {
+    REQUIRE(thread < all_threads && all_threads >= record_threads(shape));
+    if (!counts_visits()) return;
+    for (int64_t channel = thread; channel < shape.channels; channel += all_threads) {
+      published_channels->add(channel);
+    }
   }
 
   void prefetch(int64_t offset, bool wanted) const {
@@ -71,7 +92,7 @@ struct ProbePass {
   void apply(const Loaded<Lanes>& loaded, const Constants (&constants)[Lanes], int64_t offset,
              LaneMask mask = kAllLanes<Lanes>) const {
     REQUIRE(loaded.offset == offset);
-    if (!records()) return;
+    if (!counts_visits()) return;
     for (int lane = 0; lane < Lanes; ++lane) {
       if (!(mask >> lane & 1)) continue;
       const int64_t element = offset + lane;
@@ -90,7 +111,7 @@ struct ProbePass {
   // The right total shows that each partial sum went to a slot of its own channel.
   void publish(const Shape& shape, int64_t channel, const Constants& constants,
                double2 sums) const {
-    if (!records()) return;
+    if (!counts_visits()) return;
     REQUIRE(constants.channel == channel);
     REQUIRE(sums.x == double{value_in(channel)} * shape.values_per_channel());
     published_channels->add(channel);

@@ -1,5 +1,5 @@
-// Takes the place of the kernels' PTX. Blocks run in turn and use the same shared memory, so a
-// block finds there what those before it have sent.
+// Takes the place of the kernels' PTX. Only the plans' simulator has clusters. Its blocks run in
+// turn and use the same shared memory, so a block finds there what those before it have sent.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -8,10 +8,10 @@
 
 namespace syncnorm::kernels {
 
-struct Mailbox {
+struct Mbarrier {
   uint64_t barrier;
 
-  void open() {}
+  void init() {}
   void expect(uint32_t) {}
   template <typename Value>
   void send(uint32_t, Value* slot, Value value) {
@@ -20,7 +20,7 @@ struct Mailbox {
   void await(uint32_t) {}
 };
 
-inline void announce_mailboxes() {}
-inline void await_mailboxes() {}
+inline void cluster_arrive() {}
+inline void cluster_wait() {}
 
 }  // namespace syncnorm::kernels

@@ -1,5 +1,6 @@
 #include "row_arrays.h"
 
+#include <span>
 #include <utility>
 
 #include "checker.h"
@@ -101,6 +102,23 @@ void RowArrays::require_coverage(int reads, unsigned blocks_in_team) const {
 
 }  // namespace syncnorm::kernels::row_norm
 
-void syncnorm::kernels::report_access(const void* address, int bytes) {
-  row_norm::listener->record(reinterpret_cast<uintptr_t>(address), bytes);
+// Each access is recorded, and a load gives zeros.
+namespace syncnorm::kernels {
+
+void simulate_load(void* target, const void* source, int bytes) {
+  row_norm::listener->record(reinterpret_cast<uintptr_t>(source), bytes);
+  memset(target, 0, bytes);
 }
+
+void simulate_store(void* target, const void*, int bytes) {
+  row_norm::listener->record(reinterpret_cast<uintptr_t>(target), bytes);
+}
+
+void simulate_copy(void* shared_target, const void* source, int bytes) {
+  simulate_load(shared_target, source, bytes);
+}
+
+void close_copy_group() {}
+void finish_copy_groups(size_t) {}
+
+}  // namespace syncnorm::kernels

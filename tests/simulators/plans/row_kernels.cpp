@@ -17,10 +17,6 @@
 namespace syncnorm::kernels::row_norm {
 namespace {
 
-// The dynamic shared memory that the kernels declare.
-uint4 shared[kSharedCapacity / sizeof(uint4)];
-uint4 shared_words[kSharedCapacity / sizeof(uint4)];
-
 template <Variant V>
 bool is_forward_variant(const void* kernel) {
   const auto matches = [&](auto format) {
@@ -51,7 +47,7 @@ KernelBounds backward_bounds(const void* kernel) {
 // The threads write as many bytes as the region has, so if they fill it, no two of them collide.
 template <typename Write>
 void require_region_filled(const Plan& plan, int begin, int end, dim3 threads, Write write) {
-  WatchedBuffer memory(plan.shared_bytes);
+  CheckedBuffer memory(plan.shared_bytes);
   blockDim = threads;
   for (threadIdx.y = 0; threadIdx.y < threads.y; ++threadIdx.y) {
     for (threadIdx.x = 0; threadIdx.x < threads.x; ++threadIdx.x) write(memory.data<char>());
@@ -73,7 +69,7 @@ void check_tables(const Problem& problem, const Plan& plan) {
 template <Format F>
 void check_last_stage(const Problem& problem, const Plan& plan) {
   // Every chunk is present and has the widest dtype, so that it fills its slot.
-  const unsigned columns = plan.team * kBackwardChunks<F> * kLanesOf<F>;
+  const unsigned columns = plan.team * backward_chunks(F) * kLanesOf<F>;
   const BackwardShare<F> share{plan, 0, 0, columns};
   RowArrays arrays({1, columns}, Threads::kNone);
   const Rows row = arrays.add_rows(DType::kFloat32, {}, true);
@@ -91,13 +87,9 @@ void check_last_stage(const Problem& problem, const Plan& plan) {
 
 }  // namespace
 
-Emulation forward_emulation(Threads threads) {
-  return {threads, forward_bounds, std::as_writable_bytes(std::span(shared)), false, {}};
-}
+Emulation forward_emulation(Threads threads) { return {threads, forward_bounds, false, {}}; }
 
-Emulation backward_emulation(Threads threads) {
-  return {threads, backward_bounds, std::as_writable_bytes(std::span(shared_words)), false, {}};
-}
+Emulation backward_emulation(Threads threads) { return {threads, backward_bounds, false, {}}; }
 
 void check_staging(const Problem& problem, const Plan& plan) {
   with_format(plan.format, [&](auto format) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <span>
 
 #include "checker.h"
 #include "common/arithmetic.h"
@@ -18,9 +19,11 @@ constexpr unsigned kMostBlocks = 0x7fffffff;
 constexpr unsigned kLargestPortableCluster = 8;
 constexpr size_t kSharedBytesWithoutAsking = 48 * 1024;
 
+alignas(16) std::byte dynamic_shared[256 * 1024];  // room for any device's, and for an overrun
+size_t launch_bytes;
 const Emulation* current;
 std::map<const void*, size_t> shared_bytes_asked_for;
-bool in_rehearsal;
+bool dry_run;
 int barriers_passed;
 std::vector<unsigned> shuffled_words[kWarpSize];
 
@@ -67,20 +70,22 @@ int run_block_and_count_barriers(const std::function<void()>& run_thread) {
 
 void run_grid(const std::function<void()>& run_thread) {
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
-    if (current->rehearses) {
-      in_rehearsal = true;
-      int rehearsals = 1;
-      while (rehearsals < run_block_and_count_barriers(run_thread)) ++rehearsals;
-      in_rehearsal = false;
+    if (current->dry_runs) {
+      dry_run = true;
+      int runs = 1;
+      while (runs < run_block_and_count_barriers(run_thread)) ++runs;
+      dry_run = false;
     }
     run_block_and_count_barriers(run_thread);
-    for (WatchedBuffer* buffer : current->watched) buffer->end_block();
+    for (CheckedBuffer* buffer : current->buffers) buffer->end_block();
   }
-  for (WatchedBuffer* buffer : current->watched) buffer->end_launch();
+  for (CheckedBuffer* buffer : current->buffers) buffer->end_launch();
 }
 
 void run_ends_of_grid(const std::function<void()>& run_thread) {
-  for (const unsigned block : {0u, gridDim.x - 1}) {
+  std::vector<unsigned> blocks{0, gridDim.x - 1};
+  if (current->main_blocks > 0) blocks.push_back(gridDim.x - current->main_blocks);
+  for (const unsigned block : blocks) {
     blockIdx.x = block;
     for (const unsigned rank : {0u, blockDim.x * blockDim.y - 1}) run_as(rank, run_thread);
   }
@@ -90,6 +95,14 @@ void run_ends_of_grid(const std::function<void()>& run_thread) {
 
 void syncnorm::kernels::allow_shared_bytes(const void* kernel, int bytes) {
   shared_bytes_asked_for[kernel] = bytes;
+}
+
+void* dynamic_shared_memory() { return dynamic_shared; }
+
+void require_within_launch_bytes(const void* object, size_t bytes) {
+  const size_t offset =
+      reinterpret_cast<uintptr_t>(object) - reinterpret_cast<uintptr_t>(dynamic_shared);
+  REQUIRE(offset >= sizeof(dynamic_shared) || offset + bytes <= launch_bytes);
 }
 
 void __syncthreads() { ++barriers_passed; }
@@ -108,10 +121,11 @@ void emulate_launch(const cudaLaunchConfig_t& config, const void* kernel,
   if (current->threads == Threads::kNone) return;
   gridDim = config.gridDim;
   blockDim = config.blockDim;
+  launch_bytes = config.dynamicSmemBytes;
 
   constexpr std::byte kUntouched{0xa5};
   constexpr size_t kGuardBytes = 8 * 1024;
-  const auto guard = current->dynamic_shared.subspan(config.dynamicSmemBytes, kGuardBytes);
+  const auto guard = std::span(dynamic_shared).subspan(config.dynamicSmemBytes, kGuardBytes);
   std::ranges::fill(guard, kUntouched);
   current->threads == Threads::kAll ? run_grid(run_thread) : run_ends_of_grid(run_thread);
   const bool stayed_within_shared_bytes = std::ranges::count(guard, kUntouched) == kGuardBytes;
@@ -124,4 +138,4 @@ void emulate(const Emulation& emulation, const std::function<void()>& body) {
   current = nullptr;
 }
 
-bool rehearsing() { return in_rehearsal; }
+bool in_dry_run() { return dry_run; }

@@ -107,9 +107,9 @@ void check_forward(const Case& of, Threads threads) {
   const auto run = [&] { emulate(emulation, [&] { forward(args, plan, queue()); }); };
   if (threads != Threads::kAll) return run();
 
-  WatchedBuffer statistics(statistics_bytes(of));
+  CheckedBuffer statistics(statistics_bytes(of));
   args.statistics = statistics.data<float>();
-  emulation.watched = {&statistics};
+  emulation.buffers = {&statistics};
   run();
   statistics.require_written_once();
   operands.arrays.require_coverage(plan.fits_on_chip() ? 1 : 2, plan.cluster);
@@ -153,14 +153,14 @@ void check_ring(const Plan& plan) {
 
 void run_whole_backward(const Case& of, BackwardArgs& args, const Plan& plan, RowArrays& arrays) {
   Emulation emulation = backward_emulation(Threads::kAll);
-  std::deque<WatchedBuffer> totals;
+  std::deque<CheckedBuffer> totals;
   for (ChannelVector* gradient : parameter_gradients(of, args)) {
     gradient->data = totals.emplace_back(of.shape.width * sizeof(float)).data<float>();
-    emulation.watched.push_back(&totals.back());
+    emulation.buffers.push_back(&totals.back());
   }
   const int64_t bytes = backward_partial_floats(args, plan) * sizeof(float);
-  WatchedBuffer partials(bytes);
-  emulation.watched.push_back(&partials);
+  CheckedBuffer partials(bytes);
+  emulation.buffers.push_back(&partials);
   arrays.add_readable(partials.data<float>(), bytes);
   // An odd number of the slices' sums is followed by padding. This stands in for a write to it.
   const int64_t slice_sums = plan.fits_on_chip() ? 0 : of.shape.rows * plan.slices;
@@ -169,7 +169,7 @@ void run_whole_backward(const Case& of, BackwardArgs& args, const Plan& plan, Ro
   emulate(emulation, [&] { backward(args, partials.data<float>(), plan, queue()); });
   arrays.require_coverage(plan.fits_on_chip() ? 1 : 2, plan.slices);
   partials.require_written_once();
-  for (const WatchedBuffer& total : totals) total.require_written_once();
+  for (const CheckedBuffer& total : totals) total.require_written_once();
 }
 
 void check_backward(const Case& of, Threads threads) {

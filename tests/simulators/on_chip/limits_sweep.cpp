@@ -1,7 +1,7 @@
 #include "limits_sweep.h"
 
-#include "batch_norm/on_chip/meeting.cuh"
-#include "batch_norm/on_chip/walks.cuh"
+#include "batch_norm/on_chip/cross_block.cuh"
+#include "batch_norm/on_chip/traversals.cuh"
 #include "checker.h"
 
 using namespace syncnorm::kernels;
@@ -22,47 +22,47 @@ Shape random_shape() {
 }
 
 // The first and last steps of the grid's corners, where an index would overflow.
-template <typename Path>
+template <typename Traverser>
 void check_corners(const on_chip::Plan& plan) {
   for (const int block : {0, plan.workers() - 1}) {
     for (const int thread : {0, plan.threads - 1}) {
       threadIdx = thread;
-      const Path walk(plan, block / plan.parts, block % plan.parts);
+      const Traverser traverser(plan, block / plan.parts, block % plan.parts);
       for (const int step : {0, plan.steps - 1, plan.steps, plan.steps + 12}) {
-        const VectorAccess access = walk.at(step);
+        const VectorAccess access = traverser.at(step);
         if (!access.wanted) continue;
-        REQUIRE(step < plan.steps && access.offset % Path::kLanes == 0);
-        REQUIRE(access.offset + Path::kLanes <= plan.shape.elements());
+        REQUIRE(step < plan.steps && access.offset % Traverser::kLanes == 0);
+        REQUIRE(access.offset + Traverser::kLanes <= plan.shape.elements());
       }
     }
   }
 }
 
 template <int Lanes>
-void check_walk(const on_chip::Plan& plan) {
+void check_traversal(const on_chip::Plan& plan) {
   const bool columns = plan.traversal == Traversal::kColumns;
   const int64_t at_once = int64_t{plan.parts} * (columns ? plan.teams : plan.team);
   const int64_t covered = plan.steps * at_once * (columns ? plan.folds * plan.shape.plane : Lanes);
   REQUIRE(covered >= plan.shape.values_per_channel());
-  if (columns) return check_corners<on_chip::ColumnWalk<Lanes>>(plan);
-  if (plan.shape.plane % Lanes) return check_corners<on_chip::PlaneWalk<Lanes, true>>(plan);
-  check_corners<on_chip::PlaneWalk<Lanes, false>>(plan);
+  if (columns) return check_corners<on_chip::ColumnTraverser<Lanes>>(plan);
+  if (plan.shape.plane % Lanes) return check_corners<on_chip::PlaneTraverser<Lanes, true>>(plan);
+  check_corners<on_chip::PlaneTraverser<Lanes, false>>(plan);
 }
 
 void check_plan(const on_chip::Plan& plan, const on_chip::Choice& choice) {
   REQUIRE(plan.threads > 0 && plan.threads % kWarpSize == 0);
   REQUIRE(choice.resident * plan.threads <= on_chip::kResidentThreads);
-  const int64_t block_bytes = plan.shared_bytes + sizeof(on_chip::Board) + kReservedBytes;
+  const int64_t block_bytes = plan.shared_bytes + sizeof(on_chip::BlockState) + kReservedBytes;
   REQUIRE(choice.resident * block_bytes <= queue().limits.shared_bytes + kReservedBytes);
   REQUIRE(plan.shared_bytes % kVectorBytes == 0);
-  REQUIRE(plan.group_channels << plan.desk_shift <= plan.threads);
+  REQUIRE(plan.group_channels << plan.lane_bits <= plan.threads);
   REQUIRE(plan.scratch_offset % kVectorBytes == 0 && plan.table_offset % kVectorBytes == 0);
 
   const int64_t channels = plan.shape.channels;
   REQUIRE(plan.parts > 0 && plan.groups == ceil_div(channels, plan.group_channels));
   REQUIRE(channels <= kWorkspaceChannels && channels * plan.parts <= kWorkspacePartials);
   REQUIRE(int64_t{plan.share} * plan.parts >= plan.group_channels);
-  plan.dtype == DType::kFloat32 ? check_walk<4>(plan) : check_walk<8>(plan);
+  plan.dtype == DType::kFloat32 ? check_traversal<4>(plan) : check_traversal<8>(plan);
 }
 
 }  // namespace

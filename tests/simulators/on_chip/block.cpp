@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "checker.h"
 #include "common/arithmetic.h"
 #include "common/memory.cuh"
 #include "common/signal.cuh"
@@ -70,7 +71,8 @@ void resume(std::vector<Thread*>& pool, size_t chosen) {
 }
 
 // Returns how many of the threads voted.
-unsigned meet(Barrier& barrier, unsigned threads, bool vote, std::vector<Thread*>& released) {
+unsigned arrive_and_wait(Barrier& barrier, unsigned threads, bool vote,
+                         std::vector<Thread*>& released) {
   barrier.waiting.push_back(current);
   barrier.votes += vote;
   if (barrier.waiting.size() == threads) {
@@ -83,18 +85,24 @@ unsigned meet(Barrier& barrier, unsigned threads, bool vote, std::vector<Thread*
   return current->votes;
 }
 
-unsigned meet_block(bool vote) { return meet(current->block->barrier, blockDim.x, vote, ready); }
+unsigned sync_block(bool vote) {
+  return arrive_and_wait(current->block->barrier, blockDim.x, vote, ready);
+}
 
-unsigned meet_warp(unsigned mask, bool vote) {
+unsigned sync_warp(unsigned mask, bool vote) {
   REQUIRE(mask == ~0u);
-  return meet(current->block->warps[threadIdx.x / kWarpSize], kWarpSize, vote, shuffled);
+  return arrive_and_wait(current->block->warps[threadIdx.x / kWarpSize], kWarpSize, vote, shuffled);
 }
 
 unsigned shuffle(unsigned mask, unsigned word, unsigned source) {
   const unsigned turn = current->shuffles++ % 2;
   current->offered[turn] = word;
-  meet_warp(mask, false);
+  sync_warp(mask, false);
   return current->block->threads[source]->offered[turn];
+}
+
+bool is_aligned(const void* address, int bytes) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
 void copy_halves(void* target, const void* source) {
@@ -146,9 +154,9 @@ void yield_thread() {
   current->fiber.pause();
 }
 
-void __syncthreads() { meet_block(false); }
-int __syncthreads_and(int predicate) { return meet_block(!predicate) == 0; }
-int __syncthreads_or(int predicate) { return meet_block(predicate) > 0; }
+void __syncthreads() { sync_block(false); }
+int __syncthreads_and(int predicate) { return sync_block(!predicate) == 0; }
+int __syncthreads_or(int predicate) { return sync_block(predicate) > 0; }
 
 unsigned __shfl_down_sync(unsigned mask, unsigned word, int distance) {
   const bool has_source = threadIdx.x % kWarpSize + distance < kWarpSize;
@@ -159,7 +167,7 @@ unsigned __shfl_xor_sync(unsigned mask, unsigned word, int distance) {
   return shuffle(mask, word, threadIdx.x ^ distance);
 }
 
-int __any_sync(unsigned mask, int predicate) { return meet_warp(mask, predicate) > 0; }
+int __any_sync(unsigned mask, int predicate) { return sync_warp(mask, predicate) > 0; }
 
 void* dynamic_shared_memory() { return current->block->dynamic_shared; }
 
@@ -170,7 +178,7 @@ void* static_shared_memory(size_t bytes) {
 
 namespace syncnorm::kernels {
 
-uint4 peek(const uint4* source) {
+uint4 load_volatile(const uint4* source) {
   polling.push_back(current);
   current->fiber.pause();
   uint4 words;
@@ -178,12 +186,20 @@ uint4 peek(const uint4* source) {
   return words;
 }
 
-void poke(uint4* target, uint4 words) {
+void store_volatile(uint4* target, uint4 words) {
   yield_thread();
   copy_halves(target, &words);
 }
 
-void start_vector_copy(void* shared_target, const void* source) {
+void simulate_store(void* target, const void* source, int bytes) {
+  REQUIRE(is_aligned(target, bytes));
+  memcpy(target, source, bytes);
+}
+
+// A copy spoils its target at once and fills it only when it is waited for, so both a slot reused
+// too soon and one read too soon show.
+void simulate_copy(void* shared_target, const void* source, int bytes) {
+  REQUIRE(bytes == kVectorBytes && is_aligned(shared_target, bytes) && is_aligned(source, bytes));
   const size_t offset =
       static_cast<char*>(shared_target) - static_cast<char*>(dynamic_shared_memory());
   REQUIRE(offset < current->block->launch.shared_bytes);

@@ -3,10 +3,9 @@
 
 #include <cuda_runtime.h>
 
-#include <span>
 #include <vector>
 
-#include "watched_buffer.h"
+#include "checked_buffer.h"
 
 enum class Threads { kNone, kAtTheEnds, kAll };
 
@@ -16,21 +15,22 @@ struct KernelBounds {
   size_t static_shared_bytes;
 };
 
-// Room for any device's shared memory, and for an overrun.
-constexpr size_t kSharedCapacity = 256 * 1024;
-
 struct Emulation {
   Threads threads;
   std::function<KernelBounds(const void* kernel)> bounds_of;
-  std::span<std::byte> dynamic_shared;
-  // No thread can wait at a barrier. Instead a block can be rehearsed once for each barrier, after
+  // No thread can wait at a barrier. Instead a block can have a dry run for each barrier, after
   // which its shared memory holds what the threads would have waited for.
-  bool rehearses = false;
-  std::vector<WatchedBuffer*> watched;
+  bool dry_runs = false;
+  std::vector<CheckedBuffer*> buffers;
+  // The blocks that follow a map's tail blocks. The first of them counts as an end of the grid too.
+  unsigned main_blocks = 0;
 };
 
 // Applies to the launches that `body` makes.
 void emulate(const Emulation& emulation, const std::function<void()>& body);
 
-// A rehearsal may read stale shared memory, and must leave no record.
-bool rehearsing();
+// Requires that an object in dynamic shared memory lies within the bytes that the launch asked for.
+void require_within_launch_bytes(const void* object, size_t bytes);
+
+// A dry run may read stale shared memory, and must leave no record.
+bool in_dry_run();

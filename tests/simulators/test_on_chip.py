@@ -1,0 +1,69 @@
+"""The one-launch batch norm kernels, run on simulated GPUs. Needs no real one.
+
+on_chip/ compiles the kernels for the host, and runs all their threads at once as fibers, in a
+seeded random order. Memory is sequentially consistent there, which a GPU's is not.
+"""
+
+import pytest
+
+from tests.simulators.harness import DEVICES, HERE, Simulator
+
+KERNELS = ["on_chip/backward.cu", "on_chip/forward.cu", "comm/peer_exchange.cu"]
+KERNELS += ["on_chip/plan.cpp", "on_chip/choice.cpp"]
+SCHEDULER = ["block.cpp", "checker.cpp", "fiber.cpp"]  # where the time goes
+
+TRAVERSALS = ["columns", "folded columns", "small planes", "planes", "ragged planes"]
+CACHINGS = ["fetched at once", "fetched in rounds", "prefetching"]
+REDUCTIONS = ["one part", "all gather", "two hops"]
+DIRECTIONS = ["forward", "backward"]
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    simulator = Simulator("on_chip", tmp_path_factory.mktemp("on_chip"))
+    sources = [f"batch_norm/{name}" for name in KERNELS]
+    sources += sorted(path.name for path in HERE.glob("on_chip/*.cpp"))
+    simulator.build("on_chip", sources, optimised=SCHEDULER)
+    return lambda name, gpu="sm_90-H100": simulator.sweep("on_chip", name, gpu)
+
+
+def test_every_path_gives_the_reference_values(sweep):
+    paths = {
+        f"{way} {order}, {kind}" for way in DIRECTIONS for order in TRAVERSALS for kind in CACHINGS
+    }
+    paths -= {f"{way} folded columns, prefetching" for way in DIRECTIONS}  # they are one group
+    paths |= {f"{way} {order}, overflowing" for way in DIRECTIONS for order in TRAVERSALS[:3]}
+    paths |= {
+        f"{order}, merged {how}" for order in TRAVERSALS[:3] for how in ("in warps", "in memory")
+    }
+    paths |= {f"{order}, {reduction}" for order in TRAVERSALS for reduction in REDUCTIONS}
+    paths |= {f"{order}, partial last group" for order in TRAVERSALS if order != "folded columns"}
+    paths |= {"from input", "from input and residual", "from input and output", "from output"}
+    assert paths - sweep("values") == set()
+
+
+def test_bits_do_not_depend_on_how_many_blocks_are_resident(sweep):
+    cachings = {f"{way} {kind}" for way in DIRECTIONS for kind in [*CACHINGS, "overflowing"]}
+    assert sweep("stealing") >= {*REDUCTIONS, *cachings}
+
+
+def test_ranks_agree_whichever_route_each_takes(sweep):
+    assert sweep("peers") >= {*REDUCTIONS, "staged rank", "empty rank"}
+
+
+def test_only_the_finalizer_waits_for_a_late_rank_and_gets_the_same_bits(sweep):
+    assert sweep("late rank") >= set(REDUCTIONS)
+
+
+@pytest.mark.parametrize("fault", ["missing rank", "other width", "other tag", "non-finite value"])
+def test_a_fault_shows_and_leaves_the_running_statistics(sweep, fault):
+    assert sweep(fault) >= {"one part", "all gather"}
+
+
+def test_a_message_may_be_wider_than_a_workspace(sweep):
+    assert sweep("wide exchange") == {"any"}
+
+
+@pytest.mark.parametrize("gpu", DEVICES)
+def test_chosen_plans_keep_within_the_limits(sweep, gpu):
+    assert sweep("limits", gpu) >= {"columns", "planes", "huge", "no choice"}
