@@ -42,7 +42,7 @@ sanitize:
 		echo "$$tool:"
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 "$(SANITIZER)" --tool $$tool $$options --error-exitcode 1 \
 			--report-api-errors no --target-processes application-only --print-limit 20 \
-			"$$python" tests/sanitizer_workload.py $(ARGS) || failed="$$failed $$tool"
+			"$$python" -m tests.tooling.sanitizer_workload $(ARGS) || failed="$$failed $$tool"
 	done
 	test -z "$$failed" || { echo "failed:$$failed" >&2; exit 1; }
 

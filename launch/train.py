@@ -17,19 +17,25 @@ import torch.distributed as dist
 from torch import nn
 from tqdm import tqdm
 
-import checkpoint
 import syncnorm
-from architectures import new_model
-from batches import Data, own_batches
-from config import Config, ConfigError, read_config
-from digits import CLASSES, Examples, load_splits
-from failures import RunError, fail_later, failing_together, require, stop_if_any_rank_failed
-from forward import autocast
-from image_folder import find_splits
-from metrics import Record
-from output import Output
-from trainer import Trainer, new_optimiser
-from validation import check_readable, count_correct, validate
+from training import checkpoint
+from training.architectures import new_model
+from training.batches import Data, own_batches
+from training.config import Config, ConfigError, read_config
+from training.digits import CLASSES, Examples, load_splits
+from training.failures import (
+    RunError,
+    fail_later,
+    failing_together,
+    require,
+    stop_if_any_rank_failed,
+)
+from training.forward import autocast
+from training.image_folder import find_splits
+from training.metrics import Record
+from training.output import Output
+from training.trainer import Trainer, new_optimiser
+from training.validation import check_readable, count_correct, validate
 
 __all__ = [
     "autocast",

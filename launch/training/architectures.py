@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import syncnorm
-from config import Config, ConfigError
-from digits import CLASSES
-from failures import require
-from model import residual_cnn
-from transformer import HEADS, Transformer
+from training.config import Config, ConfigError
+from training.digits import CLASSES
+from training.failures import require
+from training.model import residual_cnn
+from training.transformer import HEADS, Transformer
 
 
 def new_model(

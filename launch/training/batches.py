@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from config import Config
-from digits import Examples
-from failures import RunError, fail_later
-from image_folder import ImageFiles
+from training.config import Config
+from training.digits import Examples
+from training.failures import RunError, fail_later
+from training.image_folder import ImageFiles
 
 Data: TypeAlias = Examples | ImageFiles
 
@@ -56,7 +56,7 @@ def _read(
             yield Examples(data.images[indices], data.labels[indices])
         return
 
-    from images import Images  # imports torchvision
+    from training.images import Images  # imports torchvision
 
     loader = DataLoader(
         Images(data, config.image_size, augment),

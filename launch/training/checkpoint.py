@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
-from config import Config
-from failures import RunError
+from training.config import Config
+from training.failures import RunError
 
 FORMAT_VERSION = 1
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch.distributed as dist
 
-from config import ConfigError
+from training.config import ConfigError
 
 
 class RunError(Exception):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from architectures import heads
-from config import Config
-from digits import Examples
+from training.architectures import heads
+from training.config import Config
+from training.digits import Examples
 
 AUXILIARY_WEIGHT = 0.3  # GoogLeNet's
 

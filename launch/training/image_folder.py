@@ -9,8 +9,8 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from config import Config
-from failures import RunError
+from training.config import Config
+from training.failures import RunError
 
 SUFFIXES = (
     ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff",

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-import checkpoint
-import metrics
-from failures import RunError, failing_together, require
+from training import checkpoint, metrics
+from training.failures import RunError, failing_together, require
 
 
 class Output:

@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-import checkpoint
-from batches import seed_for
-from config import Config
-from digits import Examples
-from failures import RunError, failing_together
-from forward import losses
-from metrics import Record
+from training import checkpoint
+from training.batches import seed_for
+from training.config import Config
+from training.digits import Examples
+from training.failures import RunError, failing_together
+from training.forward import losses
+from training.metrics import Record
 
 _SMALLEST_LOSS_SCALE = 2.0**-16  # it starts at 2^16, and each skipped step halves it
 

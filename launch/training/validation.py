@@ -4,12 +4,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from batches import Data, batches_in_order
-from config import Config
-from digits import Examples
-from failures import stop_if_any_rank_failed
-from forward import autocast, to_device
-from metrics import Record
+from training.batches import Data, batches_in_order
+from training.config import Config
+from training.digits import Examples
+from training.failures import stop_if_any_rank_failed
+from training.forward import autocast, to_device
+from training.metrics import Record
 
 
 def validate(model: nn.Module, data: Data, config: Config) -> Record:

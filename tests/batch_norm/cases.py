@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 import syncnorm
-from routes import by_each_route
-from strides import Strides
+from tests.batch_norm.paths import by_each_route
+from tests.support.strides import Strides
+from tests.support.tolerances import assert_within, error_floor
 
 ACTIVATIONS = {
     None: nn.Identity(),
@@ -239,17 +240,3 @@ def check(case, rank_results, device, conditioning=None):
 def check_alone(case, device, conditioning=None):
     for run in by_each_route(run_rank, device):
         check(case, [run(case, 0, device)], device, conditioning)
-
-
-def assert_within(name, ours, expected, allowed, torch_error):
-    errors = (ours - expected).abs()
-    assert (errors <= allowed).all(), (
-        f"{name}: error {errors.max():.3g}, up to {(errors / allowed).max():.3g} times what is "
-        f"allowed; torch's {torch_error:.3g}"
-    )
-
-
-def error_floor(dtype):
-    """Relative to the largest value. Half results are rounded once, from float32."""
-    roundings = {torch.float64: 4096, torch.float32: 16}.get(dtype, 0.5)
-    return roundings * torch.finfo(dtype).eps

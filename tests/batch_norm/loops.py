@@ -5,6 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import syncnorm
+from tests.batch_norm.cases import ACTIVATIONS
 
 CHANNELS, LENGTH = 4, 6
 SIZES = (3, 0, 1, 2)  # by rank
@@ -39,6 +40,19 @@ def joined_batch(step=0, sizes=SIZES):
 def loss_of(output):
     """A sum, so that the ranks' losses add up to the joined batch's."""
     return (output - 0.25).square().sum()
+
+
+def penalised_loss(model, x, activation, with_residual, fused):
+    """The second block's norm takes the activation and the residual, inside or outside."""
+    hidden = model[0](x.requires_grad_())
+    linear, norm, _ = model[1]
+    if fused:
+        norm.activation = ACTIVATIONS[activation] if activation else None
+        output = norm(linear(hidden), hidden if with_residual else None)
+    else:
+        output = ACTIVATIONS[activation](norm(linear(hidden)) + with_residual * hidden)
+    (slope,) = torch.autograd.grad(loss_of(output), x, create_graph=True)
+    return loss_of(output) + slope.square().sum()
 
 
 def on_cpu(tensors):

@@ -8,15 +8,15 @@ import torch
 from torch.testing import assert_close
 
 import syncnorm
-from cases import Case, check, check_alone, run_rank
-from cuda_runs import (
+from tests.batch_norm.cases import Case, check, check_alone, run_rank
+from tests.batch_norm.paths import in_stages
+from tests.support.cuda_runs import (
     in_one_launch_each_way,
     kernels_of,
     on_a_large_gpu,
     run_side_by_side,
     shape_beyond_the_chip,
 )
-from routes import in_stages
 
 pytestmark = pytest.mark.gpu
 

@@ -11,12 +11,13 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import loops
 import syncnorm
-from cases import error_floor, lay_out
-from cuda_runs import in_one_launch_each_way, on_a_large_gpu, shape_beyond_the_chip
-from routes import by_each_route
 from syncnorm import functional as F
+from tests.batch_norm import loops
+from tests.batch_norm.cases import lay_out
+from tests.batch_norm.paths import by_each_route
+from tests.support.cuda_runs import in_one_launch_each_way, on_a_large_gpu, shape_beyond_the_chip
+from tests.support.tolerances import error_floor
 
 SHAPES = [(4, 16, 8, 8), (6, 8, 7, 7), (3, 5, 3, 11), (8, 48, 40, 40)]
 LAYOUTS = ["contiguous", "channels_last", "misaligned channels_last"]

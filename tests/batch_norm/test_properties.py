@@ -6,11 +6,11 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-import draws
-from cases import ACTIVATIONS, Case, check, check_alone, run_rank
-from conditioning import batch_norm_errors
-from draws import check_drawn, one_in, sizes
-from test_across_ranks import run_in_groups
+from tests.batch_norm.across_ranks import run_in_groups
+from tests.batch_norm.cases import ACTIVATIONS, Case, check, check_alone, run_rank
+from tests.batch_norm.conditioning import batch_norm_errors
+from tests.support import draws
+from tests.support.draws import check_drawn, one_in, sizes
 
 # The channels, the plane and the values a channel, each from least to most.
 REGIONS = {

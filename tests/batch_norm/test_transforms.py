@@ -15,7 +15,8 @@ from torch.testing import assert_close
 from torch.utils import checkpoint
 
 import syncnorm
-from loops import (
+from syncnorm import functional as F
+from tests.batch_norm.loops import (
     CHANNELS,
     assert_follows,
     assert_near,
@@ -27,8 +28,7 @@ from loops import (
     outcome,
     torch_model,
 )
-from syncnorm import functional as F
-from test_exchange import collectives_during
+from tests.support.collectives import collectives_during
 
 
 def compiled(function, backend="inductor", **options):

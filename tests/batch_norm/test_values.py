@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from cases import ACTIVATIONS, Case, check_alone
+from tests.batch_norm.cases import ACTIVATIONS, Case, check_alone
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LAYOUTS = ["contiguous", "channels_last", "misaligned contiguous", "misaligned channels_last"]

@@ -15,10 +15,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import jobs
 import syncnorm
 from syncnorm._cluster import devices, groups, mpi, rendezvous, waiting
 from syncnorm._cluster.launchers import Launch, LaunchError, find_launch, first_host
+from tests.support import jobs
 
 SBATCH = dict(SLURM_JOB_ID=41, SLURM_PROCID=0, SLURM_LOCALID=0, SLURM_NTASKS=16, SLURM_NODEID=0)
 SRUN = SBATCH | dict(

@@ -10,7 +10,13 @@ from torch import nn
 from torch.testing import assert_close
 
 import syncnorm
-from twins import assert_same_function, convert_quietly, converted_copy, perturb_vectors, statuses
+from tests.support.twins import (
+    assert_same_function,
+    convert_quietly,
+    converted_copy,
+    perturb_vectors,
+    statuses,
+)
 
 WIDTH = 16
 

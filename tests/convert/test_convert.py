@@ -8,8 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import syncnorm
-from model import residual_cnn
-from twins import (
+from tests.support.twins import (
     assert_same_function,
     convert_quietly,
     converted_copy,
@@ -17,6 +16,7 @@ from twins import (
     scripted,
     statuses,
 )
+from training.model import residual_cnn
 
 
 def test_a_converted_model_computes_the_same(device):

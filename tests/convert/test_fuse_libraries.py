@@ -12,9 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import syncnorm
-from test_convert_libraries import timm_model, torchvision_model
-from test_fuse import fused_calls, reason
-from twins import converted_copy, output_and_gradients, perturb_vectors, statuses
+from tests.convert.fusing import fused_calls, reason
+from tests.convert.libraries import timm_model, torchvision_model
+from tests.support.twins import converted_copy, output_and_gradients, perturb_vectors, statuses
 
 MODELS = {
     "resnet50": (torchvision_model, {"relu": 33, "add relu": 16}),

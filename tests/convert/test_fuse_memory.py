@@ -10,9 +10,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import syncnorm
-from test_convert_libraries import timm_model, torchvision_model
-from test_fuse import Block, Parts, assert_same, example, fused_calls, reason, stack
-from twins import assert_same_function, convert_quietly, converted_copy, perturb_vectors
+from tests.convert.fusing import Block, Parts, assert_same, example, fused_calls, reason, stack
+from tests.convert.libraries import timm_model, torchvision_model
+from tests.support.twins import (
+    assert_same_function,
+    convert_quietly,
+    converted_copy,
+    perturb_vectors,
+)
 
 BOTH = {"fuse": True, "memory_efficient": True}
 

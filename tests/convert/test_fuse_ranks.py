@@ -9,9 +9,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import syncnorm
-from ranks import WORLD_SIZE
-from test_fuse import Block, recorded_calls
-from twins import statuses
+from tests.convert.fusing import Block, recorded_calls
+from tests.support.ranks import WORLD_SIZE
+from tests.support.twins import statuses
 
 
 def model_and_batches():

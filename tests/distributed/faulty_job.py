@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import syncnorm
-from cluster import share_gpu_between_nccl_ranks
+from syncnorm._cluster.devices import share_gpu_between_nccl_ranks
 
 fault, store_path = sys.argv[1:]
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -11,11 +11,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
-import jobs
 import syncnorm
-from loops import assert_follows, batch, joined_batch, loss_of, our_model, outcome, torch_model
 from syncnorm import _layer_tags
-from test_exchange import collectives_during
+from tests.batch_norm.loops import (
+    assert_follows,
+    batch,
+    joined_batch,
+    loss_of,
+    our_model,
+    outcome,
+    torch_model,
+)
+from tests.support import jobs
+from tests.support.collectives import collectives_during
 
 NAMES = ("left", "middle", "right")
 
@@ -244,8 +252,9 @@ def test_a_bad_timeout_is_named(ranks, text):
 
 
 def run_faulty_job(fault, device, folder, **variables):
-    command = [sys.executable, jobs.ROOT / "tests/faulty_job.py", fault, folder / "store"]
-    variables |= {"WORLD_SIZE": 2, "PYTHONPATH": f"{jobs.ROOT}:{jobs.ROOT / 'launch'}"}
+    program = jobs.ROOT / "tests/distributed/faulty_job.py"
+    command = [sys.executable, program, fault, folder / "store"]
+    variables |= {"WORLD_SIZE": 2}
     variables |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": 0, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 100}
     results = jobs.run_together([(command, variables | {"RANK": each}) for each in (0, 1)], device)
     for status, output in results:

@@ -2,17 +2,11 @@
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 import syncnorm
 from syncnorm import functional as F
-
-
-def collectives_during(action):
-    with profile(activities=[ProfilerActivity.CPU]) as profiler:
-        result = action()
-    return [event.name for event in profiler.events() if event.name.startswith("c10d::")], result
+from tests.support.collectives import collectives_during
 
 
 def count_collectives(rank, members, training, input_needs_grad, options):

@@ -17,8 +17,7 @@ from torch.testing import assert_close
 from torch.utils import checkpoint
 
 import syncnorm
-from cases import ACTIVATIONS
-from loops import (
+from tests.batch_norm.loops import (
     SIZES,
     assert_follows,
     assert_near,
@@ -28,9 +27,10 @@ from loops import (
     on_cpu,
     our_model,
     outcome,
+    penalised_loss,
     torch_model,
 )
-from test_exchange import collectives_during
+from tests.support.collectives import collectives_during
 
 
 def checkpointed(block, x, mode):
@@ -159,19 +159,6 @@ def test_too_few_values_give_zero_gradients(ranks, sizes, create_graph):
         expected = [torch.zeros(size, 3), torch.zeros(3)] * (1 + create_graph)
         assert_close(grads, expected, rtol=0, atol=0)
         assert_close(buffers, dict(nn.BatchNorm1d(3).named_buffers()), rtol=0, atol=0)
-
-
-def penalised_loss(model, x, activation, with_residual, fused):
-    """The second block's norm takes the activation and the residual, inside or outside."""
-    hidden = model[0](x.requires_grad_())
-    linear, norm, _ = model[1]
-    if fused:
-        norm.activation = ACTIVATIONS[activation] if activation else None
-        output = norm(linear(hidden), hidden if with_residual else None)
-    else:
-        output = ACTIVATIONS[activation](norm(linear(hidden)) + with_residual * hidden)
-    (slope,) = torch.autograd.grad(loss_of(output), x, create_graph=True)
-    return loss_of(output) + slope.square().sum()
 
 
 def run_penalty(rank, activation, with_residual, training, dtype):

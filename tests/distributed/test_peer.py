@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import loops
 import syncnorm
-from cases import Case, check, run_rank
-from ranks import TIMEOUT
 from syncnorm import _peers
-from test_across_ranks import CASES
-from test_exchange import collectives_during
-from test_loops import penalised_loss
+from tests.batch_norm import loops
+from tests.batch_norm.across_ranks import CASES
+from tests.batch_norm.cases import Case, check, run_rank
+from tests.batch_norm.loops import penalised_loss
+from tests.support.collectives import collectives_during
+from tests.support.ranks import TIMEOUT
 
 PAIRS = ((0, 2), (1, 3))
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-import jobs
 import syncnorm
-from cuda_runs import in_one_launch_each_way, on_a_large_gpu
 from stream_ranks import stream_ranks
+from tests.support import jobs
+from tests.support.cuda_runs import in_one_launch_each_way, on_a_large_gpu
 
 pytestmark = pytest.mark.gpu
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import syncnorm
 from syncnorm import functional as F
-from twins import converted_copy, perturb_vectors
+from tests.support.twins import converted_copy, perturb_vectors
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 

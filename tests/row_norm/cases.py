@@ -5,9 +5,9 @@ import math
 
 import torch
 
-from cases import assert_within, error_floor
-from strides import Strides
 from syncnorm import functional as F
+from tests.support.strides import Strides
+from tests.support.tolerances import assert_within, error_floor
 
 EPS = 1e-5
 PARAMETERS = ("weight", "bias", "weight2", "bias2", "input_bias")

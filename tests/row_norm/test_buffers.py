@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from row_cases import EPS, RowCase, call, hold, lay_out, make_operands
 from syncnorm import functional as F
+from tests.row_norm.cases import EPS, RowCase, call, hold, lay_out, make_operands
 
 BF16 = torch.bfloat16
 norms = pytest.mark.parametrize("norm", ["layer", "rms"])

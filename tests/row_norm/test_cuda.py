@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from cuda_runs import kernels_of, run_side_by_side
-from row_cases import RowCase, call, lay_out, make_operands
 from syncnorm import functional as F
+from tests.row_norm.cases import RowCase, call, lay_out, make_operands
+from tests.support.cuda_runs import kernels_of, run_side_by_side
 
 pytestmark = pytest.mark.gpu
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-import draws
-from conditioning import row_norm_errors
-from draws import check_drawn, one_in, sizes
-from row_cases import EPS, RowCase, call, check, hold, lay_out, make_operands
 from syncnorm import functional as F
+from tests.row_norm.cases import EPS, RowCase, call, check, hold, lay_out, make_operands
+from tests.row_norm.conditioning import row_norm_errors
+from tests.support import draws
+from tests.support.draws import check_drawn, one_in, sizes
 
 # A row's least and most chunks of 8, 4 or 1 elements, named for what then holds it in forward.
 REGIONS = {

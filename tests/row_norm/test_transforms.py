@@ -9,9 +9,9 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import syncnorm
-from row_cases import RowCase, call, make_operands, torch_call
 from syncnorm import _native
 from syncnorm import functional as F
+from tests.row_norm.cases import RowCase, call, make_operands, torch_call
 
 BF16 = torch.bfloat16
 FORMS = ["single", "pre", "post", "dual"]

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from row_cases import RowCase, call, check, hold, make_operands
 from syncnorm import functional as F
+from tests.row_norm.cases import RowCase, call, check, hold, make_operands
 
 HALVES = [torch.bfloat16, torch.float16]
 BF16 = torch.bfloat16

@@ -7,7 +7,7 @@ import hypothesis
 import torch
 from hypothesis import strategies as st
 
-from strides import Strides
+from tests.support.strides import Strides
 
 SCALE = float(os.environ.get("SYNCNORM_TEST_SCALE", "1"))  # multiplies the number of cases
 

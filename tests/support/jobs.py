@@ -15,7 +15,7 @@ import pytest
 
 from syncnorm._build.toolchain import cxx_command
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT_SECONDS = 600
 
 # What a launcher, or an earlier init_distributed, may have left in this process's environment.
@@ -45,7 +45,7 @@ def _scratch():
 def on_loopback():
     """Variables under which a program that listens on every interface gets loopback instead."""
     library = Path(_scratch().name, "loopback_only.so")
-    source = ROOT / "tests/loopback_only.cpp"
+    source = ROOT / "tests/support/loopback_only.cpp"
     subprocess.run([*cxx_command(), "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
     return {"LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()}
 

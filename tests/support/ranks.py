@@ -11,8 +11,8 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from cluster import share_gpu_between_nccl_ranks
 from syncnorm import _native
+from syncnorm._cluster.devices import share_gpu_between_nccl_ranks
 
 WORLD_SIZE = 4
 TIMEOUT = datetime.timedelta(seconds=120)

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 import syncnorm
-from cases import ACTIVATIONS, Case, lay_out
-from cuda_runs import shape_beyond_the_chip
-from row_cases import RowCase, call, make_operands
+from tests.batch_norm.cases import ACTIVATIONS, Case, lay_out
+from tests.row_norm.cases import RowCase, call, make_operands
+from tests.support.cuda_runs import shape_beyond_the_chip
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 

@@ -22,12 +22,9 @@ import row_norm_calls
 import row_norm_kernels
 import scaling
 import syncnorm
-import training_runs
 from page import tables_in, with_run
 from precompile import precompiled
 from runs import read_runs
-
-alone = training_runs.alone
 
 IMAGES, ROWS = [[2, 4, 3, 3], [2, 8, 2, 2]], [[4, 8], [2, 16], [8, 8]]
 SHAPES = {

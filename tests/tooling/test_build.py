@@ -7,7 +7,6 @@ import sys
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +14,7 @@ import torch
 from syncnorm import _native
 from syncnorm._build import cache, kernels, sources, toolchain
 from syncnorm._build.toolchain import BuildError
-
-ROOT = Path(__file__).resolve().parents[1]
+from tests.support.jobs import ROOT
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from unittest import mock
 import pytest
 import torch
 
-import jobs
-from jobs import ROOT
 from syncnorm import _native
 from syncnorm._build import cache, kernels
 from syncnorm._cli import fatbin, info
+from tests.support import jobs
+from tests.support.jobs import ROOT
 
 OPTIONAL = ("numpy", "mpi4py", "yaml", "tqdm", "sklearn", "torchvision", "timm", "transformers")
 CHECK = "from syncnorm.__main__ import main; sys.argv[1:] = ['check', '--timeout=120']; main()"
@@ -38,7 +38,7 @@ SHARING = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": 1}
 
 
 def test_check_passes_under_torchrun(device):
-    torchrun = [sys.executable, ROOT / "tests/loopback_torchrun.py", "--nproc-per-node=2"]
+    torchrun = [sys.executable, ROOT / "tests/support/loopback_torchrun.py", "--nproc-per-node=2"]
     status, output = jobs.run([*torchrun, "-m", "syncnorm", "check"], device, **SHARING)
     assert status == 0, output
     assert output.count("The check passed.") == 1

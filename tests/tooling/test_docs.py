@@ -15,14 +15,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
-import jobs
 import syncnorm
 import train
-import training_runs
-from config import read_config
 from page import tables_in
-
-alone = training_runs.alone
+from tests.support import jobs
+from tests.training.runs import write_images
+from training.config import read_config
 
 PAGES = [jobs.ROOT / "README.md", *sorted(jobs.ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -57,13 +55,14 @@ def is_example(block):
 
 def run_example(code, folder):
     (folder / "example.py").write_text(code)
-    return jobs.run([sys.executable, jobs.ROOT / "tests/doc_example.py", folder / "example.py"])
+    runner = jobs.ROOT / "tests/tooling/doc_example.py"
+    return jobs.run([sys.executable, runner, folder / "example.py"])
 
 
 def train_resnet50(request, folder):
     """The training page's run, cut down to one step."""
     request.getfixturevalue("alone")
-    photos = training_runs.write_images(folder / "photos", per_class=2)
+    photos = write_images(folder / "photos", per_class=2)
     settings = "held_out=0.5 image_size=32 workers=0 epochs=1 batch_size=3 precision=float32"
     overrides = [f"data={photos}", f"output={folder}/runs/resnet50", *settings.split()]
     config = read_config(jobs.ROOT / "configs/image_folder.yaml", overrides)

@@ -1,6 +1,6 @@
 """The sanitizers need a GPU, but their workload can be kept working without one."""
 
-from sanitizer_workload import run_all
+from tests.tooling.sanitizer_workload import run_all
 
 
 def test_every_case_has_finite_results(device):

@@ -5,43 +5,14 @@ import io
 import json
 
 import numpy as np
-import pytest
 import torch
-import torch.distributed as dist
 from PIL import Image
 
 import train
-from config import ConfigError
-from failures import RunError
+from training.config import ConfigError
+from training.failures import RunError
 
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
-
-
-@contextlib.contextmanager
-def _group_of_one(device):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("NCCL_SOCKET_IFNAME", "lo")
-        backend = "nccl" if device == "cuda" else "gloo"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        try:
-            yield torch.device(device)
-        finally:
-            dist.destroy_process_group()
-
-
-@pytest.fixture
-def alone():
-    """Makes this process a job of one rank, on the CPU."""
-    with _group_of_one("cpu"):
-        yield
-
-
-@pytest.fixture
-def alone_on(device):
-    """The same on each device, which it gives."""
-    with _group_of_one(device) as chosen:
-        yield chosen
 
 
 def write_images(root, per_class, classes=tuple(COLOURS)):

@@ -2,9 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from config import Config, ConfigError, read_config
+from tests.support.jobs import ROOT
+from training.config import Config, ConfigError, read_config
 
-CONFIGS = Path(__file__).resolve().parents[1] / "configs"
+CONFIGS = ROOT / "configs"
 
 
 def test_the_shipped_configs():

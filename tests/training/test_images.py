@@ -8,15 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
-import training_runs
-from batches import own_batches
-from config import Config
-from failures import RunError
-from image_folder import find_splits
-from images import read_rgb
-from training_runs import write_images
+from tests.training.runs import write_images
+from training.batches import own_batches
+from training.config import Config
+from training.failures import RunError
+from training.image_folder import find_splits
+from training.images import read_rgb
 
-alone = training_runs.alone
 pytestmark = pytest.mark.usefixtures("alone")
 
 

@@ -9,15 +9,12 @@ from torch import nn
 
 import syncnorm
 import train
-import training_runs
-from architectures import new_model, to_torch_sync_batch_norm
-from config import Config, ConfigError
-from digits import Examples, load_splits
-from failures import RunError
-from trainer import Trainer
-from training_runs import read_checkpoint, read_metrics, write_images
-
-alone, alone_on = training_runs.alone, training_runs.alone_on
+from tests.training.runs import read_checkpoint, read_metrics, write_images
+from training.architectures import new_model, to_torch_sync_batch_norm
+from training.config import Config, ConfigError
+from training.digits import Examples, load_splits
+from training.failures import RunError
+from training.trainer import Trainer
 
 
 def kinds(model):

@@ -8,31 +8,27 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 from torch import nn
 
-import metrics
 import syncnorm
 import train
-import training_runs
-from architectures import new_model
-from config import Config, read_config
-from failures import RunError
-from image_folder import ImageFiles
-from images import Images, read_rgb
-from output import Output
-from ranks import WORLD_SIZE
-from trainer import Trainer
-from training_runs import read_checkpoint, read_metrics, run_on_rank, write_images
+from tests.support.jobs import ROOT
+from tests.support.ranks import WORLD_SIZE
+from tests.training.runs import read_checkpoint, read_metrics, run_on_rank, write_images
+from training import metrics
+from training.architectures import new_model
+from training.config import Config, read_config
+from training.failures import RunError
+from training.image_folder import ImageFiles
+from training.images import Images, read_rgb
+from training.output import Output
+from training.trainer import Trainer
 
-ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
-
-alone = training_runs.alone
 
 
 def contents(folder):
@@ -296,7 +292,7 @@ def test_a_killed_rank_is_restarted_and_the_result_is_the_same(ranks, tmp_path, 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     if on_cpu:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torchrun = [sys.executable, ROOT / "tests/loopback_torchrun.py", "--max-restarts=1"]
+    torchrun = [sys.executable, ROOT / "tests/support/loopback_torchrun.py", "--max-restarts=1"]
     (tmp_path / "note_pid.sh").write_text('echo $$ > "pid$RANK"; exec "$@"')
     noting_pid = ["--no-python", "sh", "note_pid.sh"]
     program = [sys.executable, ROOT / "launch/train.py", path, f"output={broken}", "workers=1"]

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import syncnorm
 import train
-from digits import CLASSES, load_splits
-from model import residual_cnn
+from tests.support.jobs import ROOT
+from training.digits import CLASSES, load_splits
+from training.model import residual_cnn
 
-ROOT = Path(__file__).resolve().parents[1]
 STEPS = 20
 
 
@@ -68,7 +67,7 @@ def accuracy(result):
 
 
 def test_the_demo_reaches_97_percent_under_torchrun(device, monkeypatch):
-    torchrun = [ROOT / "tests/loopback_torchrun.py", "--nproc-per-node=2"]
+    torchrun = [ROOT / "tests/support/loopback_torchrun.py", "--nproc-per-node=2"]
     result = run_program(torchrun, ROOT / "configs/digits.yaml", device, monkeypatch)
     assert accuracy(result) >= 97
     assert f"on {device} over {'nccl' if device == 'cuda' else 'gloo'}" in result.stdout
@@ -83,7 +82,7 @@ def test_the_mixed_precision_demo_under_plain_python(monkeypatch):
 
 
 def test_the_transformer_learns_through_the_fused_add(device, monkeypatch):
-    torchrun = [ROOT / "tests/loopback_torchrun.py", "--nproc-per-node=2"]
+    torchrun = [ROOT / "tests/support/loopback_torchrun.py", "--nproc-per-node=2"]
     launcher = torchrun if device == "cpu" else []  # ranks that share a GPU are slow
     config = ROOT / "configs/digits_transformer.yaml"
     assert accuracy(run_program(launcher, config, device, monkeypatch)) >= 95

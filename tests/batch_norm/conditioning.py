@@ -1,0 +1,57 @@
+"""How far rounding alone can move each element of a batch norm's results."""
+
+import torch
+
+from tests.batch_norm import cases
+from tests.support.conditioning import Estimate, Normalisation
+
+
+def _activate(name, z):
+    """The activation's value and derivative. No gradient arrives near a kink."""
+    leaf = z.value.clone().requires_grad_()
+    value = cases.ACTIVATIONS[name](leaf)
+    (slope,) = torch.autograd.grad(value.sum(), leaf)
+    if name != "silu":
+        return Estimate(value.detach(), z.error, z.eps) * 1, Estimate(slope, 0 * slope, z.eps)
+    # SiLU's first two derivatives are at most 1.1 and 0.5; the fast sigmoid is good to four units.
+    sigmoid_error = 4 * z.eps
+    return (
+        Estimate(value.detach(), 1.1 * z.error + sigmoid_error * z.value.abs(), z.eps),
+        Estimate(slope, 0.5 * z.error + sigmoid_error * (1 + z.value.abs()), z.eps),
+    )
+
+
+def batch_norm_errors(case, state, data, name, dtype):
+    """The bound for each element of the result `name`, whose dtype is `dtype`."""
+    x, residual, grad = (data[key][0].double() for key in ("input", "residual", "grad"))
+    state = {key: value.double()[:, None] for key, value in state.items()}
+    mean, variance = state["running_mean"], state["running_var"]
+    if case.training:
+        variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+    norm = Normalisation(x, mean, variance, cases.EPS, case.dtype)
+    # The variance is a difference of two float64 sums: see "The message" in docs/architecture.md.
+    lost = 8 * torch.finfo(torch.float64).eps * mean.square()
+    norm.scale = norm.scale.give_or_take(lost * norm.scale.value**3)
+
+    weight = state.get("weight", 1)
+    z = norm.values() * weight + state.get("bias", 0) + residual * case.residual
+    output, slope = _activate(case.activation, z)
+    grad = slope * grad
+    grad_input = norm.input_gradient(grad) if case.training else grad * norm.scale
+    if case.residual and case.activation:  # it is computed from the residual's rounded gradient
+        rounding = grad.rounded_to(case.dtype).error - grad.error
+        grad_input = grad_input.give_or_take(rounding * norm.scale.value)
+
+    if name in ("grad_weight", "grad_bias"):
+        owners = cases.owners_of(case)[0]
+        shares = (grad * (owners == rank).double() for rank in range(len(case.shapes)))
+        sums = (norm.sum_of_products(g) if name == "grad_weight" else g.sum(-1) for g in shares)
+        return torch.stack([each.rounded_to(dtype).error[:, 0] for each in sums])
+    if name.startswith("running"):
+        unbiased = Estimate.exactly(variance / (1 - norm.share), case.dtype)
+        unbiased = unbiased.give_or_take(8 * unbiased.eps * unbiased.value + 2 * lost)
+        batch = norm.shift + mean if name == "running_mean" else unbiased
+        updated = batch * cases.MOMENTUM + state[name] * (1 - cases.MOMENTUM)
+        return updated.rounded_to(dtype).error[:, 0]
+    results = {"output": output, "grad_input": grad_input * weight, "grad_residual": grad}
+    return results[name].rounded_to(dtype).error[None]

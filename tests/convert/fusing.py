@@ -1,0 +1,77 @@
+"""Small models to fuse, and ways to see what was fused."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+from torch import nn
+
+import syncnorm
+from syncnorm import _batch_norm_call
+from syncnorm._activation import kind_and_slope
+from tests.support.twins import assert_same_function, perturb_vectors
+
+
+@contextlib.contextmanager
+def recorded_calls():
+    """Yields a list of what each batch norm call fused, such as "add relu", or "" for nothing."""
+    calls, run = [], _batch_norm_call.run
+
+    def record(input, residual, *state, activation, **options):
+        name = ("", "relu", "leaky", "silu")[kind_and_slope(activation)[0]]
+        calls.append(name if residual is None else f"add {name}".strip())
+        return run(input, residual, *state, activation=activation, **options)
+
+    with mock.patch.object(_batch_norm_call, "run", record):
+        yield calls
+
+
+def fused_calls(model, x):
+    with recorded_calls() as calls:
+        copy.deepcopy(model)(x.clone())
+    return list(filter(None, calls))
+
+
+def reason(model, name):
+    row = next(row for row in syncnorm.report(model).splitlines() if row.startswith(f"{name} "))
+    return row.split("  ")[-1].strip()
+
+
+def example(device="cpu"):
+    return torch.randn(6, 4, device=device, dtype=torch.float64)
+
+
+def assert_same(fused, original, device="cpu"):
+    x = example(device)
+    assert_same_function(fused, original, lambda model: model(x.clone()))
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.bn, self.other_bn = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+        self.down = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        self.relu, self.leaky, self.silu = nn.ReLU(inplace=True), nn.LeakyReLU(0.2), nn.SiLU()
+        self.leaky_, self.gelu = nn.LeakyReLU(0.3, inplace=True), nn.GELU()
+        self.nothing, self.gate, self.present = nn.Identity(), None, nn.Tanh()
+        self.slope = 0.4
+        perturb_vectors(self).double()
+
+
+class Block(Parts):
+    def forward(self, x):
+        out = self.fc(x)
+        out = self.bn(out)
+        out = self.nothing(out)
+        if self.gate is not None:
+            out = self.gate(out)
+        if self.down is not None:
+            x = self.down(x)
+        out += x
+        return self.relu(out)
+
+
+def stack():
+    layers = [nn.Linear(4, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4), nn.LeakyReLU(0.2), Block()]
+    return perturb_vectors(nn.Sequential(*layers, nn.BatchNorm1d(4))).double()
