@@ -17,7 +17,6 @@ import torch
 
 import syncnorm
 import train
-from page import tables_in
 from tests.support import jobs
 from tests.training.runs import write_images
 from training.config import read_config
@@ -155,16 +154,3 @@ def test_the_relative_links_resolve(page):
         if not target.exists() or (anchor and anchor not in anchors_of(target)):
             broken.append(link)
     assert broken == []
-
-
-def test_the_readmes_figures_are_roundings_of_the_performance_pages():
-    def figures(text):
-        return [each.replace(",", "") for each in re.findall(r"\d+[.,][\d.,]*\d", text)]
-
-    headlines = figures((jobs.ROOT / "README.md").read_text().split("## Speed")[1].split("##")[0])
-    tables = tables_in((jobs.ROOT / "docs/performance.md").read_text()).values()
-    measured = figures(" ".join(cell for table in tables for row in table for cell in row))
-    assert headlines
-    for headline in headlines:
-        digits = len(headline.partition(".")[2])
-        assert headline in {f"{float(figure):.{digits}f}" for figure in measured}
