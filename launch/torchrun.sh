@@ -8,10 +8,10 @@
 set -euo pipefail
 : "${1:?give a program and its arguments}"
 
-meeting=(--standalone --local-addr 127.0.0.1)
+rendezvous=(--standalone --local-addr 127.0.0.1)
 if [[ ${NODES:-1} != 1 ]]; then
-  meeting=(--nnodes "$NODES" --rdzv-backend c10d --rdzv-id "${JOB:-syncnorm}"
+  rendezvous=(--nnodes "$NODES" --rdzv-backend c10d --rdzv-id "${JOB:-syncnorm}"
     --rdzv-endpoint "${HEAD:?set it to HOST:PORT, for one of the machines and a free port there}")
 fi
-exec "${PYTHON:-python3}" -m torch.distributed.run "${meeting[@]}" \
+exec "${PYTHON:-python3}" -m torch.distributed.run "${rendezvous[@]}" \
   --nproc-per-node "${RANKS:-auto}" --max-restarts "${RESTARTS:-0}" "$@"

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import syncnorm
-from tests.batch_norm.paths import by_each_route
+from tests.batch_norm.paths import by_each_path
 from tests.support.strides import Strides
 from tests.support.tolerances import assert_within, error_floor
 
@@ -238,5 +238,5 @@ def check(case, rank_results, device, conditioning=None):
 
 
 def check_alone(case, device, conditioning=None):
-    for run in by_each_route(run_rank, device):
+    for run in by_each_path(run_rank, device):
         check(case, [run(case, 0, device)], device, conditioning)

@@ -1,4 +1,4 @@
-"""On a GPU, a lone rank's batch norm takes one launch where it can. These reach the stages too."""
+"""A lone rank's two paths on a GPU: one launch, which it takes where it can, and the stages."""
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -9,7 +9,7 @@ class _PassThrough(TorchDispatchMode):
 
 
 def in_stages(function):
-    """One launch would pass a dispatch mode by, so under one the layers take the stages."""
+    """A dispatch mode would not see the one launch, so under a mode the layers take the stages."""
 
     def run(*args):
         with _PassThrough():
@@ -18,5 +18,5 @@ def in_stages(function):
     return run
 
 
-def by_each_route(function, device):
+def by_each_path(function, device):
     return [function, in_stages(function)] if device == "cuda" else [function]

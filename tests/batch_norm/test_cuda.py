@@ -33,7 +33,7 @@ def step(layer, x, grad):
     return [output.detach(), *torch.autograd.grad(output, [x, *layer.parameters()], grad)]
 
 
-routes = pytest.mark.parametrize("step", [step, in_stages(step)], ids=["one launch", "stages"])
+both_paths = pytest.mark.parametrize("step", [step, in_stages(step)], ids=["one launch", "stages"])
 
 
 @layouts
@@ -94,7 +94,7 @@ def test_our_staged_kernels_do_all_the_work(layout, training, dtype, channels, s
         assert any(name in kernel for kernel in names), names
 
 
-@routes
+@both_paths
 @layouts
 def test_the_same_input_gives_the_same_bits(layout, step):
     layer = syncnorm.SyncBatchNorm(24, device="cuda")
@@ -104,7 +104,7 @@ def test_the_same_input_gives_the_same_bits(layout, step):
         assert_close(step(layer, x, grad), first, rtol=0, atol=0)
 
 
-@routes
+@both_paths
 @layouts
 def test_two_streams_at_once_give_the_bits_of_a_serial_run(layout, step):
     """Few channels are split over blocks, so each stream has partial sums to keep apart."""
@@ -128,7 +128,7 @@ def test_two_streams_at_once_give_the_bits_of_a_serial_run(layout, step):
         Case([(65_536, 10)], torch.float16, training=False),
         Case([(65_536, 3, 2, 2)]),
         Case([(65_536, 3, 2, 2)], torch.bfloat16, layout="channels_last"),
-        Case([(65_536, 2, 3, 11)], torch.bfloat16),  # walked as planes
+        Case([(65_536, 2, 3, 11)], torch.bfloat16),  # traversed as planes
     ],
     ids=str,
 )
@@ -136,7 +136,7 @@ def test_a_batch_longer_than_a_grids_second_dimension(case):
     check_alone(case, "cuda")
 
 
-@routes
+@both_paths
 def test_graphs_captured_on_one_stream_replay_side_by_side(step):
     layers = [syncnorm.SyncBatchNorm(32, device="cuda") for _ in range(2)]
     data = [[random((8, 32, 28, 28), torch.channels_last) for _ in range(2)] for _ in layers]
@@ -166,7 +166,7 @@ def test_destroyed_graphs_leave_no_memory_behind():
     assert torch.tensor(free).diff().median() == 0
 
 
-@routes
+@both_paths
 @layouts
 def test_a_graph_of_chained_layers_replays_as_eager(layout, step):
     """Each kernel here may start while the one before it, which writes its input, still runs."""
@@ -189,7 +189,7 @@ def test_a_graph_of_chained_layers_replays_as_eager(layout, step):
     assert_close(model.state_dict(), eager.state_dict(), rtol=0, atol=0)
 
 
-@routes
+@both_paths
 def test_the_current_stream_is_used(step):
     layer = syncnorm.SyncBatchNorm(16, device="cuda")
     values, grad = (random((8, 16, 32, 32), torch.channels_last) for _ in range(2))

@@ -15,7 +15,7 @@ import syncnorm
 from syncnorm import functional as F
 from tests.batch_norm import loops
 from tests.batch_norm.cases import lay_out
-from tests.batch_norm.paths import by_each_route
+from tests.batch_norm.paths import by_each_path
 from tests.support.cuda_runs import in_one_launch_each_way, on_a_large_gpu, shape_beyond_the_chip
 from tests.support.tolerances import error_floor
 
@@ -80,7 +80,7 @@ def check_gradients(run, layer, slope, x, residual, grad):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_only_the_outputs_rounding_is_lost(device, dtype, slope, with_residual):
     for index, shape in enumerate(SHAPES):
-        for layout, run in itertools.product(LAYOUTS, by_each_route(gradients, device)):
+        for layout, run in itertools.product(LAYOUTS, by_each_path(gradients, device)):
             layer = new_layer(shape[1], slope, device).train((index, layout) != (1, "contiguous"))
             x, residual, grad = (
                 lay_out(torch.randn(shape, device=device).to(dtype), layout) for _ in range(3)

@@ -17,7 +17,7 @@ SHAPES = [
     (300, 16),
     (4, 2500),
     (6, 7, 5),  # planes smaller than a vector
-    (9, 12, 31),  # the largest plane that is walked as columns
+    (9, 12, 31),  # the largest plane that is traversed as columns
     (3, 5, 33),  # ragged planes, and an array that ends inside a vector
     (1, 1, 70001),
     (8, 40, 7, 7),

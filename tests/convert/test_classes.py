@@ -154,7 +154,7 @@ def test_copies_traces_and_compiled_graphs_agree(make):
 
 
 @pytest.mark.parametrize("variant", [None, "one way", "own eps", "no bias", "in training"])
-def test_only_a_forward_that_just_permutes_takes_the_short_route(device, variant):
+def test_only_a_forward_that_just_permutes_calls_torchs_function(device, variant):
     original = perturb_vectors(Permutes(variant)).to(device)
     with torch.inference_mode():
         converted = convert_quietly(copy.copy(original))
@@ -280,7 +280,7 @@ def test_eps_is_still_read_from_its_attribute():
 
 
 @pytest.mark.parametrize("make", [HandWrittenRMSNorm, WrappedRMSNorm, lambda: TanhOfRMSNorm(WIDTH)])
-def test_memory_efficient_drops_the_input_and_watches_the_weight(make):
+def test_memory_efficient_drops_the_input_and_checks_the_weight(make):
     layer = convert_quietly(make(), memory_efficient=True)
     x, saved = torch.randn(3, WIDTH, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):

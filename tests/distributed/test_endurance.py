@@ -14,7 +14,7 @@ from torch import nn
 import syncnorm
 
 WARM_UP_STEPS = 1200  # enough to fill torch's record of the last 2,000 collectives
-STEPS = {"cuda": 10_000, "cpu": 3000}  # plain torch over gloo takes several times as long a step
+STEPS = {"cuda": 10_000, "cpu": 3000}  # the reference over gloo is several times slower
 SLACK_BYTES = 3 * 2**20  # both the system and torch hand out memory in pieces of up to 2 MiB
 
 

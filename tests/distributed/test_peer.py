@@ -1,4 +1,4 @@
-"""exchange="peer" between processes, whose mailboxes torch's symmetric memory maps."""
+"""exchange="peer" between processes, whose receive buffers torch's symmetric memory maps."""
 
 import os
 import re
@@ -126,7 +126,7 @@ def first_call_while_debugging(rank):
 
 
 @on_gpus
-def test_the_debug_switch_lets_ranks_on_different_routes_set_up(ranks):
+def test_the_debug_switch_lets_ranks_on_different_paths_set_up(ranks):
     for mean in ranks.run(first_call_while_debugging):
         torch.testing.assert_close(mean, torch.full((8,), 0.1 * (1 + 4 + 9) / 6))
 

@@ -73,7 +73,7 @@ def reference_for(members, **options):
 
 
 @pytest.mark.parametrize("channels", [5, 64, 8200])
-def test_ranks_on_different_routes_agree(channels):
+def test_ranks_on_different_paths_agree(channels):
     batches, layouts = (4, 0, 3, 8), (LAST, LAST, torch.contiguous_format, torch.contiguous_format)
     members = members_with([(batch, channels, 3, 3) for batch in batches], layouts, momentum=None)
     reference = reference_for(members, momentum=None)

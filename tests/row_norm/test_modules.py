@@ -101,10 +101,10 @@ def test_a_weight_that_is_computed_or_swapped_in(ours, theirs):
     assert_close(*outputs)
 
 
-def test_subclasses_modes_and_unusual_arguments_take_the_ordinary_route():
+def test_subclasses_modes_and_unusual_arguments_skip_the_fast_call_path():
     seen = []
 
-    class Watcher(torch.overrides.TorchFunctionMode):
+    class Recorder(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             seen.append(str(function))
             return function(*args, **(kwargs or {}))
@@ -114,7 +114,7 @@ def test_subclasses_modes_and_unusual_arguments_take_the_ordinary_route():
 
     x = torch.randn(3, 8)
     expected = F.rms_norm(x, 8, eps=1.0)
-    with Watcher():
+    with Recorder():
         F.rms_norm(x, 8)
     assert seen == ["syncnorm.row_norm.default"]
     assert type(F.rms_norm(x.as_subclass(Marked), 8)) is Marked
@@ -161,12 +161,12 @@ def test_autocast_takes_parameters_of_any_precision_and_leaves_buffers_alone():
 def activations_kept(function, like):
     storages = set()
 
-    def note(tensor):
+    def record(tensor):
         if tensor.numel() == like.numel():
             storages.add(tensor.untyped_storage().data_ptr())
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         function()
     return len(storages)
 

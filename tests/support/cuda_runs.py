@@ -11,7 +11,7 @@ def _is_small(gpu):
 
 on_a_large_gpu = pytest.mark.skipif(
     torch.cuda.is_available() and _is_small(torch.cuda.get_device_properties()),
-    reason="its sizes take that route only on a GPU as large as an H100",
+    reason="its sizes take that path only on a GPU as large as an H100",
 )
 
 

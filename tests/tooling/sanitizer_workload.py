@@ -22,7 +22,7 @@ from tests.support.cuda_runs import shape_beyond_the_chip
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
-WALKS = {
+TRAVERSALS = {
     "columns, in one kernel": Case([(20, 16)]),
     "columns, folded and split, with rows left over": Case([(4003, 5)]),
     "columns of small planes": Case([(6, 7, 5)]),
@@ -35,18 +35,18 @@ WALKS = {
     "columns that a cluster shares": Case([(3000, 72)]),
     "columns that more blocks share": Case([(7300, 72)]),
     "ragged planes that go on chip": Case([(2, 8, 131)]),
-    "columns whose blocks meet in two hops": Case([(40_000, 32)]),
+    "columns with a cross-block reduction in two levels": Case([(40_000, 32)]),
 }
 
 
 def batch_norm_cases():
     activations = itertools.cycle(name for name in ACTIVATIONS if name)
     for dtype in FP32, FP16, BF16:
-        for walk in WALKS.values():
-            yield dataclasses.replace(walk, dtype=dtype)
-            yield dataclasses.replace(walk, dtype=dtype, activation=next(activations))
-    for walk in WALKS.values():
-        yield dataclasses.replace(walk, dtype=BF16, activation=next(activations), residual=True)
+        for case in TRAVERSALS.values():
+            yield dataclasses.replace(case, dtype=dtype)
+            yield dataclasses.replace(case, dtype=dtype, activation=next(activations))
+    for case in TRAVERSALS.values():
+        yield dataclasses.replace(case, dtype=BF16, activation=next(activations), residual=True)
     for layout in "contiguous", "channels_last":
         for options in (
             {"cumulative": True},
@@ -66,8 +66,8 @@ def overflowing_cases(device):
 
 
 def invertible_cases():
-    for walk in WALKS.values():
-        yield dataclasses.replace(walk, dtype=BF16, activation="leaky_relu", residual=True)
+    for case in TRAVERSALS.values():
+        yield dataclasses.replace(case, dtype=BF16, activation="leaky_relu", residual=True)
 
 
 def row_norm_cases():

@@ -127,7 +127,7 @@ def test_a_moved_cache_needs_no_compiler(tmp_path):
 
 
 @pytest.mark.parametrize("has_headers", [False, True])
-def test_the_row_norms_run_without_the_shortcut(tmp_path, has_headers):
+def test_the_row_norms_run_without_the_fast_call_path(tmp_path, has_headers):
     _native.load()
     without = shutil.ignore_patterns("libsyncnorm_call-*")
     moved = shutil.copytree(cache.cache_folder(), tmp_path / "moved", ignore=without)

@@ -4,6 +4,6 @@ from tests.tooling.sanitizer_workload import run_all
 
 
 def test_every_case_has_finite_results(device):
-    verdicts = list(run_all(device))
-    assert verdicts
-    assert [str(case) for case, finite in verdicts if not finite] == []
+    outcomes = list(run_all(device))
+    assert outcomes
+    assert [str(case) for case, finite in outcomes if not finite] == []
