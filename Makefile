@@ -56,6 +56,7 @@ lint:
 	"$$python" -m ruff check .
 	"$$python" -m ruff format --check .
 	"$$python" -m mypy
+	"$$(dirname "$$python")/lint-imports" --no-cache
 	find csrc benchmarks tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
 		| xargs "$$(dirname "$$python")/clang-format" --dry-run --Werror
 
