@@ -7,9 +7,27 @@ SANITIZER_TOOLS ?= memcheck racecheck initcheck
 # One rank a GPU, but at least two, so that there is something to synchronise.
 RANKS ?= $$("$$python" -c "import torch; print(max(2, torch.cuda.device_count()))")
 
+# What `make test-quick` runs, within 3 minutes on two cores. Every family must be here. A new test
+# is quick if its file or folder is listed whole, and otherwise runs only in `make test`.
+QUICK_TESTS := \
+	tests/batch_norm/test_modules.py \
+	tests/batch_norm/test_values.py::test_activation_and_residual \
+	tests/row_norm/test_modules.py \
+	tests/row_norm/test_buffers.py \
+	tests/row_norm/test_values.py::test_dtypes \
+	tests/distributed/test_across_ranks.py::test_sub_groups_keep_their_statistics_apart \
+	tests/distributed/test_across_ranks.py::test_a_gloo_group_serves_any_device \
+	tests/convert/test_convert.py \
+	tests/convert/test_fuse.py::test_a_forward \
+	tests/cluster/test_init_distributed.py \
+	tests/training/test_config.py \
+	tests/tooling/test_readme.py \
+	tests/tooling/test_structure.py \
+	tests/compat
+
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: train test sanitize benchmark lint
+.PHONY: train test test-quick sanitize benchmark lint
 .ONESHELL:
 .SHELLFLAGS := -ec
 .SILENT:
@@ -25,6 +43,12 @@ test:
 	python=$$("$(PYTHON)" scripts/environment.py test)
 	"$$python" -m syncnorm build
 	"$$python" -m pytest $(ARGS)
+
+# These tensors are small, and on a busy machine torch's threads would spin waiting for each other.
+test-quick:
+	python=$$("$(PYTHON)" scripts/environment.py test)
+	"$$python" -m syncnorm build
+	OMP_NUM_THREADS=1 "$$python" -m pytest $(QUICK_TESTS) $(ARGS)
 
 # Without torch's cache each tensor is an allocation of its own, whose bounds the tools can see.
 # initcheck must follow torch's kernels too, or it takes what they wrote for uninitialised.
