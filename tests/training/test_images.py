@@ -1,0 +1,148 @@
+"""How the training program finds, splits, reads and augments the images of a folder."""
+
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.training.runs import write_images
+from training.batches import own_batches
+from training.config import Config
+from training.failures import RunError
+from training.image_folder import find_splits
+from training.images import read_rgb
+
+pytestmark = pytest.mark.usefixtures("alone")
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return write_images(tmp_path / "photos", per_class=10)
+
+
+def test_the_held_out_split_depends_on_the_names_alone(photos, tmp_path):
+    training, validation, classes = find_splits(photos, Config())
+    assert classes == ["blue", "green", "red"]
+    assert validation.labels == [0, 0, 1, 1, 2, 2]
+    assert len(training.names) == 24
+    assert len({*training.names, *validation.names}) == 30
+    moved = shutil.move(photos, tmp_path / "moved")
+    assert find_splits(moved, Config(seed=1))[1].fingerprint() == validation.fingerprint()
+
+
+def test_a_validation_folder_is_labelled_by_class_name(photos, tmp_path):
+    other = write_images(tmp_path / "val", per_class=2, classes=["red"])
+    training, validation, _ = find_splits(photos, Config(validation_data=other))
+    assert (len(training.names), validation.labels, validation.root) == (30, [2, 2], other)
+    (other / "red").rename(other / "Red")
+    with pytest.raises(RunError, match=r"val/Red is a class that .*photos lacks"):
+        find_splits(photos, Config(validation_data=other))
+
+
+def test_other_files_are_left_out_and_mentioned(photos, capsys):
+    (photos / ".ipynb_checkpoints").mkdir()
+    (photos / "red/nested").mkdir()
+    for name in ["red/._0.png", "red/Thumbs.db", "red/raw.heic", "red/nested/A.JPG"]:
+        (photos / name).touch()
+    training, validation, classes = find_splits(photos, Config())
+    names = training.names + validation.names
+    assert (len(classes), len(names), "red/nested/A.JPG" in names) == (3, 31, True)
+    assert "1 file(s) that are no class's image, such as 'red/raw.heic'" in capsys.readouterr().out
+
+
+def test_a_folder_of_the_wrong_shape_is_explained(photos, tmp_path):
+    def refusal(root, **settings):
+        with pytest.raises(RunError) as error:
+            find_splits(root, Config(**settings))
+        return str(error.value)
+
+    assert "absent: No such file" in refusal(tmp_path / "absent")
+    assert "needs a sub-folder for each class, but has none" in refusal(photos / "red")
+    assert "but has only photos" in refusal(tmp_path)
+    assert "held_out 0.01 leaves no image" in refusal(photos, held_out=0.01)
+    (photos / "red").rename(photos / "train")
+    (photos / "blue").rename(photos / "val")
+    assert f"set data to {photos / 'train'}" in refusal(photos)
+    (photos / "empty").mkdir()
+    assert "empty holds no image" in refusal(photos)
+
+
+def test_splits_are_not_taken_for_classes_in_any_case(tmp_path):
+    for split in ("Train", "TEST"):
+        write_images(tmp_path / split, per_class=5)
+    with pytest.raises(RunError, match=f"splits TEST, Train, .* set data to {tmp_path / 'Train'},"):
+        find_splits(tmp_path, Config())
+
+
+def test_validation_images_inside_the_training_folder_are_refused(photos, tmp_path):
+    inside = write_images(photos / "val", per_class=2)
+    (tmp_path / "link").symlink_to(inside)
+    for path in (inside, tmp_path / "link"):
+        with pytest.raises(RunError, match=f"validation_data {path} lies inside data {photos}"):
+            find_splits(photos, Config(validation_data=path))
+
+
+def test_links_are_followed_but_not_to_a_folder_twice(photos, tmp_path):
+    (photos / "red/more").symlink_to(write_images(tmp_path / "more", per_class=5) / "red")
+    assert sum(len(split.names) for split in find_splits(photos, Config())[:2]) == 35
+    (photos / "red/up").symlink_to("..")
+    with pytest.raises(RunError, match=f"{photos / 'red/up'} is {photos} again"):
+        find_splits(photos, Config())
+
+
+@pytest.mark.parametrize("content", [b"P5 1 1 65535\n\x40\x00", b"P5 1 1 1023\n\x01\x00"])
+def test_a_deep_pgm_is_scaled_to_its_range(tmp_path, content):
+    (tmp_path / "deep.pgm").write_bytes(content)
+    assert read_rgb(tmp_path / "deep.pgm").getpixel((0, 0)) == (64, 64, 64)
+
+
+def test_32_bit_pixels_are_refused(tmp_path):
+    Image.new("I", (4, 4), 7).save(tmp_path / "deep.tiff")
+    with pytest.raises(ValueError, match="no fixed range"):
+        read_rgb(tmp_path / "deep.tiff")
+
+
+def palette_image():
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([0, 0, 0, 10, 20, 30])
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "name", "options", "expected"),
+    [
+        (Image.new("L", (4, 4), 77), "grey.png", {}, (77, 77, 77)),
+        (Image.new("1", (4, 4), 1), "bits.png", {}, (255, 255, 255)),
+        (Image.fromarray(np.full((4, 4), 0x4000, np.uint16)), "deep.png", {}, (64, 64, 64)),
+        (Image.new("RGBA", (4, 4), (10, 20, 30, 255)), "opaque.png", {}, (10, 20, 30)),
+        (Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "clear.png", {}, (255, 255, 255)),
+        (Image.new("LA", (4, 4), (0, 51)), "faint.png", {}, (204, 204, 204)),
+        (palette_image(), "palette.gif", {}, (10, 20, 30)),
+        (palette_image(), "palette.png", {"transparency": 1}, (255, 255, 255)),
+        (Image.new("CMYK", (4, 4), (255, 0, 0, 0)), "print.tiff", {}, (0, 255, 255)),
+    ],
+)
+def test_each_kind_of_pixel_is_read_as_it_looks(tmp_path, image, name, options, expected):
+    image.save(tmp_path / name, **options)
+    assert read_rgb(tmp_path / name).getpixel((0, 0)) == expected
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the camera was on its side
+    Image.new("RGB", (8, 4)).save(tmp_path / "photo.jpg", exif=exif)
+    assert read_rgb(tmp_path / "photo.jpg").size == (4, 8)
+
+
+def test_a_batch_depends_on_its_step_and_not_on_the_workers(photos):
+    config = Config(data=photos, image_size=16, batch_size=12, epochs=2, workers=0)
+    data = find_splits(photos, config)[0]
+    whole = list(own_batches(data, config, steps_per_epoch=2))
+    rest = list(own_batches(data, dataclasses.replace(config, workers=2), 2, first_step=1))
+    torch.testing.assert_close(rest, whole[1:], rtol=0, atol=0)
+    # Both epochs hold every image, and augment it differently.
+    sums = {image.sum().item() for batch in whole for image in batch.images}
+    assert len(sums) == 48
