@@ -9,7 +9,8 @@ import types
 from typing import Any
 
 from ._batch_norm.modules import SyncBatchNorm
-from ._convert import classes, fused_classes
+from ._convert import classes
+from ._convert.fusion import classes as fused_classes
 from ._exchange.groups import MissingGroup
 from ._exchange.layer_tags import LayerName
 from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, _keep_forward

@@ -2,6 +2,6 @@
 
 from .model import convert, revert
 from .plans import register
-from .table import report
+from .reporting import report
 
 __all__ = ["convert", "register", "report", "revert"]

@@ -15,9 +15,9 @@ from .._exchange.layer_tags import LayerName
 from .._row_norm import op as _row_operators
 from .._row_norm.modules import LayerNorm, RMSNorm
 from .fused_calls import MAY_FUSE
-from .fused_classes import recipe_of
-from .fusion import Fusion, apply_fusion, marked_norms, plan_fusion, unfused_class
-from .kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
+from .fusion.classes import recipe_of
+from .fusion.kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
+from .fusion.planning import Fusion, apply_fusion, marked_norms, plan_fusion, unfused_class
 from .plans import Kind, Plan, Planner, is_frozen, is_ours, kind_of
 from .refusal import UnconvertibleError
 from .selection import Names, selected_kinds, selected_layers

@@ -15,9 +15,9 @@ from .._batch_norm.modules import FX_LEAF, SyncBatchNorm
 from .._row_norm.modules import LayerNorm, RMSNorm
 from . import forwards
 from .classes import Forward, adapted_class
-from .fused_classes import recipe_of
+from .fusion.classes import recipe_of
+from .recognise.permutations import permutations_of
 from .refusal import CallsTorchNormError, UnconvertibleError
-from .wrappers import permutations_of
 
 _Reading = TypeVar("_Reading")
 Kind: TypeAlias = Literal["batch", "layer", "rms"]
@@ -176,7 +176,7 @@ class Planner:
             return adapted(forwards.run_rerouted, "its forward is kept")
         if _inherited_kind(cls) and _reaches_torch_forward(cls):
             return adapted(None, "its forward is kept")
-        from .formula import read_formula  # importing sympy takes half a second
+        from .recognise.formula import read_formula  # importing sympy takes half a second
 
         try:
             formula = self._once(read_formula, layer)

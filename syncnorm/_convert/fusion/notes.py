@@ -4,10 +4,10 @@ import inspect
 
 from torch import nn
 
-from .fused_calls import all_are_watched, is_patched, is_plain_norm, is_watched
-from .fused_classes import recipe_of, rewriting
-from .fusion import Candidate, holds_activation, marked_norms, plan_fusion
+from ..fused_calls import all_are_watched, is_patched, is_plain_norm, is_watched
+from .classes import recipe_of, rewriting
 from .kept_inputs import KEEPS_INPUT
+from .planning import Candidate, holds_activation, marked_norms, plan_fusion
 
 
 def fusion_notes(model: nn.Module) -> dict[nn.Module, tuple[bool, str]]:

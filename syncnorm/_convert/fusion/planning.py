@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._batch_norm.modules import SyncBatchNorm
-from .forwards import TIMM_NORM_ACTS
-from .fused_calls import ACTIVATIONS, MAY_FUSE, PLAIN_NORMS, fuses_after_add
-from .fused_classes import Recipe, fused_class, methods_of, recipe_of, rewriting, runs_as_sequential
-from .plans import is_scripted, kind_of
-from .refusal import UnconvertibleError
+from ..._batch_norm.modules import SyncBatchNorm
+from ..forwards import TIMM_NORM_ACTS
+from ..fused_calls import ACTIVATIONS, MAY_FUSE, PLAIN_NORMS, fuses_after_add
+from ..plans import is_scripted, kind_of
+from ..refusal import UnconvertibleError
+from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting, runs_as_sequential
 from .rewrite import Finding
 from .roles import is_activation, roles_in
 

@@ -7,7 +7,7 @@ import ast
 import dataclasses
 from collections.abc import Sequence
 
-from .fused_calls import Add
+from ..fused_calls import Add
 from .liveness import Exits, live_before, mentions, reads, writes
 from .syntax import ActivationCall, LayerCall, Reader, assignment, has_call, is_variable, terms_of
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from . import fused_calls
+from .. import fused_calls
+from ..refusal import UnconvertibleError
 from .liveness import Exits, escaping, inner_blocks, live_before
-from .refusal import UnconvertibleError
 from .roles import Roles
 from .sites import Run, Site, is_last_read, run_from, site_in_expression
 from .source import definition_of, rebuilt

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 from torch import nn
 
-from .fused_calls import ACTIVATIONS, makes_new_tensor
+from ..fused_calls import ACTIVATIONS, makes_new_tensor
 
 # Pickled models hold these words. A shared layer is, or holds, a norm that has another name too.
 Role: TypeAlias = Literal[

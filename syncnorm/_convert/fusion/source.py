@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from .refusal import UnconvertibleError
+from ..refusal import UnconvertibleError
 
 
 class Definition(NamedTuple):

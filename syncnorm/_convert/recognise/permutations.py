@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .forwards import Permutations
-from .refusal import UnconvertibleError
+from ..forwards import Permutations
+from ..refusal import UnconvertibleError
 from .stand_in import stand_in_for
 
 _TRIAL_EPS = 0.25  # a forward that has its own doesn't follow the attribute

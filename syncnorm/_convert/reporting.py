@@ -6,7 +6,7 @@ from torch import nn
 
 from .._batch_norm.modules import SyncBatchNorm
 from .._row_norm.modules import AddLayerNorm, AddRMSNorm
-from .fusion_report import fusion_notes
+from .fusion.notes import fusion_notes
 from .model import check_is_module
 from .plans import Kind, Planner, is_ours, kind_of
 from .refusal import UnconvertibleError

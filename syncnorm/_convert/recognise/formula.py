@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .forwards import LAYER_NORMS, RMS_NORMS, Formula
-from .refusal import CallsTorchNormError, UnconvertibleError
+from ..forwards import LAYER_NORMS, RMS_NORMS, Formula
+from ..refusal import CallsTorchNormError, UnconvertibleError
 from .stand_in import stand_in_for
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from .fused_calls import MAY_FUSE
-from .fusion import Candidate, Fusion
+from ..fused_calls import MAY_FUSE
+from .planning import Candidate, Fusion
 
 # The attribute by which a batch norm shows that convert turned its `memory_efficient` off.
 KEEPS_INPUT = "_keeps_input"

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .fused_calls import run_sequential
-from .refusal import UnconvertibleError
+from ..fused_calls import run_sequential
+from ..refusal import UnconvertibleError
 from .rewrite import Finding, rewritten
 from .roles import Roles
 from .source import names_in

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .refusal import UnconvertibleError
+from ..refusal import UnconvertibleError
 
 _CONTAINERS = (list, dict, set, collections.deque)
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .fused_calls import ActivationFunction
+from ..fused_calls import ActivationFunction
+from ..refusal import UnconvertibleError
 from .liveness import mentions, writes
-from .refusal import UnconvertibleError
 from .roles import Role, Roles
 
 # Each takes the function's arguments that follow the input.
