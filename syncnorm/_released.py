@@ -15,7 +15,7 @@ from ._exchange.groups import MissingGroup
 from ._exchange.layer_tags import LayerName
 from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, _keep_forward
 
-# Pickles also name the classes and functions of _convert/forwards.py, which is where they say.
+# Pickles also name the classes and functions of _convert/forwards.py, so that file must not move.
 _PICKLED_NAMES: dict[str, list[Any]] = {
     "syncnorm": [AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm],
     "syncnorm._convert.classes": [classes.blank],

@@ -65,11 +65,18 @@ except (AttributeError, ImportError) as error:
 
 BatchNormBase = _BatchNorm
 InstanceNormBase = _InstanceNorm
+PRINTED_NAME_METHOD = "_get_name"  # of a module
+NATIVE_FUNCTIONAL_MODULE = "torch._C._nn"  # where torch.nn.functional's builtins say they are from
+CAST_OPERATOR, RMS_NORM_OPERATOR = "_to_copy", "_fused_rms_norm"  # as a dispatch mode sees them
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """Its own, with those that are None. As an attribute, each takes a µs longer to read."""
     return module._parameters
+
+
+def set_parameters_of(module: nn.Module, parameters: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = parameters
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
@@ -84,18 +91,22 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_hooks_or_own_forward(module: nn.Module) -> object:
+    """Truthy if calling it does more than run its class's forward. Every fused call asks."""
     state = module.__dict__  # a module's attributes are slower to read
-    return bool(
-        state["_forward_hooks"]
+    return (
+        "forward" in state
+        or state["_forward_hooks"]
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
         or state["_backward_pre_hooks"]
     )
 
 
-def hooks_see_output(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or _global_forward_hooks)
+def others_see_output(module: nn.Module) -> bool:
+    """Whether a hook or a replaced forward has its output before the caller does."""
+    state = module.__dict__
+    return "forward" in state or bool(state["_forward_hooks"] or _global_forward_hooks)
 
 
 def all_modules_have_hooks() -> bool:

@@ -1,7 +1,7 @@
 """Swapping a model's norms for ours, and back."""
 
 from .model import convert, revert
-from .plans import register
+from .registry import register
 from .reporting import report
 
 __all__ = ["convert", "register", "report", "revert"]

@@ -7,9 +7,10 @@ from typing import Any
 from torch import nn
 from torch.fx.proxy import Proxy
 
-from .._batch_norm.modules import SyncBatchNorm, as_fx_leaf
-from .forwards import InnerBatchNorm
-from .fused_calls import PLAIN_NORMS
+from .._batch_norm.modules import as_fx_leaf
+from .._common.torch_compat import PRINTED_NAME_METHOD
+from .fused_calls import FUSING_NORMS, PLAIN_NORMS
+from .kinds import inherited_kind
 from .refusal import UnconvertibleError
 
 Forward = Callable[..., Any]
@@ -23,7 +24,7 @@ def adapted_class(original: Any, base: Any, forward: Forward | None) -> type[nn.
         "__module__": "syncnorm",
         "__doc__": original.__doc__,
         # The name stays, since transformers picks the layers to initialise by it.
-        "_get_name": lambda _: f"{original.__name__}[syncnorm]",
+        PRINTED_NAME_METHOD: lambda _: f"{original.__name__}[syncnorm]",
         "__reduce_ex__": lambda layer, _: (blank, (original, base, forward), layer.__getstate__()),
     }
     if forward:
@@ -32,9 +33,10 @@ def adapted_class(original: Any, base: Any, forward: Forward | None) -> type[nn.
         adapted: Any = type(original)(original.__name__, bases, members)
     except TypeError as error:
         raise UnconvertibleError(f"its class can't be subclassed ({error})") from error
-    if issubclass(base, SyncBatchNorm):
-        if adapted.forward is InnerBatchNorm.forward and adapted.__call__ is nn.Module.__call__:
-            PLAIN_NORMS.add(adapted)
+    is_plain = adapted.forward is base.forward and adapted.__call__ is nn.Module.__call__
+    if is_plain and issubclass(base, FUSING_NORMS):
+        PLAIN_NORMS.add(adapted)
+    if (kind := inherited_kind(base)) and kind.is_fx_leaf:
         adapted._syncnorm_forward = adapted.forward
         adapted.forward = _opaque_to_fx(adapted.forward)
     return adapted  # type: ignore[no-any-return]

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.fx.proxy import Proxy
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from .._batch_norm.modules import SyncBatchNorm
 from .._common.precision import as_kernel_parameter
+from .._common.torch_compat import BatchNormBase, children_of
 from .._common.weight_check import Affine, ChecksWeight
 from .._row_norm.modules import LayerNorm
 from .._row_norm.op import operator
@@ -53,15 +53,12 @@ def run_formula(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     formula: Formula = layer._formula
     input: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
     weight, bias = _parameters_of(layer)
-    dtypes = (
-        (input.dtype, None if weight is None else weight.dtype)
-        if isinstance(input, Tensor)
-        else None
-    )
+    weight_dtype = None if weight is None else weight.dtype
+    dtypes = (input.dtype, weight_dtype) if isinstance(input, Tensor) else None
     if dtypes not in formula.roundings or len(arguments) + len(keywords) != 1:
         return layer._converted_from.forward(layer, *arguments, **keywords)  # float64, above all
     out_dtype, round_before_weight = formula.roundings[dtypes]
-    if dtypes[1] != out_dtype:
+    if weight_dtype != out_dtype:
         weight = as_kernel_parameter(weight, input)
     output = operator("row_norm")(
         input,
@@ -121,7 +118,7 @@ class _Rerouting(TorchFunctionMode):
         cudnn_enable: bool = True,
     ) -> Tensor:
         layer = self.layer
-        # Only the layer's own weight is watched for values that can't be inverted.
+        # Only the layer's own weight is checked for values that can't be inverted.
         from_output = layer.memory_efficient and weight is getattr(layer, "weight", None)
         output: Tensor = operator("row_norm")(
             input, normalized_shape, weight, bias, eps, centred, None, False, False, from_output
@@ -154,7 +151,7 @@ class InnerBatchNorm(SyncBatchNorm):
         return self._normalise(input, None, None)
 
     def extra_repr(self) -> str:
-        return str(_BatchNorm.extra_repr(self))
+        return str(BatchNormBase.extra_repr(self))
 
 
 class InnerSyncBatchNorm(InnerBatchNorm, nn.SyncBatchNorm):
@@ -162,7 +159,7 @@ class InnerSyncBatchNorm(InnerBatchNorm, nn.SyncBatchNorm):
 
 
 def run_timm_norm_act(layer: Any, x: Tensor) -> Tensor:
-    parts = layer._modules  # a module's attributes are slower to read
+    parts = children_of(layer)  # a module's attributes are slower to read
     try:
         activation, drop = parts["act"], parts["drop"]
     except KeyError:  # one has been replaced by a function
@@ -173,7 +170,8 @@ def run_timm_norm_act(layer: Any, x: Tensor) -> Tensor:
 
 def run_timm_sync_norm_act(layer: Any, x: Tensor) -> Tensor:
     """That class may lack either layer."""
-    if "act" in layer._modules and "drop" in layer._modules:
+    parts = children_of(layer)
+    if "act" in parts and "drop" in parts:
         return run_timm_norm_act(layer, x)
     output: Tensor = layer._converted_from.forward(layer, x)
     return output

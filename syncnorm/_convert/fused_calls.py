@@ -8,38 +8,31 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import Tensor, nn
-from torch.nn.modules.module import (
-    _global_backward_hooks,
-    _global_backward_pre_hooks,
-    _global_forward_hooks,
-    _global_forward_pre_hooks,
-)
 
 from .._batch_norm.modules import SyncBatchNorm
-from .._common.activations import activate, kind_and_slope
+from .._common.activations import KIND_OF_MODULE, TABLE, activate, is_invertible, kind_and_slope
+from .._common.torch_compat import (
+    all_modules_have_hooks,
+    children_of,
+    has_hooks_or_own_forward,
+    others_see_output,
+)
 
 # The attribute by which a batch norm shows that convert(fuse=True) selected it.
 MAY_FUSE = "_may_fuse"
-ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.SiLU)
+# Our classes that have `_normalise(input, residual, activation)`.
+FUSING_NORMS = (SyncBatchNorm,)
 # The classes whose forward is `_normalise` and no more. Adapted classes join as they are made.
-PLAIN_NORMS: set[type] = {SyncBatchNorm}
+PLAIN_NORMS: set[type] = {*FUSING_NORMS}
 
 Add = Literal["norm += residual", "norm + residual", "residual + norm"]
 
 _SEQUENTIAL_FORWARD = nn.Sequential.forward
-_TORCH_FORWARDS = {cls: cls.forward for cls in (*ACTIVATIONS, nn.Identity)}
-_NEW_TENSOR_FORWARDS = tuple(
-    cls.forward
-    for cls in (
-        nn.Conv2d,
-        nn.Conv1d,
-        nn.Conv3d,
-        nn.Linear,
-        nn.ConvTranspose1d,
-        nn.ConvTranspose2d,
-        nn.ConvTranspose3d,
-    )
-)
+_TORCH_FORWARDS: dict[Any, Any] = {cls: cls.forward for cls in KIND_OF_MODULE}
+_TORCH_FORWARDS[nn.Identity] = nn.Identity.forward
+_CONVOLUTIONS = (nn.Conv2d, nn.Conv1d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_NEW_TENSOR_FORWARDS = tuple(cls.forward for cls in (*_CONVOLUTIONS, nn.Linear, *_TRANSPOSED))
 
 
 class ActivationFunction:
@@ -49,21 +42,10 @@ class ActivationFunction:
         self, function: Callable[..., Any], twin: Any, arguments: Any, keywords: dict[str, Any]
     ) -> None:
         self.function, self.arguments, self.keywords = function, arguments, keywords
-        self.twin, self.inplace = twin, twin.inplace
+        self.twin, self.inplace = twin, getattr(twin, "inplace", False)
 
     def __call__(self, input: Any) -> Any:
         return self.function(input, *self.arguments, **self.keywords)
-
-
-def is_watched(layer: nn.Module) -> bool:
-    """Whether calling it does more than run its class's forward."""
-    state = layer.__dict__  # a module's attributes are slower to read
-    return "forward" in state or bool(
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-    )
 
 
 def is_patched(layer: nn.Module) -> bool:
@@ -72,25 +54,9 @@ def is_patched(layer: nn.Module) -> bool:
     return cls in _TORCH_FORWARDS and cls.forward is not _TORCH_FORWARDS[cls]
 
 
-def all_are_watched() -> bool:
-    return bool(
-        _global_forward_hooks
-        or _global_forward_pre_hooks
-        or _global_backward_hooks
-        or _global_backward_pre_hooks
-        or nn.Module.__call__ is not nn.Module._wrapped_call_impl  # as while torch.fx traces
-    )
-
-
-def is_plain_norm(norm: Any) -> bool:
-    if type(norm) is SyncBatchNorm:
-        return norm.activation is None
-    return type(norm) in PLAIN_NORMS
-
-
-def does_nothing(layer: Any) -> bool:
-    cls = type(layer)
-    return cls is nn.Identity and cls.forward is _TORCH_FORWARDS[cls] and not is_watched(layer)
+def is_plain_norm(norm: Any, cls: type) -> bool:
+    """Whether it would normalise and do no more, as an instance of `cls`."""
+    return getattr(norm, "activation", None) is None if cls in FUSING_NORMS else cls in PLAIN_NORMS
 
 
 def makes_new_tensor(layer: Any) -> bool:
@@ -102,31 +68,30 @@ def fuses_after_add(activation: Any, memory_efficient: bool) -> bool:
 
     Otherwise ours would keep a tensor that the model is free to overwrite.
     """
-    if type(activation) is nn.LeakyReLU:
-        slope = activation.negative_slope
-        return (activation.inplace and slope >= 0) or (memory_efficient and slope > 0)
-    return type(activation) is nn.ReLU
+    if TABLE[KIND_OF_MODULE[type(activation)]].keeps_output(activation):
+        return True
+    return memory_efficient and is_invertible(*kind_and_slope(activation))
 
 
 def _for_kernels(activation: Any, norm: Any, input: Any, between: tuple[Any, ...]) -> Any:
     """The activation as `_normalise` takes it, or None if the calls must stay apart."""
-    if type(input) is not Tensor or MAY_FUSE not in norm.__dict__:
+    if type(input) is not Tensor or MAY_FUSE not in norm.__dict__ or all_modules_have_hooks():
         return None
     for layer in between:
-        if not does_nothing(layer):
+        cls = type(layer)
+        is_identity = cls is nn.Identity and cls.forward is _TORCH_FORWARDS[cls]
+        if not is_identity or has_hooks_or_own_forward(layer):
             return None
-    if all_are_watched():
-        return None
     cls = type(activation)
-    if cls in ACTIVATIONS:
-        is_torchs = cls.forward is _TORCH_FORWARDS[cls] and not is_watched(activation)
+    if cls in KIND_OF_MODULE:
+        is_torchs = cls.forward is _TORCH_FORWARDS[cls] and not has_hooks_or_own_forward(activation)
         return activation if is_torchs else None
     return activation.twin if cls is ActivationFunction else None
 
 
 def norm_activate(activation: Any, norm: Any, input: Any, between: tuple[Any, ...] = ()) -> Any:
     """activation(norm(input)), with the layers of `between` after the norm."""
-    if is_plain_norm(norm) and not is_watched(norm):
+    if is_plain_norm(norm, type(norm)) and not has_hooks_or_own_forward(norm):
         fused = _for_kernels(activation, norm, input, between)
         if fused is not None:
             return norm._normalise(input, None, fused)
@@ -142,10 +107,10 @@ def activate_within(activation: Any, norm: Any, input: Any, between: tuple[Any, 
 
 
 def norm_add_activate(
-    activation: Any, norm: Any, add: Add, input: Any, residual: Any, between: tuple[Any, ...] = ()
+    activation: Any, add: Add, norm: Any, input: Any, residual: Any, between: tuple[Any, ...] = ()
 ) -> Any:
     """activation(norm(input) + residual), with the layers of `between` after the norm."""
-    if is_plain_norm(norm) and not is_watched(norm):
+    if is_plain_norm(norm, type(norm)) and not has_hooks_or_own_forward(norm):
         fused = _for_kernels(activation, norm, input, between)
         if fused is not None and _adds_alike(norm, input, residual, add):
             if fuses_after_add(fused, norm.memory_efficient):
@@ -190,21 +155,14 @@ def _activate_apart(activation: Any, norm: Any, output: Any) -> Any:
 
 def _backward_needs(output: Any, norm: Any) -> bool:
     """Then it must not be overwritten, or a hook would break a model that works when fused."""
-    keeps_output = isinstance(norm, SyncBatchNorm) and norm.memory_efficient
-    return (
-        keeps_output
-        and MAY_FUSE in norm.__dict__
-        and type(output) is Tensor
-        and output.requires_grad
-    )
+    is_selected = isinstance(norm, FUSING_NORMS) and MAY_FUSE in norm.__dict__
+    return is_selected and norm.memory_efficient and type(output) is Tensor and output.requires_grad
 
 
 def unshared(parent: nn.Module, source: str, input: Any) -> Any:
     """The output of the layer `source`, as a tensor that no call before the norm can overwrite."""
-    layer: Any = parent._modules.get(source)
-    if makes_new_tensor(layer) and not (
-        layer._forward_hooks or _global_forward_hooks or "forward" in layer.__dict__
-    ):
+    layer: Any = children_of(parent).get(source)
+    if makes_new_tensor(layer) and not others_see_output(layer):
         return input
     return input.clone() if isinstance(input, Tensor) else input
 
@@ -217,11 +175,11 @@ def run_sequential(self: nn.Sequential, input: Any) -> Any:
     for layer in self:
         if waiting_norm is not None:
             norm, waiting_norm = waiting_norm, None
-            if type(layer) in ACTIVATIONS:
+            if type(layer) in KIND_OF_MODULE:
                 input = norm_activate(layer, norm, input)
                 continue
             input = norm(input)
-        if isinstance(layer, SyncBatchNorm):
+        if isinstance(layer, FUSING_NORMS):
             waiting_norm = layer
         else:
             input = layer(input)

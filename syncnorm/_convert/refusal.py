@@ -1,5 +1,7 @@
 """How any step of a conversion declines a layer."""
 
+CLASS_HAS_CHANGED = "its class has changed since, as by FSDP or a parametrization"
+
 
 class UnconvertibleError(Exception):
     """The message is the reason that the user reads."""

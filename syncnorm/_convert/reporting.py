@@ -4,12 +4,12 @@ from collections import Counter
 
 from torch import nn
 
-from .._batch_norm.modules import SyncBatchNorm
-from .._row_norm.modules import AddLayerNorm, AddRMSNorm
 from .fusion.notes import fusion_notes
+from .kinds import KINDS, Kind, in_prose
 from .model import check_is_module
-from .plans import Kind, Planner, is_ours, kind_of
+from .plans import Planner, is_ours
 from .refusal import UnconvertibleError
+from .registry import kind_of
 
 
 def report(model: nn.Module) -> str:
@@ -22,7 +22,7 @@ def report(model: nn.Module) -> str:
         if (kind := kind_of(layer))
     ]
     if not rows:
-        return "The model has no batch norm, LayerNorm or RMSNorm."
+        return f"The model has no {in_prose((kind.title for kind in KINDS.values()), 'or')}."
     counts = Counter(row[2] for row in rows)
     rows.insert(0, ("layer", "class", "status", "why"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -31,17 +31,14 @@ def report(model: nn.Module) -> str:
 
 
 def _class_name(layer: nn.Module) -> str:
-    cls: type = vars(layer).get("_converted_from", type(layer))
-    return cls.__name__
+    return str(vars(layer).get("_converted_from", type(layer)).__name__)
 
 
 def _status(
     layer: nn.Module, kind: Kind, planner: Planner, notes: dict[nn.Module, tuple[bool, str]]
 ) -> tuple[str, str]:
-    if isinstance(layer, AddLayerNorm | AddRMSNorm):
-        return "fused", "with the residual add"
-    if type(layer) is SyncBatchNorm and layer.activation is not None:
-        return "fused", f"with {layer.activation}"
+    if partner := kind.fused_with(layer):
+        return "fused", f"with {partner}"
     if layer in notes:
         is_fused, note = notes[layer]
         unfused = "converted" if "_conversion" in vars(layer) else "native"

@@ -5,16 +5,17 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from .plans import KINDS
+from .kinds import KINDS, Kind, in_prose
 
 Names = str | Iterable[str]
 
 
-def selected_kinds(kinds: Names | None) -> set[str]:
+def selected_kinds(kinds: Names | None) -> set[Kind]:
     chosen = set(KINDS if kinds is None else _listed(kinds))
     if unknown := chosen - set(KINDS):
-        raise ValueError(f"the kinds are 'batch', 'layer' and 'rms', but got {unknown.pop()!r}")
-    return chosen
+        known = in_prose(map(repr, KINDS), "and")
+        raise ValueError(f"the kinds are {known}, but got {unknown.pop()!r}")
+    return {KINDS[name] for name in chosen}
 
 
 def selected_layers(

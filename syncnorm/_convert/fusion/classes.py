@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..fused_calls import run_sequential
 from ..refusal import UnconvertibleError
-from .rewrite import Finding, rewritten
-from .roles import Roles
+from .patterns import REPLACED_METHODS, Finding
+from .rewrite import rewritten
+from .roles import NORM_ROLES, Roles
 from .source import names_in
 
 
@@ -50,21 +50,15 @@ def methods_of(cls: type) -> Iterator[Method]:
                 yield Method(owner, name, names)
 
 
-def runs_as_sequential(cls: type) -> bool:
-    return any(method[:2] == (nn.Sequential, "forward") for method in methods_of(cls))
-
-
 @functools.cache
 def rewriting(recipe: Recipe) -> tuple[dict[type, dict[str, Any]], list[Finding]]:
     """The new methods, by the class that has the old, and all that was found."""
-    norms = [name for name, role in recipe.roles if role in ("norm", "shared norm")]
+    norms = [name for name, role in recipe.roles if role in NORM_ROLES]
     members: dict[type, dict[str, Any]] = {}
     findings = []
     for owner, name, names in methods_of(recipe.original):
-        function: Any = None
-        if (owner, name) == (nn.Sequential, "forward"):
-            function = run_sequential
-        elif used := [norm for norm in norms if norm in names]:
+        function: Any = REPLACED_METHODS.get((owner, name))
+        if not function and (used := [norm for norm in norms if norm in names]):
             try:
                 function, found = rewritten(owner, name, recipe.roles)
             except UnconvertibleError as refusal:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from ..._common.activations import is_invertible, kind_and_slope
 from ..fused_calls import MAY_FUSE
 from .planning import Candidate, Fusion
 
@@ -43,9 +44,8 @@ def keep_inputs(norms: Iterable[nn.Module]) -> None:
 def _why_kept(candidate: Candidate) -> str | None:
     activation, add = candidate.activation, candidate.finding.add
     if not candidate.refusal():
-        is_invertible = type(activation) is nn.LeakyReLU and activation.negative_slope > 0
         is_inside = candidate.fuses_activation(memory_efficient=True)
-        return _NO_INVERSE if is_inside and not is_invertible else None
+        return _NO_INVERSE if is_inside and not is_invertible(*kind_and_slope(activation)) else None
     if add:  # the activation then gets the sum
         return _OVERWRITTEN if add == "norm += residual" else None
     is_unknown = activation is None  # the method or the call couldn't be read

@@ -4,21 +4,14 @@ import ast
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_SCOPES = (
-    ast.FunctionDef,
-    ast.AsyncFunctionDef,
-    ast.Lambda,
-    ast.ClassDef,
-    ast.GeneratorExp,
-    ast.ListComp,
-    ast.SetComp,
-    ast.DictComp,
-)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_SCOPES = (*_DEFINITIONS, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
 
 
 class Exits(NamedTuple):
     """The variables that are live where a block is left."""
 
+    escaping: frozenset[str]  # those that other code may read at any time
     at_end: frozenset[str] = frozenset()
     at_jump: frozenset[str] = frozenset()  # by break or continue
 
@@ -43,7 +36,6 @@ def writes(node: ast.AST) -> frozenset[str]:
 
 
 def escaping(function: ast.FunctionDef) -> frozenset[str]:
-    """The variables that other code may read at any time."""
     found = set()
     for node in ast.walk(function):
         if isinstance(node, ast.Global | ast.Nonlocal):
@@ -81,6 +73,6 @@ def inner_blocks(statement: ast.stmt, exits: Exits) -> list[tuple[list[ast.stmt]
     if isinstance(statement, ast.For | ast.While):
         head = statement.test if isinstance(statement, ast.While) else statement.target
         live = exits.at_end | reads(head) | live_before(statement.orelse, exits)
-        live |= live_before(statement.body, Exits(live, live))
-        return [(statement.body, Exits(live, live)), (statement.orelse, exits)]
+        live |= live_before(statement.body, Exits(exits.escaping, live, live))
+        return [(statement.body, Exits(exits.escaping, live, live)), (statement.orelse, exits)]
     return []

@@ -4,7 +4,8 @@ import inspect
 
 from torch import nn
 
-from ..fused_calls import all_are_watched, is_patched, is_plain_norm, is_watched
+from ..._common.torch_compat import all_modules_have_hooks, has_hooks_or_own_forward
+from ..fused_calls import is_patched, is_plain_norm
 from .classes import recipe_of, rewriting
 from .kept_inputs import KEEPS_INPUT
 from .planning import Candidate, holds_activation, marked_norms, plan_fusion
@@ -33,13 +34,13 @@ def _obstacle(candidate: Candidate) -> str | None:
         return "the model has changed since convert"
     if "forward" in vars(parent) and not finding.norm:
         return "its forward has been replaced"
-    if all_are_watched():
+    if all_modules_have_hooks():
         return "there are global module hooks"
     layers = {"it": candidate.norm} if finding.norm else {}
     layers["the activation"] = candidate.activation
     layers |= {name: candidate.layer(name) for name in finding.between}
     for name, layer in layers.items():
-        if is_watched(layer):
+        if has_hooks_or_own_forward(layer):
             return f"{name} has {'a replaced forward' if 'forward' in vars(layer) else 'hooks'}"
         if is_patched(layer):
             return f"the class of {name} has a replaced forward"
@@ -67,6 +68,6 @@ def _describe(candidate: Candidate) -> str:
 
 
 def _why_no_candidate(norm: nn.Module) -> str:
-    if is_plain_norm(norm) or holds_activation(type(norm)):
+    if is_plain_norm(norm, type(norm)) or holds_activation(type(norm)):
         return "not fused: no activation was found to follow it"
     return "not fused: its class has a forward of its own, or has changed"

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..._batch_norm.modules import SyncBatchNorm
+from ..._common.activations import KIND_OF_MODULE
+from ..._common.torch_compat import children_of
 from ..forwards import TIMM_NORM_ACTS
-from ..fused_calls import ACTIVATIONS, MAY_FUSE, PLAIN_NORMS, fuses_after_add
-from ..plans import is_scripted, kind_of
-from ..refusal import UnconvertibleError
-from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting, runs_as_sequential
-from .rewrite import Finding
+from ..fused_calls import MAY_FUSE, fuses_after_add, is_plain_norm
+from ..refusal import CLASS_HAS_CHANGED, UnconvertibleError
+from ..registry import is_scripted, kind_of
+from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting
+from .patterns import Finding
 from .roles import is_activation, roles_in
 
 # Each norm that may fuse, with the class that it has once converted.
@@ -36,13 +37,13 @@ class Candidate(NamedTuple):
         return self.layer(activation) if isinstance(activation, str) else activation
 
     def layer(self, name: str) -> Any:
-        return self.parent._modules.get(name)
+        return children_of(self.parent).get(name)
 
     def refusal(self) -> str | None:
         """What keeps the calls apart, other than hooks."""
         if self.finding.refusal:
             return self.finding.refusal
-        if type(self.activation) not in ACTIVATIONS:
+        if type(self.activation) not in KIND_OF_MODULE:
             return f"the kernels lack the activation {type(self.activation).__name__}"
         present = [name for name in self.finding.must_be_none if self.layer(name) is not None]
         present += [n for n in self.finding.between if type(self.layer(n)) is not nn.Identity]
@@ -65,10 +66,10 @@ def marked_norms(model: nn.Module) -> Norms:
 def plan_fusion(model: nn.Module, norms: Norms, *, as_it_is: bool = False) -> Fusion:
     """Changes nothing. With `as_it_is`, a module that has a fused class keeps that one."""
     fusion = Fusion(norms, {}, [])
-    plain = {norm for norm, cls in norms.items() if _is_plain(norm, cls)}
+    plain = {norm for norm, cls in norms.items() if is_plain_norm(norm, cls)}
     for parent in model.modules():
         if holds_activation(norms.get(parent)):
-            if type(parent._modules.get("act")) not in (nn.Identity, type(None)):
+            if type(children_of(parent).get("act")) not in (nn.Identity, type(None)):
                 finding = Finding("", "act", between=("drop",))
                 fusion.candidates.append(Candidate(parent, finding))
         elif not plain.isdisjoint(parent.children()) and kind_of(parent) is None:
@@ -97,27 +98,23 @@ def holds_activation(cls: type | None) -> bool:
 
 def unfused_class(parent: nn.Module, recipe: Recipe) -> type[nn.Module]:
     if "_fusion_recipe" not in vars(type(parent)):
-        raise UnconvertibleError("its class has changed since, as by FSDP or a parametrization")
+        raise UnconvertibleError(CLASS_HAS_CHANGED)
     return recipe.original
-
-
-def _is_plain(norm: nn.Module, cls: type) -> bool:
-    has_activation = cls is SyncBatchNorm and getattr(norm, "activation", None) is not None
-    return cls in PLAIN_NORMS and not has_activation
 
 
 def _recipe_for(parent: nn.Module, norms: set[nn.Module]) -> Recipe:
     earlier = recipe_of(parent)
     original = earlier.original if earlier else type(parent)
-    norm_names = {name for name, layer in parent._modules.items() if layer in norms}
+    norm_names = {name for name, layer in children_of(parent).items() if layer in norms}
     uses = (method.names for method in methods_of(original) if method.names & norm_names)
     return Recipe(original, roles_in(parent, norms, set().union(*uses)))
 
 
 def _findings(parent: nn.Module, recipe: Recipe, norms: set[nn.Module]) -> list[Finding]:
-    findings = [each for each in rewriting(recipe)[1] if parent._modules.get(each.norm) in norms]
-    if runs_as_sequential(recipe.original):
-        for (name, layer), (next_name, following) in itertools.pairwise(parent._modules.items()):
+    layers, (methods, found) = children_of(parent), rewriting(recipe)
+    findings = [each for each in found if layers.get(each.norm) in norms]
+    if "forward" in methods.get(nn.Sequential, ()):
+        for (name, layer), (next_name, following) in itertools.pairwise(layers.items()):
             if layer in norms and is_activation(following):
                 finding = Finding(name, next_name)
                 findings.append(finding._replace(refusal=Candidate(parent, finding).refusal()))

@@ -4,29 +4,27 @@ Hooks have no part in it, so ranks that differ in them still get the same code.
 """
 
 from collections import Counter
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from torch import nn
 
-from ..fused_calls import ACTIVATIONS, makes_new_tensor
+from ..._common.activations import KIND_OF_MODULE
+from ..._common.torch_compat import children_of
+from ..fused_calls import makes_new_tensor
 
 # Pickled models hold these words. A shared layer is, or holds, a norm that has another name too.
+NormRole: TypeAlias = Literal["norm", "shared norm"]
 Role: TypeAlias = Literal[
-    "norm",
-    "shared norm",
-    "activation",
-    "other activation",
-    "identity",
-    "convolution",
-    "layer",
-    "shared layer",
+    NormRole, "activation", "other activation", "identity", "convolution", "layer", "shared layer"
 ]
+NORM_ROLES: tuple[Role, ...] = get_args(NormRole)
 Roles: TypeAlias = tuple[tuple[str, Role], ...]
 
 
 def roles_in(parent: nn.Module, norms: set[nn.Module], names: set[str]) -> Roles:
     """For those attributes among `names` that are layers, or None in place of one."""
-    layers = {name: None for name, value in vars(parent).items() if value is None} | parent._modules
+    layers = {name: None for name, value in vars(parent).items() if value is None}
+    layers |= children_of(parent)
     own_norms = norms & set(parent.children())
     held = {
         name: own_norms.intersection(layer.modules() if layer is not None else ())
@@ -44,7 +42,7 @@ def _role(layer: nn.Module | None, norms: set[nn.Module], is_shared: bool) -> Ro
         return "shared norm" if is_shared else "norm"
     if is_shared:
         return "shared layer"
-    if type(layer) in ACTIVATIONS:
+    if type(layer) in KIND_OF_MODULE:
         return "activation"
     if is_activation(layer):
         return "other activation"
@@ -54,4 +52,5 @@ def _role(layer: nn.Module | None, norms: set[nn.Module], is_shared: bool) -> Ro
 
 
 def is_activation(layer: nn.Module | None) -> bool:
-    return any(cls.__module__ == nn.ReLU.__module__ for cls in type(layer).__mro__)
+    classes = type(layer).__mro__
+    return any(cls in KIND_OF_MODULE or cls.__module__ == nn.ReLU.__module__ for cls in classes)

@@ -79,17 +79,14 @@ def names_in(code: CodeType) -> set[str]:
 
 @functools.lru_cache(maxsize=8)
 def _read(text: str, flags: int) -> tuple[ast.Module, CodeType]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the import has given them
-        module = ast.parse(text)
+    module = _compile(text, "", ast.PyCF_ONLY_AST)
     return module, _compile(module, "", flags)
 
 
-def _compile(module: ast.Module, filename: str, flags: int) -> CodeType:
+def _compile(source: ast.Module | str, filename: str, flags: int) -> Any:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        code: CodeType = compile(module, filename, "exec", flags, dont_inherit=True)
-    return code
+        warnings.simplefilter("ignore")  # the import has given them
+        return compile(source, filename, "exec", flags, dont_inherit=True)
 
 
 def _future_flags(code: CodeType) -> int:

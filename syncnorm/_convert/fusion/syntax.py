@@ -1,68 +1,28 @@
-"""Recognising norms, activations and harmless code in the syntax tree of a module's method."""
+"""Recognising layers' calls and harmless code in the syntax tree of a module's method."""
 
 import ast
-from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn
 
-from ..fused_calls import ActivationFunction
+from ..._common.torch_compat import NATIVE_FUNCTIONAL_MODULE
 from ..refusal import UnconvertibleError
 from .liveness import mentions, writes
 from .roles import Role, Roles
 
-# Each takes the function's arguments that follow the input.
-_TWINS: list[tuple[Any, Callable[..., nn.Module]]] = [
-    (nn.functional.relu, nn.ReLU),
-    (nn.functional.leaky_relu, nn.LeakyReLU),
-    (nn.functional.silu, nn.SiLU),
-    (torch.relu, nn.ReLU),
-    (torch.relu_, lambda: nn.ReLU(inplace=True)),
-    (nn.functional.leaky_relu_, lambda negative_slope=0.01: nn.LeakyReLU(negative_slope, True)),
-]
-_TORCH_FUNCTION_MODULES = ("torch.nn.functional", "torch._C._nn")
-_PLAIN_EXPRESSIONS = (
-    ast.Name,
-    ast.Constant,
-    ast.Attribute,
-    ast.Subscript,
-    ast.Slice,
-    ast.Tuple,
-    ast.List,
-    ast.BinOp,
-    ast.UnaryOp,
-    ast.BoolOp,
-    ast.Compare,
-    ast.IfExp,
-    ast.Call,
-)
+_TORCH_FUNCTION_MODULES = ("torch.nn.functional", NATIVE_FUNCTIONAL_MODULE)
+_VALUES = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.List)
+_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call)
 _OPTIONAL_ROLES: tuple[Role, ...] = ("layer", "identity", "convolution", "other activation")
 _READ_VARIABLES = {"locals", "vars", "eval", "exec"}
-
-
-class LayerCall(NamedTuple):
-    """self.name(input)"""
-
-    name: str
-    input: ast.expr
-
-
-class ActivationCall(NamedTuple):
-    node: ast.Call
-    target: str | ActivationFunction  # a layer's name, or a function
-    refusal: str | None = None
-
-    @property
-    def input(self) -> ast.expr:
-        return self.node.args[0]
 
 
 class Reader:
     def __init__(self, function: FunctionType, tree: ast.FunctionDef, roles: Roles) -> None:
         self._function = function
         self._roles = dict(roles)
+        self.helpers: dict[str, Any] = {}  # the objects that new code refers to, by name
         parameters = [*tree.args.posonlyargs, *tree.args.args]
         if not parameters:
             raise UnconvertibleError("has no parameter for the module")
@@ -84,65 +44,33 @@ class Reader:
     def role(self, node: ast.AST) -> Role | None:
         return self._roles.get(self.attribute(node) or "")
 
-    def layer_call(self, node: ast.AST | None, *roles: Role) -> LayerCall | None:
+    def called_layer(self, node: ast.AST | None, *roles: Role) -> str | None:
+        """The name in `self.name(input)`, if that layer has one of the roles."""
         match node:
             case ast.Call(func=ast.Attribute(attr=name) as layer, args=[input], keywords=[]):
                 if self.role(layer) in roles and not isinstance(input, ast.Starred):
-                    return LayerCall(name, input)
+                    return name
         return None
 
-    def norm_call(self, node: ast.AST | None) -> LayerCall | None:
-        return self.layer_call(node, "norm", "shared norm")
+    def name_for(self, helper: Any) -> ast.Name:
+        known = (name for name, each in self.helpers.items() if each is helper)
+        name = next(known, f"_syncnorm_helper_{len(self.helpers)}")
+        self.helpers[name] = helper
+        return load(name)
 
-    def activation_call(self, node: ast.AST | None) -> ActivationCall | None:
-        if not isinstance(node, ast.Call) or not node.args:
-            return None
-        if call := self.layer_call(node, "activation"):
-            return ActivationCall(node, call.name)
-        if call := self.layer_call(node, "other activation"):
-            return ActivationCall(node, call.name, f"the kernels lack the activation {call.name}")
-        function = self._value_of(node.func)
-        make_twin = next((twin for known, twin in _TWINS if known is function), None)
-        if make_twin is None:
-            return None
-        try:
-            arguments = tuple(map(ast.literal_eval, node.args[1:]))
-            keywords = {str(each.arg): ast.literal_eval(each.value) for each in node.keywords}
-            twin = make_twin(*arguments, **keywords)
-        except (TypeError, ValueError):
-            return ActivationCall(node, "", "the activation's options aren't written as constants")
-        return ActivationCall(node, ActivationFunction(function, twin, arguments, keywords))
-
-    def leading_activation(self, statement: ast.stmt) -> ActivationCall | None:
-        """The activation that is called before the statement does anything else."""
-        node = statement.value if isinstance(statement, ast.Assign | ast.Return) else None
-        found = None
-        while isinstance(node, ast.Call) and node.args and _is_dotted_name(node.func):
-            found = self.activation_call(node) or found
-            node = node.args[0]
-        if found and isinstance(found.input, ast.Name | ast.BinOp):
-            return found
-        return None
-
-    def optional_step(self, statement: ast.stmt, variable: str) -> ast.expr | None:
-        """The test in `if self.layer is not None: variable = self.layer(variable)`."""
+    def optional_layer(self, statement: ast.stmt, variable: str) -> str | None:
+        """The layer's name in `if self.layer is not None: variable = self.layer(variable)`."""
         match statement:
-            case ast.If(
-                test=ast.Compare(layer, [ast.IsNot()], [ast.Constant(None)]) as test,
-                body=[step],
-                orelse=[],
-            ):
-                name = self.step(step, variable, *_OPTIONAL_ROLES)
-                if name and name == self.attribute(layer):
-                    return test
+            case ast.If(ast.Compare(layer, [ast.IsNot()], [ast.Constant(None)]), [body], []):
+                name = self.layer_applied(body, variable, *_OPTIONAL_ROLES)
+                return name if name == self.attribute(layer) else None
         return None
 
-    def step(self, statement: ast.stmt, variable: str, *roles: Role) -> str | None:
+    def layer_applied(self, statement: ast.stmt, variable: str, *roles: Role) -> str | None:
         """The layer's name in `variable = self.layer(variable)`."""
         target, value = assignment(statement)
-        call = self.layer_call(value, *roles)
-        if call and target == variable and is_variable(call.input, variable):
-            return call.name
+        if isinstance(value, ast.Call) and (name := self.called_layer(value, *roles)):
+            return name if target == variable and is_variable(value.args[0], variable) else None
         return None
 
     def may_precede(self, node: ast.AST, norm: str) -> bool:
@@ -156,7 +84,7 @@ class Reader:
             return name != norm and self.role(node) not in ("shared norm", "shared layer")
         if isinstance(node, ast.Call) and not (self.role(node.func) or self._is_torchs(node.func)):
             return False
-        if isinstance(node, ast.expr) and not isinstance(node, _PLAIN_EXPRESSIONS):
+        if isinstance(node, ast.expr) and not isinstance(node, (*_VALUES, *_OPERATIONS)):
             return False
         return not is_variable(node, self.self_name) and all(
             self.may_precede(each, norm) for each in ast.iter_child_nodes(node)
@@ -167,18 +95,18 @@ class Reader:
         if not isinstance(statement, ast.With):
             return False
         contexts = (item.context_expr for item in statement.items)
-        makers = (self._value_of(getattr(each, "func", each)) for each in contexts)
+        makers = (self.value_of(getattr(each, "func", each)) for each in contexts)
         return not all(str(getattr(each, "__module__", "")).startswith("torch.") for each in makers)
 
     def _is_torchs(self, node: ast.expr) -> bool:
-        function = self._value_of(node)
+        function = self.value_of(node)
         module = getattr(function, "__module__", None)
         return function is torch.cat or module in _TORCH_FUNCTION_MODULES
 
-    def _value_of(self, node: ast.expr) -> Any:
+    def value_of(self, node: ast.expr) -> Any:
         """What a name such as `F.relu` stands for now, or None."""
         if isinstance(node, ast.Attribute):
-            owner = self._value_of(node.value)
+            owner = self.value_of(node.value)
             return vars(owner).get(node.attr) if isinstance(owner, ModuleType) else None
         if not isinstance(node, ast.Name) or node.id in self._local_names:
             return None
@@ -200,18 +128,20 @@ def assignment(statement: ast.stmt) -> tuple[str, ast.expr | None]:
     return "", None
 
 
-def terms_of(node: ast.AST | None) -> tuple[ast.expr, ast.expr] | None:
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-        return node.left, node.right
-    return None
+def leading_nodes(statement: ast.stmt) -> list[Any]:
+    """Those that are evaluated before anything else in it, in that order: x, g(x), f(g(x), y)."""
+    nodes = [statement.value if isinstance(statement, ast.Assign | ast.Return) else None]
+    while isinstance(call := nodes[0], ast.Call) and call.args and _is_dotted_name(call.func):
+        nodes.insert(0, call.args[0])
+    return nodes
+
+
+def load(variable: str) -> ast.Name:
+    return ast.Name(variable, ast.Load())
 
 
 def is_variable(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Name) and node.id == name
-
-
-def has_call(node: ast.AST) -> bool:
-    return any(isinstance(each, ast.Call) for each in ast.walk(node))
 
 
 def _is_dotted_name(node: ast.expr) -> bool:

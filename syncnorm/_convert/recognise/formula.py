@@ -9,14 +9,14 @@ import inspect
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..._common.torch_compat import CAST_OPERATOR, RMS_NORM_OPERATOR, TorchDispatchMode
 from ..forwards import LAYER_NORMS, RMS_NORMS, Formula
 from ..refusal import CallsTorchNormError, UnconvertibleError
 from .stand_in import stand_in_for
@@ -24,9 +24,10 @@ from .stand_in import stand_in_for
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _X, _MEAN = sympy.Symbol("the input"), sympy.Function("mean")
 _HALF = sympy.Rational(1, 2)
+_Dtypes = tuple[torch.dtype, torch.dtype | None]  # the input's and the parameters'
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "_to_copy": lambda x: x,
+    CAST_OPERATOR: lambda x: x,
     "add": operator.add,
     "clone": lambda x: x,
     "div": operator.truediv,
@@ -37,16 +38,9 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sqrt": lambda x: x**_HALF,
     "sub": operator.sub,
 }
+_NORMS = ("native_layer_norm", RMS_NORM_OPERATOR)
 # Given half precision, these would depend on autocast.
-_STATISTICS = {"mean", "pow", "reciprocal", "rsqrt", "sqrt", "native_layer_norm", "_fused_rms_norm"}
-
-
-class _Terms(NamedTuple):
-    centred: bool
-    eps: float
-    weight: str | None
-    bias: str | None
-    zero_centered: bool
+_STATISTICS = {"mean", "pow", "reciprocal", "rsqrt", "sqrt", *_NORMS}
 
 
 @torch.inference_mode(False)  # in which composite operators aren't taken apart
@@ -61,15 +55,15 @@ def read_formula(layer: nn.Module) -> Formula:
     if shapes or len(shape) != 1 or shape[0] < 2:
         raise UnconvertibleError("its parameters aren't vectors of one width")
 
-    terms = _Trace(layer, shape, torch.float32, torch.float32).terms()
+    terms = _Trace(layer, shape).terms()
     roundings = {}
     for dtypes in itertools.product(_DTYPES, _DTYPES if parameters else [None]):
         try:
-            roundings[dtypes] = _roundings(layer, shape, terms, *dtypes)
+            roundings[dtypes] = _roundings(layer, shape, terms, dtypes)
         except UnconvertibleError:
             if dtypes[1] in (dtypes[0], torch.float32, None):  # the rare pairs may keep its forward
                 raise
-    return Formula(*terms, _eps_attribute(layer, shape, terms), roundings)
+    return terms._replace(eps_attribute=_eps_attribute(layer, shape, terms), roundings=roundings)
 
 
 def _weightless_shape(layer: nn.Module) -> torch.Size:
@@ -77,32 +71,28 @@ def _weightless_shape(layer: nn.Module) -> torch.Size:
     return torch.Size([shape] if isinstance(shape, int) else shape)
 
 
-def _eps_attribute(layer: nn.Module, shape: torch.Size, terms: _Terms) -> str | None:
+def _eps_attribute(layer: nn.Module, shape: torch.Size, terms: Formula) -> str | None:
     """The one that eps follows when it changes."""
     for name, value in vars(layer).items():
         if isinstance(value, float) and value == terms.eps:
-            trace = _Trace(layer, shape, torch.float32, torch.float32, changes={name: 0.25})
+            trace = _Trace(layer, shape, changes={name: 0.25})
             if trace.terms() == terms._replace(eps=0.25):
                 return name
     return None
 
 
 def _roundings(
-    layer: nn.Module,
-    shape: torch.Size,
-    terms: _Terms,
-    input_dtype: torch.dtype,
-    parameter_dtype: torch.dtype | None,
+    layer: nn.Module, shape: torch.Size, terms: Formula, dtypes: _Dtypes
 ) -> tuple[torch.dtype, bool]:
     """The output's dtype, and whether the normalised value is rounded before the weight."""
     found = set()
     for training, autocast in itertools.product((False, True), repeat=2):
-        trace = _Trace(layer, shape, input_dtype, parameter_dtype, autocast, {"training": training})
+        trace = _Trace(layer, shape, dtypes, autocast, {"training": training})
         if trace.terms() != terms:
             raise UnconvertibleError("its formula depends on the dtype or on the mode")
         out_dtype = trace.output.dtype
         early = trace.rounded - {(trace.value_of(trace.output), out_dtype)}
-        kernels_round_to = out_dtype if input_dtype == torch.float32 else input_dtype
+        kernels_round_to = out_dtype if dtypes[0] == torch.float32 else dtypes[0]
         normalised = _normalised(_X, terms.centred, sympy.Rational(terms.eps))
         if early and (terms.centred or early != {(normalised, kernels_round_to)}):
             raise UnconvertibleError("it rounds to half precision where the kernels can't")
@@ -117,7 +107,7 @@ def _normalised(x: Any, centred: bool, eps: Any) -> Any:
     return deviation * (_MEAN(deviation**2) + eps) ** -_HALF
 
 
-class _NoPeeking(TorchFunctionMode):
+class _DtypeOnly(TorchFunctionMode):
     """A forward that learns nothing of its input but the dtype takes one path for every input."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
@@ -142,8 +132,7 @@ class _Trace(TorchDispatchMode):
         self,
         layer: nn.Module,
         shape: torch.Size,
-        input_dtype: torch.dtype,
-        parameter_dtype: torch.dtype | None,
+        dtypes: _Dtypes = (torch.float32, torch.float32),
         autocast: bool = False,
         changes: dict[str, Any] | None = None,
     ) -> None:
@@ -151,15 +140,15 @@ class _Trace(TorchDispatchMode):
         self.parameter_names = [name for name, _ in layer.named_parameters()]
         self.rounded: set[tuple[Any, torch.dtype]] = set()  # values made in half precision
         rows = (2,) if autocast else (2, 3)  # so that no fixed dimension is always the last
-        input = torch.empty(*rows, *shape, dtype=input_dtype, device="meta")
+        input = torch.empty(*rows, *shape, dtype=dtypes[0], device="meta")
         parameters = {
-            name: torch.empty(shape, dtype=parameter_dtype, device="meta")
+            name: torch.empty(shape, dtype=dtypes[1], device="meta")
             for name in self.parameter_names
         }
         self._values = {input: _X} | {p: sympy.Symbol(name) for name, p in parameters.items()}
         self._given = {(value, tensor.dtype) for tensor, value in self._values.items()}
         trial = stand_in_for(layer, parameters, changes or {}, autocast)
-        with trial as stand_in, _NoPeeking(list(parameters.values())), self:
+        with trial as stand_in, _DtypeOnly(list(parameters.values())), self:
             self.output = stand_in.forward(input)
 
     def value_of(self, argument: Any) -> Any:
@@ -169,7 +158,8 @@ class _Trace(TorchDispatchMode):
             return sympy.Rational(argument)
         raise UnconvertibleError("it uses more than its input, its parameters and numbers")
 
-    def terms(self) -> _Terms:
+    def terms(self) -> Formula:
+        """What one call shows of the formula: neither the eps attribute nor the roundings."""
         output = self.value_of(self.output)
         roots = [power.base for power in output.atoms(sympy.Pow) if power.exp == -_HALF]
         eps = roots[0].as_coeff_Add()[0] if roots else 0
@@ -182,9 +172,8 @@ class _Trace(TorchDispatchMode):
                 if bias and centred:
                     expected += sympy.Symbol(bias)
                 if output == expected:
-                    return _Terms(
-                        centred, float(eps), weight, bias if centred else None, zero_centered
-                    )
+                    bias = bias if centred else None
+                    return Formula(centred, float(eps), weight, bias, zero_centered, None, {})
         raise UnconvertibleError("its formula is neither LayerNorm's nor RMSNorm's")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -213,7 +202,7 @@ class _Trace(TorchDispatchMode):
             return _ELEMENTWISE[name](*map(self.value_of, args))
         if name == "mean" and args[1:] in (([-1], True), ([args[0].dim() - 1], True)):
             return _MEAN(self.value_of(args[0]))
-        if name in ("native_layer_norm", "_fused_rms_norm") and len(args[1]) == 1:
+        if name in _NORMS and len(args[1]) == 1:
             x, _, weight, *bias, eps = args
             eps = torch.finfo(torch.float32).eps if eps is None else eps
             value = _normalised(self.value_of(x), bool(bias), self.value_of(eps))

@@ -64,10 +64,5 @@ class _Chain(TorchFunctionMode):
         return self.last
 
     def _is_own_norm(self, _: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> bool:
-        own = self.parameters.get
-        return (
-            len(shape) == 1
-            and weight is own("weight")
-            and bias is own("bias")
-            and eps == _TRIAL_EPS
-        )
+        is_own = weight is self.parameters.get("weight") and bias is self.parameters.get("bias")
+        return is_own and len(shape) == 1 and eps == _TRIAL_EPS

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._common.torch_compat import parameters_of, set_parameters_of
 from ..refusal import UnconvertibleError
 
 _CONTAINERS = (list, dict, set, collections.deque)
@@ -22,9 +23,10 @@ def stand_in_for(
     """A shallow copy with other parameters and attributes. It must not change in the block."""
     own = vars(layer)
     copies = {name: copy.copy(each) for name, each in own.items() if isinstance(each, _CONTAINERS)}
-    state = own | copies | changes | {"_parameters": layer._parameters | parameters}
     stand_in = object.__new__(type(layer))
-    vars(stand_in).update(state)
+    vars(stand_in).update(own | copies | changes)
+    set_parameters_of(stand_in, parameters_of(layer) | parameters)
+    state = dict(vars(stand_in))
     try:
         with torch.enable_grad(), _autocast_flags(autocast), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of the unusual dtypes

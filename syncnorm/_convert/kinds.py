@@ -1,0 +1,124 @@
+"""All that the converter knows of each kind of norm."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeAlias
+
+from torch import nn
+
+from .. import _native
+from .._batch_norm.modules import SyncBatchNorm
+from .._common.torch_compat import BatchNormBase
+from .._exchange.groups import MissingGroup
+from .._exchange.layer_tags import LayerName
+from .._row_norm import op as _row_operators
+from .._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
+from .forwards import InnerBatchNorm, InnerSyncBatchNorm
+
+KindName: TypeAlias = Literal["batch", "layer", "rms"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kind:
+    name: KindName  # a class is taken for this kind if its name holds this and "norm"
+    title: str
+    ours: type[nn.Module]
+    twin: type[nn.Module]  # what `revert` makes of a layer that was made as ours
+    beyond_twin: tuple[str, ...]  # with any of these set, ours computes what its twin doesn't
+    torch_classes: tuple[type, ...]  # these become ours
+    bases: dict[type, type]  # a subclass of a key gains the first such value as a base
+    # The attributes that a layer must not have already, given the class that it would take on.
+    reserved: Callable[[nn.Module, type], list[str]]
+    fused_with: Callable[[Any], object]  # what a layer fuses by its own options, if anything
+    lazy_classes: tuple[type, ...] = ()
+    options: tuple[str, ...] = ("memory_efficient",)  # the arguments of `convert` that it takes
+    attributes: tuple[tuple[str, Any], ...] = ()  # with which ours behaves as torch's classes do
+    state: tuple[str, ...] = ()  # what `revert` removes
+    twin_lacks: tuple[str, ...] = ()  # the options that it removes too, from one made as ours
+    twin_needs: tuple[str, ...] = ()  # and those that it hands to the twin
+    is_recognised: bool = False  # whether a forward of the class's own is read, or just refused
+    is_fx_leaf: bool = False  # even in another library's class
+    load: Callable[[], object] = lambda: None  # what it needs beyond the operators' library
+    # Called with each selected layer of our class, its name and the options, once it is converted.
+    finish: Callable[[Any, str, dict[str, Any]], None] = lambda layer, name, options: None
+
+
+def _batch_norm_names(layer: nn.Module, new_class: type) -> list[str]:
+    has_group = isinstance(layer, nn.SyncBatchNorm) or not isinstance(layer, BatchNormBase)
+    return ["exchange", "memory_efficient", "_normalise", *([] if has_group else ["process_group"])]
+
+
+def _join_group(layer: SyncBatchNorm, name: str, options: dict[str, Any]) -> None:
+    if "process_group" in vars(layer):  # in our class it is a property
+        layer.process_group = vars(layer).pop("process_group")
+    if options["process_group"] is not None and isinstance(layer.process_group, MissingGroup):
+        layer.process_group = options["process_group"]
+    if name and layer._sync_name is None:
+        layer._sync_name = LayerName(name)
+
+
+def _row_norm_names(layer: nn.Module, new_class: type) -> list[str]:
+    if not issubclass(new_class, (LayerNorm, RMSNorm)):
+        return ["memory_efficient", "_formula", "_affine"]
+    added = set(dir(LayerNorm)) - set(dir(nn.LayerNorm))  # RMSNorm adds the same
+    return sorted(name for name in added if not name.startswith("__"))
+
+
+BATCH = Kind(
+    name="batch",
+    title="batch norm",
+    ours=SyncBatchNorm,
+    twin=nn.SyncBatchNorm,
+    beyond_twin=("activation",),
+    torch_classes=(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    bases={nn.SyncBatchNorm: InnerSyncBatchNorm, BatchNormBase: InnerBatchNorm},
+    reserved=_batch_norm_names,
+    fused_with=lambda layer: layer.activation if type(layer) is SyncBatchNorm else None,
+    lazy_classes=(nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d),
+    options=("memory_efficient", "process_group", "exchange"),
+    state=("_sync_name", "_sync_group", "_tracks_repeats"),
+    twin_lacks=("exchange",),
+    twin_needs=("process_group",),
+    is_fx_leaf=True,
+    finish=_join_group,
+)
+LAYER = Kind(
+    name="layer",
+    title="LayerNorm",
+    ours=LayerNorm,
+    twin=nn.LayerNorm,
+    beyond_twin=("out_dtype", "zero_centered_weight", "round_before_weight"),
+    torch_classes=(nn.LayerNorm,),
+    bases={nn.LayerNorm: LayerNorm},
+    reserved=_row_norm_names,
+    fused_with=lambda layer: isinstance(layer, AddLayerNorm | AddRMSNorm) and "the residual add",
+    is_recognised=True,
+    load=_row_operators.load,
+)
+RMS = dataclasses.replace(
+    LAYER,
+    name="rms",
+    title="RMSNorm",
+    ours=RMSNorm,
+    twin=nn.RMSNorm,
+    torch_classes=(nn.RMSNorm,),
+    bases={nn.RMSNorm: RMSNorm},
+    attributes=(("_takes_any_weight", True),),
+)
+KINDS: dict[str, Kind] = {kind.name: kind for kind in (BATCH, LAYER, RMS)}
+
+
+def inherited_kind(cls: type) -> Kind | None:
+    return next((kind for kind in KINDS.values() if issubclass(cls, tuple(kind.bases))), None)
+
+
+def load_libraries(kinds: Iterable[Kind]) -> None:
+    """So that a first build happens now, and not in the middle of a step."""
+    _native.load()
+    for kind in kinds:
+        kind.load()
+
+
+def in_prose(words: Iterable[str], conjunction: str) -> str:
+    *others, last = words
+    return f"{', '.join(others)} {conjunction} {last}"

@@ -1,0 +1,103 @@
+"""Telling a layer's kind, by what users have registered or else by the layer itself."""
+
+import inspect
+import re
+from typing import NamedTuple
+
+from torch import nn
+
+from .._common.torch_compat import InstanceNormBase, buffers_of
+from . import forwards
+from .classes import Forward
+from .kinds import BATCH, KINDS, Kind, KindName, in_prose, inherited_kind
+
+
+class _Registration(NamedTuple):
+    kind: Kind
+    forward: Forward | None
+
+
+_registered: dict[type, _Registration] = {}
+# By name, so that the library needn't be imported.
+_KNOWN = {
+    "timm.layers.norm_act.BatchNormAct2d": _Registration(BATCH, forwards.run_timm_norm_act),
+    "timm.layers.norm_act.SyncBatchNormAct": _Registration(BATCH, forwards.run_timm_sync_norm_act),
+}
+
+
+def register(
+    cls: type[nn.Module], forward: Forward | None = None, *, kind: KindName | None = None
+) -> type[nn.Module]:
+    """Let `convert` swap layers of `cls`, and of its subclasses that inherit its forward.
+
+    Args:
+        forward: replaces the method, and takes the layer as its first argument. Without it the
+            class's own stays, and must call `super().forward`, which then is syncnorm's.
+        kind: "batch", "layer" or "rms"; needed if `cls` isn't a subclass of one of torch's norms.
+
+    Returns `cls`, so that it can decorate a class.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(f"register expects a subclass of torch.nn.Module, but got {cls!r}")
+    if forward is not None and not inspect.isfunction(forward):
+        raise TypeError(f"forward must be a function, but got {forward!r}")
+    inherited = inherited_kind(cls)
+    if kind not in ((None, inherited.name) if inherited else tuple(KINDS)):
+        expected = repr(inherited.name) if inherited else in_prose(map(repr, KINDS), "or")
+        raise ValueError(f"kind must be {expected} for {cls.__name__}, but is {kind!r}")
+    if forward is None and not (inherited and reaches_torch_forward(cls)):
+        raise ValueError(
+            f"{cls.__name__}.forward doesn't call the forward of one of torch's norms through "
+            f"super(), so register needs a forward to replace it with"
+        )
+    _registered[cls] = _Registration(inherited or KINDS[str(kind)], forward)
+    return cls
+
+
+def is_frozen(layer: nn.Module) -> bool:
+    return "FrozenBatchNorm" in type(layer).__name__
+
+
+def kind_of(layer: nn.Module) -> Kind | None:
+    """None for a layer that is no norm, or that only holds norms, as timm's blocks do."""
+    if registration := registration_for(type(layer)):
+        return registration.kind
+    if kind := inherited_kind(type(layer)):
+        return kind
+    if not is_scripted(layer) and {"running_mean", "running_var"} <= buffers_of(layer).keys():
+        return None if isinstance(layer, InstanceNormBase) else BATCH
+    if next(layer.children(), None) is not None and not is_frozen(layer):
+        return None
+    name = getattr(layer, "original_name", None) if is_scripted(layer) else type(layer).__name__
+    return next((KINDS[key] for key in KINDS if re.search(f"{key}_?norm", str(name), re.I)), None)
+
+
+def is_scripted(layer: nn.Module) -> bool:
+    """By name, since torch is removing TorchScript."""
+    return any(cls.__name__ == "ScriptModule" for cls in type(layer).__mro__)
+
+
+def registration_for(cls: type) -> _Registration | None:
+    for each in cls.__mro__:
+        if found := _registered.get(each) or _KNOWN.get(f"{each.__module__}.{each.__qualname__}"):
+            return found
+        if "forward" in vars(each):
+            break
+    return None
+
+
+def names_in_own_forwards(cls: type) -> list[set[str]]:
+    """Those used by the class's forward and by each that it overrides, down to torch's."""
+    torchs = [each for kind in KINDS.values() for each in (*kind.torch_classes, *kind.bases)]
+    found = []
+    for each in cls.__mro__:
+        if each is nn.Module or each in torchs:
+            break
+        if "forward" in vars(each):
+            code = getattr(inspect.unwrap(vars(each)["forward"]), "__code__", None)
+            found.append(set(code.co_names if code else ()))
+    return found
+
+
+def reaches_torch_forward(cls: type) -> bool:
+    return all({"super", "forward"} <= names for names in names_in_own_forwards(cls))
