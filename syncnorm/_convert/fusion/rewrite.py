@@ -1,0 +1,159 @@
+"""Rewriting a method so that each of its sites is one call. Its control flow stays as it is."""
+
+import ast
+import copy
+import inspect
+from types import FunctionType
+from typing import Any
+
+from ..fused_calls import unshared
+from ..refusal import UnconvertibleError
+from .liveness import Exits, escaping, inner_blocks, live_before
+from .patterns import Finding
+from .roles import Roles
+from .sites import Site, site_from, site_in_expression, split_last_step
+from .source import definition_of, rebuilt
+from .syntax import Reader, assignment, load
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def rewritten(owner: type, name: str, roles: Roles) -> tuple[FunctionType | None, list[Finding]]:
+    """The method with its sites fused, or None if none can be, and what was found in it."""
+    function = vars(owner)[name]
+    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
+        raise UnconvertibleError("is wrapped by a decorator")
+    if function.__code__.co_flags & _SUSPENDS:
+        raise UnconvertibleError("is a generator or a coroutine")
+    definition = definition_of(function)
+    rewriter = _Rewriter(Reader(function, definition.tree, roles))
+    rewriter.visit(definition.tree)
+    if all(finding.refusal for finding in rewriter.findings):
+        return None, rewriter.findings
+    rewriter.defer_to_patches(definition.tree, owner, name)
+    return rebuilt(function, definition, rewriter.reader.helpers), rewriter.findings
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.findings: list[Finding] = []
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        self._rewrite_block(node.body, Exits(escaping(node)))
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        site = site_in_expression(self.reader, node)
+        if site and self._record(site):
+            node = ast.copy_location(
+                self._fused(site, self._input(site, site.matches[0].input)), node
+            )
+        return self.generic_visit(node)
+
+    def defer_to_patches(self, tree: ast.FunctionDef, owner: type, name: str) -> None:
+        """A method that is later replaced in its class must not stay hidden behind this copy."""
+        parameters = tree.args
+        arguments = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
+        arguments += [f"*{parameters.vararg.arg}"] if parameters.vararg else []
+        arguments += [f"{each.arg}={each.arg}" for each in parameters.kwonlyargs]
+        arguments += [f"**{parameters.kwarg.arg}"] if parameters.kwarg else []
+        method = f"{self.reader.name_for(owner).id}.{name}"
+        known = self.reader.name_for(vars(owner)[name]).id
+        check = ast.parse(f"if {method} is not {known}: return {method}({', '.join(arguments)})")
+        for node in ast.walk(check):
+            ast.copy_location(node, tree.body[0])
+        tree.body.insert(0, check.body[0])
+
+    def _rewrite_block(self, block: list[ast.stmt], exits: Exits) -> None:
+        for place, statement in enumerate(block):
+            if self.reader.may_swallow_errors(statement):
+                continue  # like a try, it can end anywhere
+            after = exits._replace(at_end=live_before(block[place + 1 :], exits))
+            for inner, inner_exits in inner_blocks(statement, after):
+                self._rewrite_block(inner, inner_exits)
+        place = 0
+        while place < len(block):
+            site = site_from(self.reader, block, place, exits)
+            if site and self._record(site):
+                block[place : site.end + 1] = self._statements(site, block)
+            elif last := split_last_step(self.reader, block[place:], exits):
+                # As one expression, it is a site for `visit_Call`.
+                variable, value = assignment(block[place])
+                _replace(block[place + 1], last.node, load(variable))
+                _replace(last.node, last.input, value)
+                block[place] = _assign(variable, last.node, block[place])
+            place += 1
+
+    def _statements(self, site: Site, block: list[ast.stmt]) -> list[ast.stmt]:
+        """Until the fused call, the first step's variable holds that step's input."""
+        start, *middle = site.statements
+        first, last = block[start], block[site.end]
+        variable, result = site.statements[start], site.statements[max(site.statements)]
+        first_step, *_, last_step = site.matches
+        keep_input = _assign(variable, first_step.input, first)
+        protect = (
+            [_assign(variable, self._input(site, load(variable)), first)] if site.source else []
+        )
+        fused = _assign(result, self._fused(site, load(variable)), last)
+        _replace(last, last_step.node, load(result))
+        others = [place for place in range(start + 1, site.end) if place not in middle]
+        if not site.optional_layers:
+            passed = [block[place] for place in others if place not in site.identities]
+            return [keep_input, *protect, *passed, fused, last]
+
+        # With one of these layers present, everything runs as it was written.
+        is_apart = f"_syncnorm_apart_{first.lineno}_{first.col_offset}"
+        ifs: list[Any] = [block[place] for place in site.optional_layers]
+        tests = [*(copy.deepcopy(each.test) for each in ifs), ast.Constant(False)]
+
+        def if_apart(body: list[ast.stmt], otherwise: list[ast.stmt]) -> ast.stmt:
+            return ast.copy_location(ast.If(load(is_apart), body, otherwise), body[0])
+
+        _replace(first, first_step.input, load(variable))
+        later_steps = [*(block[at] for at in middle), _assign(result, last_step.node, last)]
+        return [
+            keep_input,
+            _assign(is_apart, ast.BoolOp(ast.Or(), tests), first),
+            if_apart([first], protect),
+            *(if_apart([block[at]], []) if at in site.identities else block[at] for at in others),
+            if_apart(copy.deepcopy(later_steps), [fused]),
+            last,
+        ]
+
+    def _record(self, site: Site) -> bool:
+        """Returns whether the site can be fused."""
+        self.findings.append(site.finding())
+        return site.refusal is None
+
+    def _fused(self, site: Site, input: ast.expr) -> ast.Call:
+        keywords = [ast.keyword("input", input)]
+        for match in site.matches:
+            if match.operand:  # operands are evaluated in the order written
+                keywords.insert(0 if match.operand_is_first else len(keywords), match.operand)
+        if names := site.identities.values():
+            layers: Any = [ast.Attribute(load(self.reader.self_name), n, ast.Load()) for n in names]
+            keywords.append(ast.keyword("between", ast.Tuple(layers, ast.Load())))
+        arguments = [match.argument for match in reversed(site.matches)]
+        if keywords[0].arg == "input":  # a call by position is quicker
+            arguments.append(keywords.pop(0).value)
+        return ast.Call(self.reader.name_for(site.patterns[0].call), arguments, keywords)
+
+    def _input(self, site: Site, input: ast.expr) -> ast.expr:
+        if site.source is None:
+            return input
+        arguments = [load(self.reader.self_name), ast.Constant(site.source), input]
+        return ast.Call(self.reader.name_for(unshared), arguments, [])
+
+
+def _replace(tree: ast.AST, old: ast.AST, new: ast.AST | None) -> None:
+    holder = next(node for node in ast.walk(tree) if old in ast.iter_child_nodes(node))
+    for name, value in ast.iter_fields(holder):
+        if value is old:
+            setattr(holder, name, new)
+        elif isinstance(value, list) and old in value:
+            value[value.index(old)] = new
+
+
+def _assign(variable: str, value: ast.expr, like: ast.stmt) -> ast.stmt:
+    return ast.copy_location(ast.Assign([ast.Name(variable, ast.Store())], value), like)

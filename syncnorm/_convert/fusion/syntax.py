@@ -1,0 +1,150 @@
+"""Recognising layers' calls and harmless code in the syntax tree of a module's method."""
+
+import ast
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from ..._common.torch_compat import NATIVE_FUNCTIONAL_MODULE
+from ..refusal import UnconvertibleError
+from .liveness import mentions, writes
+from .roles import Role, Roles
+
+_TORCH_FUNCTION_MODULES = ("torch.nn.functional", NATIVE_FUNCTIONAL_MODULE)
+_VALUES = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.List)
+_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call)
+_OPTIONAL_ROLES: tuple[Role, ...] = ("layer", "identity", "convolution", "other activation")
+_READ_VARIABLES = {"locals", "vars", "eval", "exec"}
+
+
+class Reader:
+    def __init__(self, function: FunctionType, tree: ast.FunctionDef, roles: Roles) -> None:
+        self._function = function
+        self._roles = dict(roles)
+        self.helpers: dict[str, Any] = {}  # the objects that new code refers to, by name
+        parameters = [*tree.args.posonlyargs, *tree.args.args]
+        if not parameters:
+            raise UnconvertibleError("has no parameter for the module")
+        self.self_name = parameters[0].arg
+        bound = [each.arg for each in ast.walk(tree) if isinstance(each, ast.arg)]
+        bound += writes(tree)
+        if bound.count(self.self_name) > 1:
+            raise UnconvertibleError(f"gives {self.self_name} another meaning")
+        if _READ_VARIABLES.intersection(mentions(tree)):
+            raise UnconvertibleError("can read its variables by name")
+        self._local_names = {*bound, *function.__code__.co_varnames, *function.__code__.co_cellvars}
+
+    def attribute(self, node: ast.AST) -> str | None:
+        """The name in `self.name`."""
+        if isinstance(node, ast.Attribute) and is_variable(node.value, self.self_name):
+            return node.attr
+        return None
+
+    def role(self, node: ast.AST) -> Role | None:
+        return self._roles.get(self.attribute(node) or "")
+
+    def called_layer(self, node: ast.AST | None, *roles: Role) -> str | None:
+        """The name in `self.name(input)`, if that layer has one of the roles."""
+        match node:
+            case ast.Call(func=ast.Attribute(attr=name) as layer, args=[input], keywords=[]):
+                if self.role(layer) in roles and not isinstance(input, ast.Starred):
+                    return name
+        return None
+
+    def name_for(self, helper: Any) -> ast.Name:
+        known = (name for name, each in self.helpers.items() if each is helper)
+        name = next(known, f"_syncnorm_helper_{len(self.helpers)}")
+        self.helpers[name] = helper
+        return load(name)
+
+    def optional_layer(self, statement: ast.stmt, variable: str) -> str | None:
+        """The layer's name in `if self.layer is not None: variable = self.layer(variable)`."""
+        match statement:
+            case ast.If(ast.Compare(layer, [ast.IsNot()], [ast.Constant(None)]), [body], []):
+                name = self.layer_applied(body, variable, *_OPTIONAL_ROLES)
+                return name if name == self.attribute(layer) else None
+        return None
+
+    def layer_applied(self, statement: ast.stmt, variable: str, *roles: Role) -> str | None:
+        """The layer's name in `variable = self.layer(variable)`."""
+        target, value = assignment(statement)
+        if isinstance(value, ast.Call) and (name := self.called_layer(value, *roles)):
+            return name if target == variable and is_variable(value.args[0], variable) else None
+        return None
+
+    def may_precede(self, node: ast.AST, norm: str) -> bool:
+        """Whether this code, which follows the norm, can neither see nor change the layer."""
+        if isinstance(node, ast.If):
+            return all(self.may_precede(each, norm) for each in ast.iter_child_nodes(node))
+        if isinstance(node, ast.stmt):
+            _, value = assignment(node)
+            return value is not None and self.may_precede(value, norm)
+        if name := self.attribute(node):
+            return name != norm and self.role(node) not in ("shared norm", "shared layer")
+        if isinstance(node, ast.Call) and not (self.role(node.func) or self._is_torchs(node.func)):
+            return False
+        if isinstance(node, ast.expr) and not isinstance(node, (*_VALUES, *_OPERATIONS)):
+            return False
+        return not is_variable(node, self.self_name) and all(
+            self.may_precede(each, norm) for each in ast.iter_child_nodes(node)
+        )
+
+    def may_swallow_errors(self, statement: ast.stmt) -> bool:
+        """Whether it is a `with` of something other than torch's, such as autocast or no_grad."""
+        if not isinstance(statement, ast.With):
+            return False
+        contexts = (item.context_expr for item in statement.items)
+        makers = (self.value_of(getattr(each, "func", each)) for each in contexts)
+        return not all(str(getattr(each, "__module__", "")).startswith("torch.") for each in makers)
+
+    def _is_torchs(self, node: ast.expr) -> bool:
+        function = self.value_of(node)
+        module = getattr(function, "__module__", None)
+        return function is torch.cat or module in _TORCH_FUNCTION_MODULES
+
+    def value_of(self, node: ast.expr) -> Any:
+        """What a name such as `F.relu` stands for now, or None."""
+        if isinstance(node, ast.Attribute):
+            owner = self.value_of(node.value)
+            return vars(owner).get(node.attr) if isinstance(owner, ModuleType) else None
+        if not isinstance(node, ast.Name) or node.id in self._local_names:
+            return None
+        function = self._function
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        try:
+            return (
+                cells[node.id].cell_contents if node.id in cells else function.__globals__[node.id]
+            )
+        except (KeyError, ValueError):  # a builtin, or not yet assigned
+            return None
+
+
+def assignment(statement: ast.stmt) -> tuple[str, ast.expr | None]:
+    """The two sides of `variable = value`."""
+    match statement:
+        case ast.Assign(targets=[ast.Name(variable)], value=value):
+            return variable, value
+    return "", None
+
+
+def leading_nodes(statement: ast.stmt) -> list[Any]:
+    """Those that are evaluated before anything else in it, in that order: x, g(x), f(g(x), y)."""
+    nodes = [statement.value if isinstance(statement, ast.Assign | ast.Return) else None]
+    while isinstance(call := nodes[0], ast.Call) and call.args and _is_dotted_name(call.func):
+        nodes.insert(0, call.args[0])
+    return nodes
+
+
+def load(variable: str) -> ast.Name:
+    return ast.Name(variable, ast.Load())
+
+
+def is_variable(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Name) and node.id == name
+
+
+def _is_dotted_name(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) or (
+        isinstance(node, ast.Attribute) and _is_dotted_name(node.value)
+    )
