@@ -84,8 +84,8 @@ lint:
 	find csrc benchmarks tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
 		| xargs "$$(dirname "$$python")/clang-format" --dry-run --Werror
 
-# The tuning tools, linked to the kernel library; see docs/architecture.md.
-build/sweep_%: benchmarks/sweep_%.cu $(wildcard benchmarks/*.cuh csrc/kernels/*/*.*)
+# The tuning tools, linked to the kernel library; see docs/kernels.md.
+build/sweep_%: benchmarks/sweep_%.cu $(wildcard benchmarks/*.cuh csrc/kernels/*/*.* csrc/kernels/*/*/*.*)
 	python=$$("$(PYTHON)" scripts/environment.py)
 	nvcc=$$("$$python" -c "from syncnorm._native import find_nvcc; print(find_nvcc() or 'nvcc')")
 	kernels=$$("$$python" -c "from syncnorm._native import build_kernels; print(build_kernels())")

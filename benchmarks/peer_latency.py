@@ -1,6 +1,6 @@
 """What the peer protocol adds to a small layer's forward pass, with ranks as concurrent streams.
 
-The letters go through this GPU's L2, so a link between GPUs would add its own latency.
+The packets go through this GPU's L2, so a link between GPUs would add its own latency.
 """
 
 import os

@@ -11,15 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 from unittest import mock
 
-import torch._inductor.config
-
 MOST_WORKERS = 16  # each holds a CUDA context
 
 Case = TypeVar("Case")
-
-
-def _compile_without_a_pool() -> None:
-    torch._inductor.config.compile_threads = 1
 
 
 @contextlib.contextmanager
@@ -31,7 +25,8 @@ def precompiled(run_once: Callable[[Case], None], cases: Sequence[Case]) -> Iter
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
         mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache),
     ):
-        with ProcessPoolExecutor(workers, spawn, _compile_without_a_pool) as pool:
+        no_inner_pools = mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1")
+        with no_inner_pools, ProcessPoolExecutor(workers, spawn) as pool:
             jobs = [pool.submit(run_once, case) for case in cases]
         for case, job in zip(cases, jobs, strict=True):
             if error := job.exception():

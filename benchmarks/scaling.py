@@ -34,7 +34,7 @@ def print_scaling(
 
 def measure_layers() -> None:
     print_header("layer", "base shape", "µs", *AXES)
-    # One route at every size: a layer that is free to choose leaves the chip as it grows.
+    # One path at every size: a layer that is free to choose leaves the chip as it grows.
     in_stages = functools.partial(syncnorm.SyncBatchNorm, exchange="collective")
     for shape in shapes("batch_norm_scaling"):
         for name, layout in LAYOUTS.items():

@@ -12,10 +12,10 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._C._distributed_c10d import FakeProcessGroup
 
 import syncnorm
 from syncnorm import _native
+from syncnorm._common.torch_compat import register_without_backend
 from syncnorm._exchange import peers
 
 _group_numbers = itertools.count()
@@ -57,11 +57,6 @@ def _groups(size: int, timeout_seconds: float) -> list[dist.ProcessGroup]:
     connection = peers.Connection(addresses, timeout_seconds, global_ranks=list(range(size)))
     groups = [dist.ProcessGroup(dist.HashStore(), rank, size) for rank in range(size)]
     for group in groups:
-        name = dist.distributed_c10d.GroupName(f"streams {next(_group_numbers)}")
-        # torch 2.11 keeps a group's name in its backends.
-        backend = FakeProcessGroup._create_internal(group.rank(), size)
-        group._register_backend(torch.device("cuda"), group.BackendType.CUSTOM, backend)
-        group._set_group_name(name)
-        dist.distributed_c10d._register_process_group(name, group)
+        register_without_backend(group, f"streams {next(_group_numbers)}")
         peers.connections[group] = connection
     return groups

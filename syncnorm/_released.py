@@ -8,15 +8,17 @@ import sys
 import types
 from typing import Any
 
+from ._batch_norm.functional import sync_batch_norm
 from ._batch_norm.modules import SyncBatchNorm
-from ._convert import classes, convert, register, report, revert
+from ._convert import classes, register, report
 from ._convert.fusion import classes as fused_classes
 from ._exchange.groups import MissingGroup
 from ._exchange.layer_tags import LayerName
 from ._row_norm import functional as rows
 from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, _keep_forward
 
-# Pickles also name the classes and functions of _convert/forwards.py, so that file must not move.
+# Pickles also name these, which are still in place: all of _convert/forwards.py, `convert` and
+# `revert` in _convert/model.py, and the public functions of _cluster/groups.py.
 _PICKLED_NAMES: dict[str, list[Any]] = {
     "syncnorm": [AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm],
     "syncnorm._convert.classes": [classes.blank],
@@ -24,9 +26,16 @@ _PICKLED_NAMES: dict[str, list[Any]] = {
     "syncnorm._convert.model": [convert, revert],
     "syncnorm._convert.plans": [register],
     "syncnorm._convert.table": [report],
+    "syncnorm._convert.plans": [register],
+    "syncnorm._convert.table": [report],
     "syncnorm._exchange": [MissingGroup],
     "syncnorm._layer_tags": [LayerName],
     "syncnorm._row_norm": [_keep_forward],
+    "syncnorm._row_norm_functions": [
+        *(rows.layer_norm, rows.add_layer_norm, rows.add_layer_norm_, rows.dual_layer_norm),
+        *(rows.rms_norm, rows.add_rms_norm, rows.add_rms_norm_),
+    ],
+    "syncnorm.functional": [sync_batch_norm],
     "syncnorm._row_norm_functions": [
         *(rows.layer_norm, rows.add_layer_norm, rows.add_layer_norm_, rows.dual_layer_norm),
         *(rows.rms_norm, rows.add_rms_norm, rows.add_rms_norm_),

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 import syncnorm
+from syncnorm._common.torch_compat import BatchNormBase
 from training.config import Config, ConfigError
 from training.digits import CLASSES
 from training.failures import require
@@ -43,7 +43,7 @@ def new_model(
     if config.norm == "syncnorm":
         model = syncnorm.convert(model, group)
     elif config.norm == "torch":
-        has_batch_norm = any(isinstance(module, _BatchNorm) for module in model.modules())
+        has_batch_norm = any(isinstance(module, BatchNormBase) for module in model.modules())
         if has_batch_norm and torch.device(device).type == "cpu":
             raise ConfigError(
                 "norm: torch needs a GPU, since torch's nn.SyncBatchNorm refuses the CPU; "

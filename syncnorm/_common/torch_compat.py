@@ -13,17 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._build.operators import TESTED_TORCH
+from .._build.operators import explain_lack
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-
-
-def _unsupported(error: Exception) -> RuntimeError:
-    return RuntimeError(
-        f"syncnorm needs a private interface that torch {torch.__version__} lacks: {error}. "
-        f"syncnorm is tested with torch {TESTED_TORCH}."
-    )
 
 
 def _checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -32,7 +25,7 @@ def _checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
         try:
             return function(*arguments, **keywords)
         except (AttributeError, ImportError) as error:
-            raise _unsupported(error) from error
+            raise RuntimeError(explain_lack(error)) from error
 
     return checked
 
@@ -61,7 +54,7 @@ try:
         *("_get_name", "_load_from_state_dict"),  # our classes override these
     )(nn.Module())
 except (AttributeError, ImportError) as error:
-    raise _unsupported(error) from error
+    raise RuntimeError(explain_lack(error)) from error
 
 BatchNormBase = _BatchNorm
 InstanceNormBase = _InstanceNorm
@@ -173,6 +166,17 @@ def default_group() -> dist.ProcessGroup | None:
 @_checked
 def group_named(name: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)
+
+
+@_checked
+def register_without_backend(group: dist.ProcessGroup, name: Any) -> None:
+    """For ranks that are streams of one process. torch 2.11 keeps a group's name in a backend."""
+    backend = torch._C._distributed_c10d.FakeProcessGroup._create_internal(
+        group.rank(), group.size()
+    )
+    group._register_backend(torch.device("cuda"), group.BackendType.CUSTOM, backend)
+    group._set_group_name(name)
+    dist.distributed_c10d._register_process_group(name, group)
 
 
 @_checked

@@ -62,15 +62,15 @@ def run_formula(layer: Any, *arguments: Any, **keywords: Any) -> Any:
         weight = as_kernel_parameter(weight, input)
     output = operator("row_norm")(
         input,
-        input.shape[-1:],
-        weight,
-        as_kernel_parameter(bias, input),
-        getattr(layer, formula.eps_attribute) if formula.eps_attribute else formula.eps,
-        formula.centred,
-        out_dtype,
-        formula.zero_centered,
-        round_before_weight,
-        layer.memory_efficient,
+        normalized_shape=input.shape[-1:],
+        weight=weight,
+        bias=as_kernel_parameter(bias, input),
+        eps=getattr(layer, formula.eps_attribute) if formula.eps_attribute else formula.eps,
+        centred=formula.centred,
+        out_dtype=out_dtype,
+        zero_centered_weight=formula.zero_centered,
+        round_before_weight=round_before_weight,
+        memory_efficient=layer.memory_efficient,
     )
     if layer.memory_efficient:
         layer._check_weight_for(output)
@@ -121,7 +121,13 @@ class _Rerouting(TorchFunctionMode):
         # Only the layer's own weight is checked for values that can't be inverted.
         from_output = layer.memory_efficient and weight is getattr(layer, "weight", None)
         output: Tensor = operator("row_norm")(
-            input, normalized_shape, weight, bias, eps, centred, None, False, False, from_output
+            input,
+            normalized_shape=normalized_shape,
+            weight=weight,
+            bias=bias,
+            eps=eps,
+            centred=centred,
+            memory_efficient=from_output,
         )
         if from_output:
             layer._check_weight_for(output)

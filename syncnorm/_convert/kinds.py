@@ -6,12 +6,10 @@ from typing import Any, Literal, TypeAlias
 
 from torch import nn
 
-from .. import _native
 from .._batch_norm.modules import SyncBatchNorm
 from .._common.torch_compat import BatchNormBase
 from .._exchange.groups import MissingGroup
 from .._exchange.layer_tags import LayerName
-from .._row_norm import op as _row_operators
 from .._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
 from .forwards import InnerBatchNorm, InnerSyncBatchNorm
 
@@ -38,7 +36,6 @@ class Kind:
     twin_needs: tuple[str, ...] = ()  # and those that it hands to the twin
     is_recognised: bool = False  # whether a forward of the class's own is read, or just refused
     is_fx_leaf: bool = False  # even in another library's class
-    load: Callable[[], object] = lambda: None  # what it needs beyond the operators' library
     # Called with each selected layer of our class, its name and the options, once it is converted.
     finish: Callable[[Any, str, dict[str, Any]], None] = lambda layer, name, options: None
 
@@ -93,7 +90,6 @@ LAYER = Kind(
     reserved=_row_norm_names,
     fused_with=lambda layer: isinstance(layer, AddLayerNorm | AddRMSNorm) and "the residual add",
     is_recognised=True,
-    load=_row_operators.load,
 )
 RMS = dataclasses.replace(
     LAYER,
@@ -110,13 +106,6 @@ KINDS: dict[str, Kind] = {kind.name: kind for kind in (BATCH, LAYER, RMS)}
 
 def inherited_kind(cls: type) -> Kind | None:
     return next((kind for kind in KINDS.values() if issubclass(cls, tuple(kind.bases))), None)
-
-
-def load_libraries(kinds: Iterable[Kind]) -> None:
-    """So that a first build happens now, and not in the middle of a step."""
-    _native.load()
-    for kind in kinds:
-        kind.load()
 
 
 def in_prose(words: Iterable[str], conjunction: str) -> str:

@@ -9,14 +9,15 @@ from torch.distributed import ProcessGroup
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._batch_norm.modules import FX_LEAF
+from .._common import operators
 from .._common.torch_compat import PRINTED_NAME_METHOD
 from .._common.weight_check import ChecksWeight
-from .._exchange.groups import Exchange, MissingGroup, route_of, held_by, holder_of
+from .._exchange.groups import Exchange, MissingGroup, held_by, holder_of, route_of
 from .fused_calls import FUSING_NORMS, MAY_FUSE
 from .fusion.classes import recipe_of
 from .fusion.kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
 from .fusion.planning import apply_fusion, marked_norms, plan_fusion, unfused_class
-from .kinds import KINDS, Kind, load_libraries
+from .kinds import KINDS, Kind
 from .plans import Plan, Planner, is_ours
 from .refusal import CLASS_HAS_CHANGED, UnconvertibleError
 from .registry import is_frozen, kind_of
@@ -60,7 +61,7 @@ def convert(
     Returns `model`.
     """
     check_is_module("convert", model)
-    route_of(exchange)
+    route_of(exchange)  # raises for an unknown one
     if not isinstance(process_group, ProcessGroup | int | None):  # an int, outside the group
         raise TypeError(f"process_group must be a ProcessGroup or None, but got {process_group!r}")
     chosen, planner = selected_kinds(kinds), Planner()
@@ -88,7 +89,7 @@ def convert(
             if kind in chosen:
                 left.setdefault(str(refusal), []).append((name, layer))
 
-    load_libraries({plan.kind for *_, plan in plans})
+    operators.load()
     fusion = None
     if fuse and (fusing := tuple(kind.ours for kind in chosen if kind.ours in FUSING_NORMS)):
         classes = {layer: type(layer) for layer in layers.values()}

@@ -8,22 +8,22 @@ import torch
 from torch import nn
 
 import syncnorm
-from syncnorm import _batch_norm_call
-from syncnorm._activation import kind_and_slope
+from syncnorm._batch_norm import op
+from syncnorm._common.activations import kind_and_slope
 from tests.support.twins import assert_same_function, perturb_vectors
 
 
 @contextlib.contextmanager
 def recorded_calls():
     """Yields a list of what each batch norm call fused, such as "add relu", or "" for nothing."""
-    calls, run = [], _batch_norm_call.run
+    calls, run = [], op.run
 
-    def record(input, residual, *state, activation, **options):
+    def record(input, *, residual, activation, **options):
         name = ("", "relu", "leaky", "silu")[kind_and_slope(activation)[0]]
         calls.append(name if residual is None else f"add {name}".strip())
-        return run(input, residual, *state, activation=activation, **options)
+        return run(input, residual=residual, activation=activation, **options)
 
-    with mock.patch.object(_batch_norm_call, "run", record):
+    with mock.patch.object(op, "run", record):
         yield calls
 
 

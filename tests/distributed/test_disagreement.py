@@ -12,7 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import syncnorm
-from syncnorm import _layer_tags
+from syncnorm import _native
+from syncnorm._exchange.layer_tags import with_tag
 from tests.batch_norm.loops import (
     assert_follows,
     batch,
@@ -159,13 +160,14 @@ def test_ranks_that_agree_raise_no_alarm_whichever_have_names(ranks, debug):
 
 @pytest.mark.parametrize("ranks_in_all", [2, 1000, 8192, 100_003])
 def test_many_ranks_raise_no_alarm_and_hide_no_mismatch(ranks_in_all):
+    _native.load()
     largest = 2**20 - 1
-    messages = _layer_tags.with_tag(torch.zeros(0).double(), largest).repeat(ranks_in_all, 1)
-    _layer_tags.check_tags(messages.cumsum(0)[-1], largest)
+    messages = with_tag(torch.zeros(0).double(), largest).repeat(ranks_in_all, 1)
+    torch.ops.syncnorm.batch_norm_check_tags(messages.cumsum(0)[-1], largest)
     if ranks_in_all <= 8192:
-        messages[-1] = _layer_tags.with_tag(torch.zeros(0).double(), largest - 2)
+        messages[-1] = with_tag(torch.zeros(0).double(), largest - 2)
         with pytest.raises(RuntimeError, match="mixed the statistics"):
-            _layer_tags.check_tags(messages.cumsum(0)[-1], largest)
+            torch.ops.syncnorm.batch_norm_check_tags(messages.cumsum(0)[-1], largest)
 
 
 def run_fault(rank, fault):

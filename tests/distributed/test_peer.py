@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import syncnorm
-from syncnorm import _peers
+from syncnorm._exchange import peers
 from tests.batch_norm import loops
 from tests.batch_norm.across_ranks import CASES
 from tests.batch_norm.cases import Case, check, run_rank
@@ -136,11 +136,11 @@ def wait_for_a_pair_that_skips(rank):
     group = [dist.new_group(list(pair)) for pair in PAIRS][rank.index % 2]
     model = syncnorm.convert(loops.torch_model(), group, exchange="peer").to(rank.device)
     x = loops.batch(0).to(rank.device)
-    os.environ[_peers.TIMEOUT_VARIABLE] = "3"
+    os.environ[peers.TIMEOUT_VARIABLE] = "3"
     try:
         output = model(x)
     finally:
-        del os.environ[_peers.TIMEOUT_VARIABLE]
+        del os.environ[peers.TIMEOUT_VARIABLE]
     torch.cuda.synchronize()
     if rank.index >= 2:
         return None
@@ -184,8 +184,8 @@ def set_up_with_a_fault_on_one_rank(rank):
         if rank.index == 1:
             raise RuntimeError("out of handles")
 
-    with pytest.raises(_peers.PeersUnavailableError) as error:
-        _peers._Setup(dist.group.WORLD, rank.device, 1)._together(step)
+    with pytest.raises(peers.PeersUnavailableError) as error:
+        peers._Setup(dist.group.WORLD, rank.device, 1)._together(step)
     return str(error.value)
 
 
@@ -195,9 +195,9 @@ def test_one_ranks_fault_in_mapping_reaches_all(ranks):
 
 
 def default_wait(rank):
-    with mock.patch.object(_peers._Setup, "run", return_value=[]):
+    with mock.patch.object(peers._Setup, "run", return_value=[]):
         group = dist.new_group(timeout=TIMEOUT / 2)
-        return _peers.connect_peers(group.group_name, torch.empty(0, device=rank.device), True)[1]
+        return peers.connect_peers(group.group_name, torch.empty(0, device=rank.device), True)[1]
 
 
 def test_the_wait_is_the_groups_timeout_by_default(ranks):
@@ -205,12 +205,12 @@ def test_the_wait_is_the_groups_timeout_by_default(ranks):
 
 
 def test_ranks_must_be_on_one_machine_and_on_gpus_of_their_own(monkeypatch):
-    monkeypatch.delenv(_peers.SHARING_VARIABLE, raising=False)
-    assert _peers.placement_problem({0: ("a", "x", 0), 1: ("a", "y", 0)}) is None
-    assert "spans 2 machines" in _peers.placement_problem({0: ("a", "x", 0), 1: ("b", "y", 0)})
-    assert "share a GPU" in _peers.placement_problem({0: ("a", "x", 0), 1: ("a", "x", 0)})
-    monkeypatch.setenv(_peers.SHARING_VARIABLE, "1")
-    assert _peers.placement_problem({0: ("a", "x", 0), 1: ("a", "x", 0)}) is None
+    monkeypatch.delenv(peers.SHARING_VARIABLE, raising=False)
+    assert peers.placement_problem({0: ("a", "x", 0), 1: ("a", "y", 0)}) is None
+    assert "spans 2 machines" in peers.placement_problem({0: ("a", "x", 0), 1: ("b", "y", 0)})
+    assert "share a GPU" in peers.placement_problem({0: ("a", "x", 0), 1: ("a", "x", 0)})
+    monkeypatch.setenv(peers.SHARING_VARIABLE, "1")
+    assert peers.placement_problem({0: ("a", "x", 0), 1: ("a", "x", 0)}) is None
 
 
 def test_it_needs_a_process_group(device):
