@@ -2,6 +2,7 @@
 
 from . import _released, functional
 from ._batch_norm.modules import SyncBatchNorm
+from ._build import __version__ as __version__
 from ._cluster.groups import init_distributed, new_sync_group
 from ._convert import convert, register, report, revert
 from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
@@ -20,6 +21,5 @@ __all__ = [
     "report",
     "revert",
 ]
-__version__ = "0.1.0"
 
 _released.keep_pickled_names()

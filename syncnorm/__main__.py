@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import __version__
+from ._build import __version__
 from ._build.toolchain import BuildError
 from ._cli import build, check, info
 from ._cluster.launchers import LaunchError

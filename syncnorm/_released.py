@@ -10,22 +10,19 @@ from typing import Any
 
 from ._batch_norm.functional import sync_batch_norm
 from ._batch_norm.modules import SyncBatchNorm
-from ._convert import classes, register, report
+from ._convert import classes, convert, register, report, revert
 from ._convert.fusion import classes as fused_classes
 from ._exchange.groups import MissingGroup
 from ._exchange.layer_tags import LayerName
 from ._row_norm import functional as rows
 from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, _keep_forward
 
-# Pickles also name these, which are still in place: all of _convert/forwards.py, `convert` and
-# `revert` in _convert/model.py, and the public functions of _cluster/groups.py.
+# Pickles also name what is in _convert/forwards.py and _cluster/groups.py, which must not move.
 _PICKLED_NAMES: dict[str, list[Any]] = {
     "syncnorm": [AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm],
     "syncnorm._convert.classes": [classes.blank],
     "syncnorm._convert.fused_classes": [fused_classes.blank],
     "syncnorm._convert.model": [convert, revert],
-    "syncnorm._convert.plans": [register],
-    "syncnorm._convert.table": [report],
     "syncnorm._convert.plans": [register],
     "syncnorm._convert.table": [report],
     "syncnorm._exchange": [MissingGroup],
@@ -36,10 +33,6 @@ _PICKLED_NAMES: dict[str, list[Any]] = {
         *(rows.rms_norm, rows.add_rms_norm, rows.add_rms_norm_),
     ],
     "syncnorm.functional": [sync_batch_norm],
-    "syncnorm._row_norm_functions": [
-        *(rows.layer_norm, rows.add_layer_norm, rows.add_layer_norm_, rows.dual_layer_norm),
-        *(rows.rms_norm, rows.add_rms_norm, rows.add_rms_norm_),
-    ],
 }
 
 

@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 from torch import nn
 
-import syncnorm
-
-from ._convert.model import revert_layers
+from ._cluster.groups import new_sync_group
+from ._convert.model import convert, revert_layers
 from ._convert.plans import is_ours
 
 __all__ = ["SyncNorm"]
@@ -24,7 +23,7 @@ class SyncNorm:
     """
 
     def __init__(self, group_size: int | Literal["node"] | None = None, **options: Any) -> None:
-        inspect.signature(syncnorm.convert).bind(None, None, **options)
+        inspect.signature(convert).bind(None, None, **options)
         self.group_size, self.options = group_size, options
         self._converted: set[int] = set()
         # Lightning ships under two names, each with a LayerSync of its own.
@@ -37,9 +36,9 @@ class SyncNorm:
             importlib.import_module(f"{package}.plugins").LayerSync.register(SyncNorm)
 
     def apply(self, model: nn.Module) -> nn.Module:
-        group = None if self.group_size is None else syncnorm.new_sync_group(self.group_size)
+        group = None if self.group_size is None else new_sync_group(self.group_size)
         before = set(_our_layers(model).values())
-        syncnorm.convert(model, group, **self.options)
+        convert(model, group, **self.options)
         self._converted = {id(layer) for layer in set(_our_layers(model).values()) - before}
         return model
 

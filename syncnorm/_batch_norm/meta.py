@@ -1,16 +1,15 @@
 """What batch norm's operators return, without the values: for meta tensors and torch.compile."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .reference import Call, message_length
+from .._common.operators import Call, Kernel
+from .reference import gates_residual, message_length
 
 
 def _message(call: Call) -> Tensor:
-    return call.input.new_empty(message_length(call.input.size(1)), dtype=torch.float64)
+    input: Tensor = call.input
+    return input.new_empty(message_length(input.size(1)), dtype=torch.float64)
 
 
 def _output(call: Call) -> tuple[Tensor, Tensor]:
@@ -23,11 +22,11 @@ def _parameter_gradients(call: Call) -> tuple[Tensor | None, ...]:
     return (
         _message(call),
         *(None if each is None else each.new_empty(each.shape) for each in parameters),
-        torch.empty_like(call.input) if call.gates_residual() else None,
+        torch.empty_like(call.input) if gates_residual(call) else None,
     )
 
 
-SHAPES: dict[str, Callable[[Call], Any]] = {
+SHAPES: dict[str, Kernel] = {
     "batch_norm_statistics": _message,
     "batch_norm_joint_statistics": _message,
     "batch_norm_output": _output,

@@ -11,7 +11,6 @@ from .._common.activations import Activation, is_invertible, kind_and_slope
 from .._exchange import desync_check, peers
 from .._exchange.groups import Exchange, group_name, route_of
 from . import compile, meta, reference, second_order
-from .reference import Call
 
 
 def check_options(
@@ -61,7 +60,7 @@ def _general_call(name: str, input: Tensor, **arguments: Any) -> Any:
     return operators.overload(name)(input, **arguments)
 
 
-def _run_released(call: Call) -> Any:
+def _run_released(call: operators.Call) -> Any:
     """The operator `batch_norm`, which programs that were exported in training mode may hold."""
     arguments = vars(call)
     peer, even_alone = arguments.pop("peer"), arguments.pop("even_alone")
@@ -74,12 +73,12 @@ def _run_released(call: Call) -> Any:
 def _register(loaded: _native.Loaded) -> None:
     library, composite = loaded.library, "CompositeImplicitAutograd"
     for name, stage in reference.STAGES.items():
-        operators.add_reference(loaded, name, stage, Call)
+        operators.add_reference(loaded, name, stage)
     for name, shapes in meta.SHAPES.items():
-        operators.add_kernel(library, name, "Meta", shapes, Call)
+        operators.add_kernel(library, name, "Meta", shapes)
     backward = second_order.differentiable_backward
-    operators.add_kernel(library, "batch_norm_differentiable_backward", composite, backward, Call)
-    operators.add_kernel(library, "batch_norm", composite, _run_released, Call)
+    operators.add_kernel(library, "batch_norm_differentiable_backward", composite, backward)
+    operators.add_kernel(library, "batch_norm", composite, _run_released)
     library.impl("batch_norm_connect_peers", peers.connect_peers, composite)
     library.impl("batch_norm_check_desync", desync_check.check_desync, composite)
     compile.register(library)

@@ -9,14 +9,11 @@ three for the layer's tag (see _exchange/layer_tags.py).
 `moments` is (2, C): the means and the inverse standard deviations that the output used.
 """
 
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .._common.activations import NONE, TABLE, activate
+from .._common.operators import Call, Kernel
 from .._common.precision import widened
 from .._common.torch_compat import in_backward
 from .._exchange.layer_tags import TAG_VALUES, with_tag
@@ -25,34 +22,6 @@ from .._exchange.layer_tags import TAG_VALUES, with_tag
 _LEAST_INVERTIBLE_WEIGHT = 1e-8
 
 Gradients = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
-
-
-class Call(SimpleNamespace):
-    """An operator's arguments: those of these that its schema in csrc/ops/library.cpp has."""
-
-    input: Tensor  # if `from_output`, the layer's output
-    residual: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    batches_tracked: Tensor | None
-    training: bool
-    momentum: float | None
-    eps: float
-    activation: int
-    slope: float
-    tracks_repeats: bool
-    from_output: bool
-    group: str | None
-    tag: int
-    message: Tensor | None
-    moments: Tensor
-    output: Tensor | None
-    grad_output: Tensor
-
-    def gates_residual(self) -> bool:
-        return self.activation != NONE and (self.residual is not None or self.output is not None)
 
 
 def statistics(call: Call) -> Tensor:
@@ -73,8 +42,6 @@ def output(call: Call) -> tuple[Tensor, Tensor]:
     With a message, its statistics are used and the running ones updated; without, those are used.
     """
     if call.message is None:
-        assert call.running_mean is not None
-        assert call.running_var is not None
         mean, variance = call.running_mean.double(), call.running_var.double()
     else:
         mean, variance, count = mean_and_variance(call.message)
@@ -92,7 +59,7 @@ def parameter_gradients(call: Call) -> Gradients:
 
     dz is the gradient before the activation. Where a residual was added, x alone doesn't give it:
     the residual is passed, or an output that has z's sign, and dz is the fourth result.
-    If `from_output`, here and below, any residual is passed.
+    If `from_output`, here and below, `input` is the layer's output, and any residual is passed.
     """
     x = widened(call.input)
     grad, (_, invstd) = _grad_before_activation(call, x, call.output), call.moments
@@ -101,7 +68,7 @@ def parameter_gradients(call: Call) -> Gradients:
         _message(total, products, _values_per_channel(x), call.tag),
         None if call.weight is None else (products * invstd).to(call.weight.dtype),
         None if call.bias is None else total.to(call.bias.dtype),
-        _like(call.input, grad) if call.gates_residual() else None,
+        _like(call.input, grad) if gates_residual(call) else None,
     )
 
 
@@ -121,7 +88,7 @@ def data_gradient(call: Call) -> Tensor:
     return _like(call.input, grad * _spread(scale, x))
 
 
-STAGES: dict[str, Callable[[Call], Any]] = {
+STAGES: dict[str, Kernel] = {
     f"batch_norm_{stage.__name__}": stage
     for stage in (statistics, output, parameter_gradients, data_gradient)
 }
@@ -129,6 +96,10 @@ STAGES: dict[str, Callable[[Call], Any]] = {
 
 def message_length(channels: int) -> int:
     return 2 * channels + 1 + TAG_VALUES
+
+
+def gates_residual(call: Call) -> bool:
+    return call.activation != NONE and (call.residual is not None or call.output is not None)
 
 
 def mean_and_variance(message: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -148,7 +119,7 @@ def _is_trackable(message: Tensor, count: Tensor) -> Tensor:
 
 
 def _track(call: Call, mean: Tensor, variance: Tensor, count: Tensor, trackable: Tensor) -> None:
-    share: Tensor | float | None = call.momentum
+    share = call.momentum
     if call.batches_tracked is not None:
         call.batches_tracked.add_(trackable)
         if call.momentum is None:
@@ -156,7 +127,6 @@ def _track(call: Call, mean: Tensor, variance: Tensor, count: Tensor, trackable:
     running_mean, running_var = call.running_mean, call.running_var
     if running_mean is None or running_var is None:
         return
-    assert share is not None
     for running, value in (running_mean, mean), (running_var, variance * count / (count - 1)):
         old = running.double()
         new = (1 - share) * old + share * value

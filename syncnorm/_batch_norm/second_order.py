@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._common.activations import NONE
+from .._common.operators import Call
 from .._exchange.layer_tags import TAG_VALUES, with_tag
 from . import reference
-from .reference import Call
 
 
 class _SumOverRanks(torch.autograd.Function):

@@ -5,7 +5,8 @@ import socket
 import torch
 import torch.distributed as dist
 
-from .. import __version__, _native
+from .. import _native
+from .._build import __version__
 from .._cluster import collect, devices
 from .._cluster.groups import init_distributed, new_sync_group
 from .._cluster.launchers import find_launch

@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from .. import __version__, _native
-from .._build import fast_call, operators
+from .. import _native
+from .._build import __version__, fast_call, operators
 from .._build.cache import cache_folder
 from .._build.sources import CSRC, PACKAGE, files_in
 from .._build.toolchain import cxx_command, find_nvcc

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from .._build.toolchain import BuildError
 from .torch_compat import arguments_of, run_while_tracing
 
 Function = Callable[..., Any]
+# What a Python kernel takes: its attributes are the arguments in the operator's schema.
+Call = SimpleNamespace
+Kernel = Callable[[Call], Any]
 
 
 @run_while_tracing
@@ -61,22 +65,19 @@ def by_name(operator: Any, arguments: Any, keywords: Any) -> dict[str, Any]:
     return {**defaults, **dict(zip(defaults, arguments, strict=False)), **keywords}
 
 
-def add_kernel(
-    library: torch.library.Library, name: str, key: str, kernel: Function, record: type
-) -> None:
-    """`kernel` takes one `record`, whose attributes are the operator's arguments."""
+def add_kernel(library: torch.library.Library, name: str, key: str, kernel: Kernel) -> None:
     operator = overload(name)
 
     def run(*arguments: Any, **keywords: Any) -> Any:
-        return kernel(record(**by_name(operator, arguments, keywords)))
+        return kernel(Call(**by_name(operator, arguments, keywords)))
 
     library.impl(name, run, key)
 
 
-def add_reference(loaded: _native.Loaded, name: str, stage: Function, record: type) -> None:
+def add_reference(loaded: _native.Loaded, name: str, stage: Kernel) -> None:
     """For the CPU, and float64 on a GPU. Without kernels, other CUDA tensors are an error."""
 
-    def refuse_unless_float64(call: Any) -> Any:
+    def refuse_unless_float64(call: Call) -> Any:
         if next(iter(vars(call).values())).dtype == torch.float64:
             return stage(call)
         raise RuntimeError(
@@ -84,6 +85,6 @@ def add_reference(loaded: _native.Loaded, name: str, stage: Function, record: ty
             + _native.how_to_get_nvcc()
         )
 
-    add_kernel(loaded.library, name, "CPU", stage, record)
+    add_kernel(loaded.library, name, "CPU", stage)
     if not loaded.has_kernels:
-        add_kernel(loaded.library, name, "CUDA", refuse_unless_float64, record)
+        add_kernel(loaded.library, name, "CUDA", refuse_unless_float64)

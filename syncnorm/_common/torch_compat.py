@@ -171,9 +171,8 @@ def group_named(name: Any) -> dist.ProcessGroup:
 @_checked
 def register_without_backend(group: dist.ProcessGroup, name: Any) -> None:
     """For ranks that are streams of one process. torch 2.11 keeps a group's name in a backend."""
-    backend = torch._C._distributed_c10d.FakeProcessGroup._create_internal(
-        group.rank(), group.size()
-    )
+    fake = torch._C._distributed_c10d.FakeProcessGroup
+    backend = fake._create_internal(group.rank(), group.size())
     group._register_backend(torch.device("cuda"), group.BackendType.CUSTOM, backend)
     group._set_group_name(name)
     dist.distributed_c10d._register_process_group(name, group)

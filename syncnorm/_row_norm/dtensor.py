@@ -13,9 +13,8 @@ def on_local_rows(name: str, input: Any, arguments: dict[str, Any]) -> Any:
     if name == "row_norm_into":
         raise NotImplementedError("the in-place forms and out= don't take DTensors")
     tensors = {key: each for key, each in arguments.items() if isinstance(each, Tensor)}
-    rows = {"input": input} | (
-        {"residual": tensors.pop("residual")} if "residual" in tensors else {}
-    )
+    rows: dict[str, Any] = {"input": input}
+    rows |= {"residual": tensors.pop("residual")} if "residual" in tensors else {}
     if not all(isinstance(each, DTensor) for each in rows.values()):
         raise TypeError("where any argument is a DTensor, the input and the residual must be too")
     for each in arguments.values():

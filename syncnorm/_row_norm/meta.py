@@ -1,12 +1,10 @@
 """What the row norms' stages return, without the values: for meta tensors and torch.compile."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .reference import DTYPES, Call
+from .._common.operators import Call, Kernel
+from .reference import DTYPES
 
 
 def _forward(call: Call) -> list[Tensor]:
@@ -26,7 +24,7 @@ def _backward(call: Call) -> list[Tensor]:
     return [grad.new_empty(shape, dtype=DTYPES[code]) for shape, code in wanted if code >= 0]
 
 
-SHAPES: dict[str, Callable[[Call], Any]] = {
+SHAPES: dict[str, Kernel] = {
     "row_norm_forward": _forward,
     "row_norm_backward": _backward,
     "row_norm_write": lambda call: None,

@@ -9,7 +9,6 @@ from torch import Tensor
 from .. import _native
 from .._common import operators, torch_compat
 from . import meta, reference
-from .reference import Call
 
 
 def _general_call(name: str, input: Any, **arguments: Any) -> Any:
@@ -47,8 +46,8 @@ def _on_nested_rows(norm: Any, input: Any, arguments: dict[str, Any]) -> Tensor:
 @_native.when_loaded
 def _register(loaded: _native.Loaded) -> None:
     for name, stage in reference.STAGES.items():
-        operators.add_reference(loaded, name, stage, Call)
+        operators.add_reference(loaded, name, stage)
         for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched"):
-            operators.add_kernel(loaded.library, f"{name}_plain", key, stage, Call)
+            operators.add_kernel(loaded.library, f"{name}_plain", key, stage)
     for name, shapes in meta.SHAPES.items():
-        operators.add_kernel(loaded.library, name, "Meta", shapes, Call)
+        operators.add_kernel(loaded.library, name, "Meta", shapes)

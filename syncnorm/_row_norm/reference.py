@@ -6,50 +6,17 @@ its `statistics` are its mean, if `centred`, and its inverse deviation.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._common.operators import Call, Kernel
 from .._common.precision import widened
 
 # The numbers of c10::ScalarType, for `gradient_dtypes`. There -1 means that none is wanted.
 DTYPES = {5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat16}
-
-
-class Call(SimpleNamespace):
-    """A stage's arguments: those of these that its schema in csrc/ops/library.cpp has."""
-
-    input: Tensor
-    residual: Tensor | None
-    input_bias: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    second_weight: Tensor | None
-    second_bias: Tensor | None
-    dims: int
-    centred: bool
-    eps: float
-    alpha: float
-    zero_centered: bool
-    rounding: torch.dtype | None  # of the normalised value, before the weight
-    sum_dtype: torch.dtype
-    output_dtype: torch.dtype
-    second_dtype: torch.dtype | None  # None: there is no second output
-    keep_sum: bool
-    keep_statistics: bool
-
-    grad_output: Tensor
-    grad_second: Tensor | None
-    grad_sum: Tensor | None
-    grad_statistics: Tensor | None  # only a second derivative sends one
-    source: Tensor  # what was normalised, or the output if `from_output`
-    statistics: Tensor
-    from_output: bool
-    dual: bool  # else the second output has the first's parameters
-    gradient_dtypes: Sequence[int]
 
 
 def forward(call: Call) -> list[Tensor]:
@@ -73,7 +40,7 @@ def forward(call: Call) -> list[Tensor]:
         normalised = widened(normalised.to(call.rounding))
 
     def affine(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        output = normalised * _gain(weight, call.zero_centered)
+        output: Tensor = normalised * _gain(weight, call.zero_centered)
         return (output if bias is None else output + bias).to(dtype).contiguous()
 
     results = [affine(call.weight, call.bias, call.output_dtype)]
@@ -87,7 +54,11 @@ def forward(call: Call) -> list[Tensor]:
 
 
 def backward(call: Call) -> list[Tensor]:
-    """The gradients of [input, residual, input bias, weight, bias, second weight, second bias]."""
+    """The gradients of [input, residual, input bias, weight, bias, second weight, second bias].
+
+    `source` is what was normalised, or the output if `from_output`. Unless `dual`, the second
+    output has the first's parameters. Only a second derivative sends a `grad_statistics`.
+    """
     source, dims = widened(call.source), call.dims
     width = math.prod(source.shape[-dims:])
 
@@ -153,7 +124,7 @@ def _row_mean(x: Tensor, dims: int) -> Tensor:
     return x.mean(list(range(-dims, 0)), keepdim=True)
 
 
-STAGES: dict[str, Callable[[Call], Any]] = {
+STAGES: dict[str, Kernel] = {
     "row_norm_forward": forward,
     "row_norm_backward": backward,
 }

@@ -82,10 +82,10 @@ def received():
     library.define("probe_device(Tensor input, Device? where=None) -> Tensor")
 
     def kernel(call):
-        calls.append(call)
-        return call.pop("input").clone()
+        calls.append(vars(call))
+        return vars(call).pop("input").clone()
 
-    operators.add_kernel(library, "probe", "CPU", kernel, dict)
+    operators.add_kernel(library, "probe", "CPU", kernel)
     yield calls  # noqa: PT022, since the operators last only as long as this frame
 
 

@@ -68,9 +68,7 @@ def test_python_uses_them_in_one_file():
 
 
 def test_cpp_uses_them_in_one_file():
-    private = re.compile(
-        r"\b(?:detail|impl)::\w+|unsafe\w+|(?:\.|->)_\w+\(|\bTHP(?:Variable|Dtype)"
-    )
+    private = re.compile(r"\b(detail|impl)::\w+|unsafe\w+|(?:\.|->)_\w+\(|THP(Variable|Dtype)")
     paths = files_in(CSRC / "ops", ".h", ".cpp") + files_in(CSRC / "python", ".cpp")
     users = [path.name for path in paths if private.search(path.read_text())]
     assert users == ["torch_compat.h"]
