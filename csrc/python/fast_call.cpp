@@ -12,51 +12,37 @@ namespace {
 
 using c10::IValue;
 
-// Each returns false for an object that isn't plainly of its type, such as a tensor subclass.
-using Converter = bool (*)(PyObject* object, IValue& value);
+// Each gives None for an object that isn't plainly of its type, such as a tensor subclass.
+using Converter = IValue (*)(PyObject*);
 
-bool to_tensor(PyObject* object, IValue& value) {
-  const at::Tensor* const tensor = torch_compat::exact_tensor(object);
-  if (tensor && !tensor->is_nested()) value = *tensor;
-  return !value.isNone();
-}
-
-bool to_bool(PyObject* object, IValue& value) {
-  value = object == Py_True;
-  return PyBool_Check(object);
-}
-
-bool to_int(PyObject* object, IValue& value) {
+IValue to_int(PyObject* object) {
   int overflow = !PyLong_CheckExact(object);
-  if (!overflow) value = static_cast<int64_t>(PyLong_AsLongLongAndOverflow(object, &overflow));
-  return !overflow;
+  const int64_t value = overflow ? 0 : PyLong_AsLongLongAndOverflow(object, &overflow);
+  return overflow ? IValue() : value;
 }
 
-bool to_float(PyObject* object, IValue& value) {
-  if (PyFloat_CheckExact(object)) value = PyFloat_AS_DOUBLE(object);
-  return !value.isNone();
-}
-
-bool to_string(PyObject* object, IValue& value) {
-  if (PyUnicode_CheckExact(object)) value = pybind11::cast<std::string>(object);
-  return !value.isNone();
-}
-
-bool to_dtype(PyObject* object, IValue& value) {
-  if (const at::ScalarType* const dtype = torch_compat::as_dtype(object)) value = *dtype;
-  return !value.isNone();
-}
-
-bool to_shape(PyObject* object, IValue& value) {
-  if (!PyTuple_Check(object) && !PyList_Check(object)) return false;
+IValue to_shape(PyObject* object) {
+  if (!PyTuple_Check(object) && !PyList_Check(object)) return {};
   c10::List<int64_t> sizes;
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
-    if (!to_int(PySequence_Fast_GET_ITEM(object, i), value)) return false;
-    sizes.push_back(value.toInt());
+    const IValue size = to_int(PySequence_Fast_GET_ITEM(object, i));
+    if (size.isNone()) return {};
+    sizes.push_back(size.toInt());
   }
-  value = std::move(sizes);
-  return true;
+  return sizes;
 }
+
+const std::map<std::string, Converter> kConverters{
+    {"Tensor", torch_compat::plain_tensor},
+    {"ScalarType", torch_compat::dtype},
+    {"int", to_int},
+    {"SymInt", to_int},
+    {"SymInt[]", to_shape},
+    {"bool", [](PyObject* x) { return PyBool_Check(x) ? x == Py_True : IValue(); }},
+    {"float", [](PyObject* x) { return PyFloat_CheckExact(x) ? PyFloat_AS_DOUBLE(x) : IValue(); }},
+    {"str", [](PyObject* x) {
+       return PyUnicode_CheckExact(x) ? pybind11::handle(x).cast<std::string>() : IValue();
+     }}};
 
 struct Argument {
   PyObject* name;  // interned, as are the keywords in source code
@@ -67,14 +53,11 @@ struct Argument {
 
 // Raises for a type with no converter, since every call would otherwise be slow without a word.
 Argument argument_for(const c10::Argument& argument) {
-  static const std::map<std::string, Converter> converters{
-      {"Tensor", to_tensor}, {"bool", to_bool},  {"int", to_int},          {"SymInt", to_int},
-      {"float", to_float},   {"str", to_string}, {"ScalarType", to_dtype}, {"SymInt[]", to_shape}};
   const auto optional = argument.real_type()->cast<c10::OptionalType>();
   const std::string type = (optional ? optional->getElementType() : argument.real_type())->str();
-  TORCH_CHECK(converters.contains(type), "syncnorm: fast_call.cpp has no converter for ", type, " ",
-              argument.name());
-  return {PyUnicode_InternFromString(argument.name().c_str()), converters.at(type), !!optional,
+  TORCH_CHECK(kConverters.contains(type), "syncnorm: fast_call.cpp has no converter for ", type,
+              " ", argument.name());
+  return {PyUnicode_InternFromString(argument.name().c_str()), kConverters.at(type), !!optional,
           argument.default_value()};
 }
 
@@ -98,8 +81,8 @@ struct Operator {
         continue;
       }
       ++used;
-      const bool is_absent = argument.optional && objects[place] == Py_None;
-      if (!is_absent && !argument.convert(objects[place], value)) return false;
+      value = argument.convert(objects[place]);
+      if (value.isNone() && !(argument.optional && objects[place] == Py_None)) return false;
     }
     return used == count + 1;
   }

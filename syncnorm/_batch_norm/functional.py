@@ -36,7 +36,15 @@ def sync_batch_norm(
     """
     if isinstance(input, Proxy):  # the graph would keep the group, or the lack of one, for good
         raise TraceError("torch.fx can't trace sync_batch_norm: use the SyncBatchNorm module")
-    return op.run(
+    options = op.resolved(
+        input,
+        activation=activation,
+        memory_efficient=memory_efficient,
+        exchange=exchange,
+        process_group=process_group,
+        synchronise=training,
+    )
+    output: Tensor = op.operator("sync_batch_norm")(
         input,
         residual=residual,
         weight=weight,
@@ -45,11 +53,8 @@ def sync_batch_norm(
         running_var=running_var,
         batches_tracked=num_batches_tracked,
         training=training,
-        synchronise=training,
         momentum=momentum,
         eps=eps,
-        process_group=process_group,
-        activation=activation,
-        memory_efficient=memory_efficient,
-        exchange=exchange,
+        **options,
     )
+    return output

@@ -132,24 +132,28 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         # `convert` has fused this call. A converted subclass may have no `activation`.
         if from_output and activation is not getattr(self, "activation", None):
             from_output = is_invertible(*kind_and_slope(activation))
-        output = op.run(
+        options = op.resolved(
+            input,
+            activation=activation,
+            memory_efficient=from_output,
+            exchange=self.exchange,
+            process_group=self.process_group,
+            synchronise=training,
+        )
+        output: Tensor = op.operator("sync_batch_norm")(
             input,
             residual=residual,
-            weight=self.weight,
-            bias=self.bias,
+            weight=torch_compat.parameter(self, "weight"),
+            bias=torch_compat.parameter(self, "bias"),
             running_mean=running_mean,
             running_var=running_var,
             batches_tracked=self.num_batches_tracked if tracks else None,
             training=training or running_mean is None,
-            synchronise=training,
             momentum=self.momentum,
             eps=self.eps,
-            process_group=self.process_group,
-            activation=activation,
-            memory_efficient=from_output,
-            exchange=self.exchange,
             tag=tag_of(self._sync_name),
             tracks_repeats=self._tracks_repeats,
+            **options,
         )
         if from_output:
             self._check_weight_for(output)

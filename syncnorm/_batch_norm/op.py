@@ -27,7 +27,7 @@ def check_options(
     return kind, slope, route
 
 
-def run(
+def resolved(
     input: Tensor,
     *,
     activation: Activation,
@@ -35,29 +35,25 @@ def run(
     exchange: Exchange,
     process_group: ProcessGroup | None,
     synchronise: bool,
-    **arguments: Any,
-) -> Tensor:
-    """`arguments` go to the operator as they are.
-
-    Its `training` takes the statistics from the batch, and `synchronise` from every rank's.
-    """
+) -> dict[str, Any]:
+    """These options as the operator's arguments. Without `synchronise`, nothing is exchanged."""
     kind, slope, route = check_options(activation, memory_efficient, exchange)
     if type(input) is not Tensor and hasattr(input, "device_mesh"):
         raise NotImplementedError("sync_batch_norm takes no DTensor: pass its to_local()")
-    output: Tensor = operators.caller(_general_call, "sync_batch_norm")(
-        input,
-        activation=kind,
-        slope=slope,
-        from_output=memory_efficient,
-        route=route,
-        group=group_name(process_group, exchange) if synchronise else None,
-        **arguments,
-    )
-    return output
+    return {
+        "activation": kind,
+        "slope": slope,
+        "from_output": memory_efficient,
+        "route": route,
+        "group": group_name(process_group, exchange) if synchronise else None,
+    }
 
 
 def _general_call(name: str, input: Tensor, **arguments: Any) -> Any:
     return operators.overload(name)(input, **arguments)
+
+
+operator = operators.callers(_general_call)
 
 
 def _run_released(call: operators.Call) -> Any:

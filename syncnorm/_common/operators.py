@@ -30,21 +30,24 @@ def overload(name: str) -> Any:
     return getattr(torch.ops.syncnorm, name).default
 
 
-def caller(general: Function, name: str) -> Function:
-    """`general(name, input, **arguments)` as a function of the last two, and faster if it can be.
+def callers(general: Function) -> Callable[[str], Function]:
+    """`callers(general)(name)(input, **arguments)` is `general(name, input, **arguments)`.
 
-    Calls with plain tensors and numbers then go straight to the operator.
+    A call with plain tensors and numbers skips `general`, and takes the fast call path.
     """
-    if is_dynamo_compiling():
-        load()
-        return functools.partial(general, name)
-    return _fastest_caller(general, name)
 
+    @functools.cache
+    def fastest(name: str) -> Function:
+        fast_call_for, call = _fast_call_for(), functools.partial(general, name)
+        return fast_call_for(f"syncnorm::{name}".encode(), call) if fast_call_for else call
 
-@functools.cache
-def _fastest_caller(general: Function, name: str) -> Function:
-    fast_call_for, call = _fast_call_for(), functools.partial(general, name)
-    return fast_call_for(f"syncnorm::{name}".encode(), call) if fast_call_for else call
+    def operator(name: str) -> Function:
+        if is_dynamo_compiling():
+            load()
+            return functools.partial(general, name)
+        return fastest(name)
+
+    return operator
 
 
 @functools.cache

@@ -64,8 +64,13 @@ CAST_OPERATOR, RMS_NORM_OPERATOR = "_to_copy", "_fused_rms_norm"  # as a dispatc
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
-    """Its own, with those that are None. As an attribute, each takes a µs longer to read."""
     return module._parameters
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """As an attribute, a parameter is found only after a failed lookup, which takes a µs."""
+    found = module._parameters.get(name)
+    return getattr(module, name) if found is None else found
 
 
 def set_parameters_of(module: nn.Module, parameters: dict[str, Any]) -> None:

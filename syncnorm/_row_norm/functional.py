@@ -1,6 +1,7 @@
 """LayerNorm and RMSNorm as functions. docs/row-norms.md describes the keyword options."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from .op import operator
 
 Pair = tuple[Tensor, Tensor]
+
+_SIZE = (int, torch.SymInt)
 
 
 def layer_norm(
@@ -24,9 +27,11 @@ def layer_norm(
     zero_centered_weight: bool = False,
 ) -> Tensor:
     """(input - mean) / sqrt(var + eps) * weight + bias, over the last dimensions"""
-    return _norm(out)(
+    shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
+    norm: Callable[..., Tensor] = operator("row_norm") if out is None else partial(_norm_into, out)
+    return norm(
         input,
-        normalized_shape=_as_shape(normalized_shape),
+        normalized_shape=shape,
         weight=weight,
         bias=bias,
         eps=eps,
@@ -50,9 +55,11 @@ def rms_norm(
     round_before_weight: bool = False,
 ) -> Tensor:
     """input / sqrt(mean(input^2) + eps) * weight, over the last dimensions"""
-    return _norm(out)(
+    shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
+    norm: Callable[..., Tensor] = operator("row_norm") if out is None else partial(_norm_into, out)
+    return norm(
         input,
-        normalized_shape=_as_shape(normalized_shape),
+        normalized_shape=shape,
         weight=weight,
         bias=None,
         eps=eps,
@@ -86,7 +93,7 @@ def add_layer_norm(
     Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
     or the bias, and without those is the last dimension.
     """
-    return add_norm(alpha, out, residual_out)(
+    return _add_norm(out, residual_out)(
         input,
         residual=residual,
         weight=weight,
@@ -94,7 +101,7 @@ def add_layer_norm(
         eps=eps,
         centred=True,
         input_bias=input_bias,
-        alpha=alpha,
+        alpha=as_number(alpha),
         post_norm=post_norm,
         residual_dtype=residual_dtype,
         out_dtype=out_dtype,
@@ -125,14 +132,14 @@ def add_rms_norm(
     Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
     or the bias, and without those is the last dimension.
     """
-    return add_norm(alpha, out, residual_out)(
+    return _add_norm(out, residual_out)(
         input,
         residual=residual,
         weight=weight,
         eps=eps,
         centred=False,
         input_bias=input_bias,
-        alpha=alpha,
+        alpha=as_number(alpha),
         post_norm=post_norm,
         residual_dtype=residual_dtype,
         out_dtype=out_dtype,
@@ -158,7 +165,7 @@ def add_layer_norm_(
     zero_centered_weight: bool = False,
 ) -> Pair:
     """`add_layer_norm` for inference: `input` becomes the output, `residual` the next residual."""
-    return add_norm(alpha, input, _required(residual))(
+    operator("row_norm_into")(
         input,
         residual=residual,
         weight=weight,
@@ -166,13 +173,16 @@ def add_layer_norm_(
         eps=eps,
         centred=True,
         input_bias=input_bias,
-        alpha=alpha,
+        alpha=as_number(alpha),
         post_norm=post_norm,
         residual_dtype=residual_dtype,
         out_dtype=out_dtype,
-        memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
+        add=True,
+        out=input,
+        residual_out=_required(residual),
     )
+    return input, residual
 
 
 def add_rms_norm_(
@@ -191,21 +201,24 @@ def add_rms_norm_(
     round_before_weight: bool = False,
 ) -> Pair:
     """`add_rms_norm` for inference: `input` becomes the output, `residual` the next residual."""
-    return add_norm(alpha, input, _required(residual))(
+    operator("row_norm_into")(
         input,
         residual=residual,
         weight=weight,
         eps=eps,
         centred=False,
         input_bias=input_bias,
-        alpha=alpha,
+        alpha=as_number(alpha),
         post_norm=post_norm,
         residual_dtype=residual_dtype,
         out_dtype=out_dtype,
-        memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
         round_before_weight=round_before_weight,
+        add=True,
+        out=input,
+        residual_out=_required(residual),
     )
+    return input, residual
 
 
 def dual_layer_norm(
@@ -239,25 +252,25 @@ def _required(residual: Tensor | None) -> Tensor:
     return residual
 
 
-def _as_shape(shape: int | Sequence[int]) -> Sequence[int]:
-    return (shape,) if isinstance(shape, (int, torch.SymInt)) else shape
+def as_number(alpha: float) -> float:
+    if isinstance(alpha, Tensor):  # torch.ops would take its value, and drop its gradient
+        raise TypeError("alpha must be a number, not a tensor")
+    return alpha
 
 
-# These return the function to call, since each frame that passes keywords on takes a microsecond.
-def _norm(out: Tensor | None) -> Callable[..., Tensor]:
-    def into(input: Tensor, memory_efficient: bool, **arguments: Any) -> Any:
-        operator("row_norm_into")(input, out=out, **arguments)
-        return out
-
-    return operator("row_norm") if out is None else into
+def _norm_into(out: Tensor, input: Tensor, memory_efficient: bool, **arguments: Any) -> Tensor:
+    operator("row_norm_into")(input, out=out, **arguments)
+    return out
 
 
-def add_norm(alpha: float, out: Tensor | None, residual_out: Tensor | None) -> Callable[..., Pair]:
+def _add_norm(out: Tensor | None, residual_out: Tensor | None) -> Callable[..., Pair]:
+    """The function to call, since a frame that passed the keywords on would take a microsecond."""
+    if out is None and residual_out is None:
+        return operator("add_row_norm")
+
     def into(input: Tensor, memory_efficient: bool, **arguments: Any) -> Pair:
         write = operator("row_norm_into")
         new = write(input, add=True, out=out, residual_out=residual_out, **arguments)
         return new[0] if out is None else out, new[0] if residual_out is None else residual_out
 
-    if isinstance(alpha, Tensor):  # torch.ops would take its value, and drop its gradient
-        raise TypeError("alpha must be a number, not a tensor")
-    return operator("add_row_norm") if out is None and residual_out is None else into
+    return into

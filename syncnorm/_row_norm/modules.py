@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from .._common import operators
 from .._common.precision import as_kernel_parameter
-from .._common.torch_compat import parameters_of
+from .._common.torch_compat import parameter
 from .._common.weight_check import Affine, ChecksWeight
-from .functional import Pair, add_norm
+from .functional import Pair, as_number
 from .op import operator
 
 Shape = int | Sequence[int]
@@ -54,23 +54,18 @@ class _RowNorm(ChecksWeight):
         if (bias := self._bias()) is not None:
             nn.init.zeros_(bias)
 
-    def _parameter(self, name: str) -> Any:
-        """As an attribute, a parameter is found only after a failed lookup, which takes a µs."""
-        parameter = parameters_of(self).get(name)
-        return getattr(self, name) if parameter is None else parameter
-
     def _bias(self) -> Any:
-        return self._parameter("bias") if self._centred else None
+        return parameter(self, "bias") if self._centred else None
 
     def forward(self, input: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
-        weight = self._parameter("weight")
+        weight = parameter(self, "weight")
         if self._takes_any_weight:
             weight = as_kernel_parameter(weight, input)
         output: Tensor = operator("row_norm")(
             input,
             normalized_shape=self.normalized_shape,
             weight=weight,
-            bias=self._parameter("bias") if self._centred else None,
+            bias=parameter(self, "bias") if self._centred else None,
             eps=self.eps,
             centred=self._centred,
             out_dtype=out_dtype or self.out_dtype,
@@ -103,16 +98,16 @@ class _AddRowNorm(_RowNorm):
     def forward(  # type: ignore[override]
         self, input: Tensor, residual: Tensor | None, *, input_bias: Tensor | None = None
     ) -> Pair:
-        results = add_norm(self.alpha, out=None, residual_out=None)(
+        results: Pair = operator("add_row_norm")(
             input,
             residual=residual,
             input_bias=input_bias,
             normalized_shape=self.normalized_shape,
-            weight=self._parameter("weight"),
+            weight=parameter(self, "weight"),
             bias=self._bias(),
             eps=self.eps,
             centred=self._centred,
-            alpha=self.alpha,
+            alpha=as_number(self.alpha),
             post_norm=self.post_norm,
             residual_dtype=self.residual_dtype,
             out_dtype=self.out_dtype,

@@ -1,6 +1,5 @@
 """The one way from Python into the row norms' operators, and the Python kernels behind them."""
 
-import functools
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ def _general_call(name: str, input: Any, **arguments: Any) -> Any:
 
 
 # operator(name)(input, **arguments) calls one of the operators of csrc/ops/library.cpp.
-operator = functools.partial(operators.caller, _general_call)
+operator = operators.callers(_general_call)
 
 
 def _on_nested_rows(norm: Any, input: Any, arguments: dict[str, Any]) -> Tensor:

@@ -9,21 +9,20 @@ from torch import nn
 
 import syncnorm
 from syncnorm._batch_norm import op
-from syncnorm._common.activations import kind_and_slope
 from tests.support.twins import assert_same_function, perturb_vectors
 
 
 @contextlib.contextmanager
 def recorded_calls():
     """Yields a list of what each batch norm call fused, such as "add relu", or "" for nothing."""
-    calls, run = [], op.run
+    calls, run = [], op.operator("sync_batch_norm")
 
     def record(input, *, residual, activation, **options):
-        name = ("", "relu", "leaky", "silu")[kind_and_slope(activation)[0]]
+        name = ("", "relu", "leaky", "silu")[activation]
         calls.append(name if residual is None else f"add {name}".strip())
         return run(input, residual=residual, activation=activation, **options)
 
-    with mock.patch.object(op, "run", record):
+    with mock.patch.object(op, "operator", lambda name: record):
         yield calls
 
 

@@ -617,8 +617,8 @@ def test_it_compiles_as_one_graph_and_stays_fused(device):
     expected = len(fused_calls(fused, x))
 
     def backend(graph, inputs):
-        calls = [node for node in graph.graph.nodes if "syncnorm.batch_norm" in str(node.target)]
-        activations.extend(node.args[10] for node in calls)
+        calls = [node for node in graph.graph.nodes if "sync_batch_norm" in str(node.target)]
+        activations.extend(node.kwargs["activation"] for node in calls)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch._dynamo.reset()

@@ -20,7 +20,8 @@ class HandWrittenRMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(4))
 
     def forward(self, x):
-        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.weight
+        wide = x.float()
+        return self.weight * (wide * (wide.pow(2).mean(-1, True) + 1e-6).rsqrt()).to(x.dtype)
 
 
 def converted(layer):
@@ -101,7 +102,7 @@ DEFAULTS = {"mask": None, "count": 3, "size": 4, "mode": "a", "dtype": None, "sh
     [{}, {"flag": False, "count": -1}, {"shape": [5], "dtype": torch.half, "mode": "é", "size": 9}],
 )
 def test_defaults_and_any_order_stay_on_the_fast_path(received, given):
-    operators.caller(refuse, "probe")(torch.ones(1), **given, eps=0.5)
+    operators.callers(refuse)("probe")(torch.ones(1), **given, eps=0.5)
     assert received.pop() == DEFAULTS | {"flag": True, "eps": 0.5} | given
 
 
@@ -119,12 +120,12 @@ def test_defaults_and_any_order_stay_on_the_fast_path(received, given):
 )
 def test_any_other_call_is_left_to_the_general_function(received, given):
     with pytest.raises(LookupError):
-        operators.caller(refuse, "probe")(torch.ones(1), **given)
+        operators.callers(refuse)("probe")(torch.ones(1), **given)
 
 
 def test_an_argument_that_the_fast_path_cannot_convert_is_an_error(received):
     with pytest.raises(RuntimeError, match="no converter for Device where"):
-        operators.caller(refuse, "probe_device")
+        operators.callers(refuse)("probe_device")
 
 
 def enumerators(path, name):

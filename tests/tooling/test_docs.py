@@ -21,7 +21,7 @@ from tests.support import jobs
 from tests.training.runs import write_images
 from training.config import read_config
 
-PAGES = [jobs.ROOT / "README.md", *sorted(jobs.ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(jobs.ROOT.glob("*.md")), *sorted(jobs.ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 SIGNATURE = re.compile(r"(?:[\w, ]+ = )?([\w.]+)\((.*)\)\s*", re.DOTALL)
 

@@ -4,12 +4,15 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/overloaded.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include <map>
 #include <mutex>
 #include <sstream>
+
+#include "ops/common/torch_compat.h"
 
 // Lists a record's fields, in any order.
 #define SYNCNORM_FIELDS(...)                               \
@@ -109,7 +112,7 @@ class Fields {
 template <typename Record, typename Results = void>
 class Operator {
  public:
-  constexpr explicit Operator(const char* name) : name_(name) {}
+  constexpr Operator(const char* name) : name_(name) {}
 
   // With a `key`, this runs the kernel that is registered for it, whatever the tensors are.
   Results operator()(const Record& record, std::optional<c10::DispatchKey> key = {}) const {
@@ -162,6 +165,22 @@ template <typename Record, typename Results>
 torch::CppFunction by_name(Results (*kernel)(Record&)) {
   return torch::CppFunction::makeFromBoxedFunctor(
       std::make_unique<RecordKernel<Record, Results>>(kernel));
+}
+
+// Whether the dispatcher would do no more with the record than run a CUDA kernel. A tensor subclass
+// or a dispatch mode, such as torch.compile's, must see each operator.
+template <typename Record>
+bool is_plain_cuda(const Record& record) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain(
+      {Key::CUDA, Key::AutogradCUDA, Key::ADInplaceOrView, Key::AutocastCUDA});
+  c10::DispatchKeySet keys = kPlain;
+  const auto add = c10::overloaded(
+      [&](const Tensor& field) { keys = field.defined() ? keys | field.key_set() : keys; },
+      [&](const MaybeTensor& field) { keys = field ? keys | field->key_set() : keys; },
+      [](const auto& /*option*/) {});
+  std::apply([&](const auto&... fields) { (add(fields), ...); }, record.fields());
+  return keys == kPlain && !torch_compat::in_dispatch_mode();
 }
 
 // The fields that an autograd node keeps for backward.

@@ -86,13 +86,14 @@ inline void bump_version(const Tensor& tensor) { torch::autograd::impl::bump_ver
 
 inline bool in_function_mode() { return at::impl::torch_function_mode_enabled(); }
 
-// Null unless the object is a torch.Tensor or an nn.Parameter, and no subclass.
-inline const Tensor* exact_tensor(PyObject* object) {
-  return THPVariable_CheckExact(object) ? &THPVariable_Unpack(object) : nullptr;
+// These two give None for any other object, and the first for a subclass other than nn.Parameter.
+inline c10::IValue plain_tensor(PyObject* object) {
+  const bool is_plain = THPVariable_CheckExact(object) && !THPVariable_Unpack(object).is_nested();
+  return is_plain ? c10::IValue(THPVariable_Unpack(object)) : c10::IValue();
 }
 
-inline const at::ScalarType* as_dtype(PyObject* object) {
-  return THPDtype_Check(object) ? &reinterpret_cast<THPDtype*>(object)->scalar_type : nullptr;
+inline c10::IValue dtype(PyObject* object) {
+  return THPDtype_Check(object) ? reinterpret_cast<THPDtype*>(object)->scalar_type : c10::IValue();
 }
 
 inline PyObject* to_python(const Tensor& tensor) { return THPVariable_Wrap(tensor); }

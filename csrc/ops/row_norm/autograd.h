@@ -20,7 +20,7 @@ inline Tensors run_forward(Call& call, bool for_backward, bool by_reference) {
   }
   std::optional<at::AutoDispatchBelowADInplaceOrView> below_autograd;
   if (!by_reference) below_autograd.emplace();
-  Tensors results = (by_reference ? ops::reference_forward : ops::forward)(call);
+  Tensors results = by_reference ? ops::reference_forward(call) : ops::forward(call);
   below_autograd.reset();
   if (is_view) results.insert(results.begin() + 1, results[0].view_as(results[0]));
   return results;
@@ -118,7 +118,7 @@ struct RowNorm : torch::autograd::Function<RowNorm> {
                               std::ranges::any_of(grads, torch_compat::is_transformed);
     std::optional<at::AutoDispatchBelowADInplaceOrView> below_autograd;
     if (!by_reference) below_autograd.emplace();
-    const Tensors computed = (by_reference ? ops::reference_backward : ops::backward)(call);
+    const Tensors computed = by_reference ? ops::reference_backward(call) : ops::backward(call);
 
     Tensors gradients(kOperands + 1);
     for (int operand = 0, next = 0; operand < kOperands; ++operand) {

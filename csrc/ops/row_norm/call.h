@@ -35,7 +35,7 @@ struct Call {
   MaybeDType residual_dtype, out_dtype;
   bool zero_centered = false, round_before_weight = false, memory_efficient = false;
 
-  // What checks.h and autograd.h derive from that. syncnorm/_row_norm/reference.py explains these.
+  // What checks.h and autograd.h derive from that. syncnorm/_row_norm/reference.py shows their use.
   int64_t dims = 1;
   MaybeDType rounding, second_dtype;
   ScalarType sum_dtype{}, output_dtype{}, next_dtype{};  // the last is the second result's
@@ -90,15 +90,29 @@ struct Call {
 
 using Tensors = std::vector<Tensor>;
 
+// Passing the record through the dispatcher costs a small call a tenth of its time. So a plain CUDA
+// call goes straight to the kernel, unless a profiler is recording operators.
+template <typename Results>
+struct Stage {
+  const Operator<Call, Results> dispatch;
+  Results (*cuda_kernel)(Call&) = nullptr;
+
+  Results operator()(Call& call) const {
+    const bool is_direct = cuda_kernel && is_plain_cuda(call) &&
+                           !at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+    return is_direct ? cuda_kernel(call) : dispatch(call);
+  }
+};
+
 // A stage returns a list of just the results that were asked for. The reference stages are made of
 // torch's own operators, so autograd and torch.func see through them.
 namespace ops {
 
-inline const Operator<Call, Tensors> forward("syncnorm::row_norm_forward");
+constinit inline Stage<Tensors> forward{"syncnorm::row_norm_forward"};
+constinit inline Stage<Tensors> backward{"syncnorm::row_norm_backward"};
+constinit inline Stage<void> write{"syncnorm::row_norm_write"};
 inline const Operator<Call, Tensors> reference_forward("syncnorm::row_norm_forward_plain");
-inline const Operator<Call, Tensors> backward("syncnorm::row_norm_backward");
 inline const Operator<Call, Tensors> reference_backward("syncnorm::row_norm_backward_plain");
-inline const Operator<Call> write("syncnorm::row_norm_write");
 
 }  // namespace ops
 }  // namespace syncnorm::row_norm

@@ -61,7 +61,7 @@ void launch_forward(const Call& call, const Arrays& arrays, const RowLayout& lay
   native::forward(args, native::plan_forward(problem, choice), scope.queue);
 }
 
-Tensors forward(const Call& call) {
+Tensors forward(Call& call) {
   const Tensor& input = call.input;
   if (is_float64(input)) return ops::reference_forward(call);
   const CudaScope scope(input);
@@ -104,7 +104,7 @@ void write(Call& call) {
   launch_forward(call, arrays, layout, Vectors(/*realign=*/false), scope);
 }
 
-Tensors backward(const Call& call) {
+Tensors backward(Call& call) {
   const Tensor& source = call.source;
   if (is_float64(source) || call.grad_statistics) return ops::reference_backward(call);
   const CudaScope scope(source);
@@ -165,9 +165,9 @@ Tensors backward(const Call& call) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(syncnorm, CUDA, m) {
-  m.impl("row_norm_forward", by_name(forward));
-  m.impl("row_norm_write", by_name(write));
-  m.impl("row_norm_backward", by_name(backward));
+  m.impl("row_norm_forward", by_name(ops::forward.cuda_kernel = forward));
+  m.impl("row_norm_write", by_name(ops::write.cuda_kernel = write));
+  m.impl("row_norm_backward", by_name(ops::backward.cuda_kernel = backward));
 }
 
 }  // namespace syncnorm::row_norm
