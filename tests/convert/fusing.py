@@ -22,7 +22,7 @@ def recorded_calls():
         calls.append(name if residual is None else f"add {name}".strip())
         return run(input, residual=residual, activation=activation, **options)
 
-    with mock.patch.object(op, "operator", lambda name: record):
+    with mock.patch.object(op, "operator", return_value=record):
         yield calls
 
 
