@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._build import cache, fast_call, kernels, operators
+from ._build import cache, kernels, operators
 from ._build.sources import PACKAGE
 from ._build.toolchain import BuildError, find_nvcc
 
@@ -60,9 +60,9 @@ def build_operators(kernel_library: Path | None) -> Path:
 
 def build_fast_call() -> Path | None:
     """None where Python's headers are missing, unless the cache has it already."""
-    name = fast_call.library_name()
-    if fast_call.has_python_headers() or (cache.cache_folder() / name).is_file():
-        return cache.cached(name, fast_call.build)
+    name = operators.fast_call_name()
+    if operators.has_python_headers() or (cache.cache_folder() / name).is_file():
+        return cache.cached(name, operators.build_fast_call)
     return None
 
 

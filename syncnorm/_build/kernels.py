@@ -85,5 +85,4 @@ def build(nvcc: Path, folder: Path) -> Path:
         f"-L{nvcc.parents[1] / 'lib'}",  # where NVIDIA's pip packages keep the runtime
         f"-Xlinker=-soname={name},--exclude-libs=ALL",
     ]
-    sources = files_in(SOURCES, ".cu", ".cpp")
-    return build_library(folder, name, dict.fromkeys(sources, compiler), linker)
+    return build_library(folder, name, files_in(SOURCES, ".cu", ".cpp"), compiler, linker)

@@ -1,7 +1,8 @@
-"""Stage two: the C++ operators, compiled against the installed torch. Needs no CUDA toolkit."""
+"""Stage two: the operators and their fast call path, built against torch. Needs no CUDA toolkit."""
 
 import platform
 import re
+import sysconfig
 from pathlib import Path
 
 import torch
@@ -12,10 +13,11 @@ from .toolchain import BuildError, build_library, cxx_command
 TESTED_TORCH = "2.11 and 2.14"
 
 _TORCH = Path(torch.__file__).parent
+_PYTHON_HEADERS = Path(sysconfig.get_path("include"))
 _CXX11_ABI = int(torch.compiled_with_cxx11_abi())
 
 # All that a library built against torch depends on, and nothing of where it was built.
-TORCH_FACTS = (
+_TORCH_FACTS = (
     str(torch.__version__),
     str(torch.version.git_version),
     str(torch.version.cuda),
@@ -23,12 +25,11 @@ TORCH_FACTS = (
     platform.machine(),
 )
 
-# No run path: both torch and the kernels are loaded first, so the library can be moved.
-TORCH_LIBRARIES = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
 
-
-def torch_compiler() -> list[str]:
-    return [
+def _build_against_torch(
+    folder: Path, name: str, sources: list[Path], flags: list[str], libraries: list[str]
+) -> Path:
+    compiler = [
         *cxx_command(),
         "-std=c++20",
         "-O2",
@@ -39,29 +40,44 @@ def torch_compiler() -> list[str]:
         f"-I{CSRC}",
         f"-isystem{_TORCH / 'include'}",
         f"-isystem{_TORCH / 'include/torch/csrc/api/include'}",
+        *flags,
     ]
+    # No run path: both torch and the kernels are loaded first, so the library can be moved.
+    libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", *libraries]
+    return build_library(folder, name, sources, compiler, [*cxx_command(), "-shared"], libraries)
 
 
 def library_name(kernels: Path | None) -> str:
     kernel_name = kernels.name if kernels else "no kernels"
-    return f"libsyncnorm_ops-{digest(CSRC, *TORCH_FACTS, kernel_name)}.so"
+    return f"libsyncnorm_ops-{digest(CSRC, *_TORCH_FACTS, kernel_name)}.so"
 
 
 def build(kernels: Path | None, folder: Path) -> Path:
     """Build the operator library in `folder`, and return its path."""
-    sources, libraries = files_in(CSRC / "ops", ".cpp"), list(TORCH_LIBRARIES)
-    if kernels:
-        libraries.append(str(kernels))
-    else:
-        sources = [source for source in sources if source.stem != "cuda"]
-    commands = dict.fromkeys(sources, [*torch_compiler(), f"-I{CSRC / 'kernels'}"])
-    linker = [*cxx_command(), "-shared"]
+    sources = [path for path in files_in(CSRC / "ops", ".cpp") if kernels or path.stem != "cuda"]
+    flags, libraries = [f"-I{CSRC / 'kernels'}"], [str(kernels)] if kernels else []
     try:
-        return build_library(folder, library_name(kernels), commands, linker, libraries)
+        return _build_against_torch(folder, library_name(kernels), sources, flags, libraries)
     except BuildError as error:
         if lack := re.search(r"torch_compat\.h:\d+:\d+: (?:fatal )?error: (.*)", str(error)):
             raise BuildError(explain_lack(lack[1])) from error
         raise
+
+
+def fast_call_name() -> str:
+    python_abi = str(sysconfig.get_config_var("SOABI"))
+    return f"libsyncnorm_call-{digest(CSRC, *_TORCH_FACTS, python_abi)}.so"
+
+
+def has_python_headers() -> bool:
+    return (_PYTHON_HEADERS / "Python.h").is_file()
+
+
+def build_fast_call(folder: Path) -> Path:
+    """Build the optional path from Python into the operators: see csrc/python/fast_call.cpp."""
+    sources = files_in(CSRC / "python", ".cpp")
+    flags = ["-DSYNCNORM_WITH_PYTHON", f"-isystem{_PYTHON_HEADERS}"]
+    return _build_against_torch(folder, fast_call_name(), sources, flags, ["-ltorch_python"])
 
 
 def explain_lack(cause: object) -> str:

@@ -5,7 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -42,11 +42,12 @@ def cxx_command() -> list[str]:
 def build_library(
     folder: Path,
     name: str,
-    compile_commands: Mapping[Path, list[str]],
+    sources: list[Path],
+    compiler: list[str],
     linker: list[str],
     libraries: Iterable[str] = (),
 ) -> Path:
-    """Compile each source with its command and link them into `folder / name`, through ninja."""
+    """Compile the sources and link them into `folder / name`, through ninja."""
     try:
         import ninja
     except ImportError:
@@ -56,14 +57,13 @@ def build_library(
         return ninja.escape(shlex.join(command))
 
     folder.mkdir(parents=True, exist_ok=True)
-    objects = [f"{source.parent.name}_{source.stem}.o" for source in compile_commands]
+    objects = [f"{source.parent.name}_{source.stem}.o" for source in sources]
     with (folder / "build.ninja").open("w") as file:
         writer = ninja.Writer(file, width=10_000)  # type: ignore[arg-type]
-        writer.rule("compile", "$compiler -MD -MF $out.d -c $in -o $out", "$in", "$out.d")
+        writer.rule("compile", f"{quoted(compiler)} -MD -MF $out.d -c $in -o $out", "$in", "$out.d")
         writer.rule("link", f"{quoted(linker)} $in {quoted(libraries)} -o $out", "$out")
-        for target, (source, command) in zip(objects, compile_commands.items(), strict=True):
-            variables = {"compiler": quoted(command)}
-            writer.build([target], "compile", [str(source)], variables=variables)
+        for target, source in zip(objects, sources, strict=True):
+            writer.build([target], "compile", [str(source)])
         writer.build([name], "link", objects)
 
     program = shutil.which("ninja", path=ninja.BIN_DIR) or shutil.which("ninja")

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _native
-from .._build import __version__, fast_call, operators
+from .._build import __version__, operators
 from .._build.cache import cache_folder
 from .._build.sources import CSRC, PACKAGE, files_in
 from .._build.toolchain import cxx_command, find_nvcc
@@ -28,7 +28,7 @@ _OLDEST_GPU = (8, 0)
 # Run in another process, since a damaged library can take its loader down with it.
 _TRIAL = """
 import sys, torch, syncnorm
-syncnorm._build.fast_call.has_python_headers = lambda: False  # load it if it is built, and no more
+syncnorm._build.operators.has_python_headers = lambda: False  # so no fast call path is built
 for device in sys.argv[1:]:
     syncnorm.SyncBatchNorm(2, device=device)(torch.rand(4, 2, device=device)).sum().item()
 """
@@ -184,9 +184,9 @@ def _operators() -> str:
 
 
 def _fast_call() -> str:
-    if (library := cache_folder() / fast_call.library_name()).is_file():
+    if (library := cache_folder() / operators.fast_call_name()).is_file():
         return str(library)
-    if fast_call.has_python_headers():
+    if operators.has_python_headers():
         return "not built; the first use or `python -m syncnorm build` does it"
     return "not built; it needs Python.h (python3-dev), and saves a few µs a call"
 

@@ -104,7 +104,7 @@ def test_a_compiler_error_is_shown(tmp_path):
     source.write_text("#error the reason\n")
     compiler = toolchain.cxx_command()
     with pytest.raises(BuildError, match="the reason"):
-        toolchain.build_library(tmp_path / "build", "lib.so", {source: compiler}, compiler)
+        toolchain.build_library(tmp_path / "build", "lib.so", [source], compiler, compiler)
 
 
 def test_a_missing_cxx_compiler_says_how_to_mend_it(empty_cache):
@@ -133,7 +133,7 @@ def test_the_row_norms_run_without_the_fast_call_path(tmp_path, has_headers):
     moved = shutil.copytree(cache.cache_folder(), tmp_path / "moved", ignore=without)
     code = (
         f"import syncnorm, torch; "
-        f"syncnorm._build.fast_call.has_python_headers = lambda: {has_headers}; "
+        f"syncnorm._build.operators.has_python_headers = lambda: {has_headers}; "
         f"print(syncnorm.RMSNorm(1, 0.0)(torch.tensor([-4.0])).tolist())"
     )
     result = python("-c", code, CXX="no-such-compiler", SYNCNORM_CACHE_DIR=str(moved))
