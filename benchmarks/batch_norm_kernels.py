@@ -7,10 +7,10 @@ import operator
 import statistics
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import syncnorm
-from graph_timing import Step, floor_step, microseconds, random_pair, rotating_inputs
+from graph_timing import Step, as_step, floor_step, microseconds, random_pair, rotating_inputs
 from harness import nccl_group_of_one, print_header, print_row, shapes
 from precompile import precompiled
 from syncnorm._cli.speed import TorchSyncBatchNorm
@@ -28,14 +28,9 @@ def cases(section: str) -> list[Case]:
 
 
 def layer_step(layer: nn.Module, compiled: bool = False) -> Step:
-    parameters = list(layer.cuda().parameters())
+    parameters: list[torch.Tensor] = list(layer.cuda().parameters())
     forward = torch.compile(layer, dynamic=False) if compiled else layer
-
-    def step(x: Tensor, grad: Tensor) -> object:
-        output = forward(x)
-        return output.detach(), torch.autograd.grad(output, [x, *parameters], grad)
-
-    return step
+    return as_step(lambda x, *_: forward(x), parameters, backward=True)
 
 
 def compiled_step(channels: int) -> Step:

@@ -20,6 +20,16 @@ def floor_step(x: Tensor, grad: Tensor) -> object:
     return x.detach().neg(), torch.add(x.detach(), grad)
 
 
+def as_step(function: Callable[..., Tensor], parameters: list[Tensor], backward: bool) -> Step:
+    """Forward is that of training: it saves what backward needs."""
+
+    def step(x: Tensor, grad: Tensor) -> object:
+        output = function(x, *parameters)
+        return output.detach(), backward and torch.autograd.grad(output, [x, *parameters], grad)
+
+    return step
+
+
 def random_pair(shape: tuple[int, ...], layout: torch.memory_format) -> tuple[Tensor, Tensor]:
     """An input, and a gradient for the output."""
     x = torch.empty(shape, device="cuda", dtype=torch.bfloat16, memory_format=layout).normal_()

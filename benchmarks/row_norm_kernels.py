@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graph_timing import Step, floor_step, microseconds, rotating_inputs
+from graph_timing import Step, as_step, floor_step, microseconds, rotating_inputs
 from harness import gpu_run, print_header, print_row, shapes
 from syncnorm import functional as F
 
@@ -48,16 +48,6 @@ def contenders(centred: bool, with_compile: bool) -> dict[str, Function]:
 def new_parameters(count: int, width: int) -> list[Tensor]:
     options: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16, "requires_grad": True}
     return [torch.randn(width, **options) for _ in range(count)]
-
-
-def as_step(function: Function, parameters: list[Tensor], backward: bool) -> Step:
-    """Forward is that of training: it saves what backward needs."""
-
-    def step(x: Tensor, grad: Tensor) -> object:
-        output = function(x, *parameters)
-        return output.detach(), backward and torch.autograd.grad(output, [x, *parameters], grad)
-
-    return step
 
 
 def copy_step(x: Tensor, _: Tensor) -> object:

@@ -14,42 +14,35 @@ FACTOR = 10
 AXES = ("batch or rows", "channels or width", "plane")
 BATCH_NORM_DIMS, ROW_NORM_DIMS = (0, 1, 3), (0, 1)
 
-Shape = tuple[int, ...]
-
-
-def time_layer(
-    make_layer: Callable[[int], torch.nn.Module], layout: torch.memory_format, shape: Shape
-) -> float:
-    return microseconds(layer_step(make_layer(shape[1])), rotating_inputs(shape, layout))
-
 
 def print_scaling(
-    name: str, measure: Callable[[Shape], float], base: Shape, dims: tuple[int, ...]
+    name: str,
+    make_layer: Callable[[int], torch.nn.Module],
+    base: tuple[int, ...],
+    dims: tuple[int, ...],
+    layout: torch.memory_format = torch.contiguous_format,
 ) -> None:
-    base_time = measure(base)
     larger = [(*base[:dim], FACTOR * base[dim], *base[dim + 1 :]) for dim in dims]
-    ratios = [f"{measure(shape) / base_time:.2f}" for shape in larger]
+    base_time, *times = (
+        microseconds(layer_step(make_layer(shape[1])), rotating_inputs(shape, layout))
+        for shape in (base, *larger)
+    )
+    ratios = [f"{time / base_time:.2f}" for time in times]
     print_row(name, base, f"{base_time:.1f}", *ratios, *[""] * (len(AXES) - len(dims)))
 
 
-def measure_layers() -> None:
-    print_header("layer", "base shape", "µs", *AXES)
+def main() -> None:
     # One path at every size: a layer that is free to choose leaves the chip as it grows.
     in_stages = functools.partial(syncnorm.SyncBatchNorm, exchange="collective")
-    for shape in shapes("batch_norm_scaling"):
-        for name, layout in LAYOUTS.items():
-            measure = functools.partial(time_layer, in_stages, layout)
-            print_scaling(f"SyncBatchNorm, {name}", measure, shape, BATCH_NORM_DIMS)
-    for shape in shapes("row_norm_scaling"):
-        for norm in syncnorm.LayerNorm, syncnorm.RMSNorm:
-            make_layer = functools.partial(norm, dtype=torch.bfloat16)
-            measure = functools.partial(time_layer, make_layer, torch.contiguous_format)
-            print_scaling(norm.__name__, measure, shape, ROW_NORM_DIMS)
-
-
-def main() -> None:
     with nccl_group_of_one():
-        measure_layers()
+        print_header("layer", "base shape", "µs", *AXES)
+        for shape in shapes("batch_norm_scaling"):
+            for name, layout in LAYOUTS.items():
+                print_scaling(f"SyncBatchNorm, {name}", in_stages, shape, BATCH_NORM_DIMS, layout)
+        for shape in shapes("row_norm_scaling"):
+            for norm in syncnorm.LayerNorm, syncnorm.RMSNorm:
+                make_layer = functools.partial(norm, dtype=torch.bfloat16)
+                print_scaling(norm.__name__, make_layer, shape, ROW_NORM_DIMS)
 
 
 if __name__ == "__main__":
