@@ -94,13 +94,14 @@ def _torch_batch_norm(on_gpu: bool) -> tuple[nn.Module, str]:
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:
     """Wall clock for a call in a loop, on the slowest rank: the median of a few rounds."""
+    synchronize = torch.get_device_module(device).synchronize
 
     def round_of(calls: int) -> float:
-        _finish(device)
+        synchronize(device)
         start = time.perf_counter()
         for _ in range(calls):
             call()
-        _finish(device)
+        synchronize(device)
         slowest = torch.tensor([time.perf_counter() - start], dtype=torch.float64, device=device)
         dist.all_reduce(slowest, dist.ReduceOp.MAX)  # so all ranks choose the same number of calls
         return slowest.item() / calls
@@ -108,8 +109,3 @@ def _seconds(call: Callable[[], object], device: torch.device) -> float:
     round_of(2)  # the first calls allocate and connect
     calls = max(1, min(_MOST_CALLS, int(_ROUND_SECONDS / round_of(2))))
     return statistics.median(round_of(calls) for _ in range(_ROUNDS))
-
-
-def _finish(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -43,11 +43,8 @@ def stand_in_for(
 @contextlib.contextmanager
 def _autocast_flags(enabled: bool) -> Iterator[None]:
     """They do nothing to meta tensors, but a layer may ask for them."""
-    before = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
-    try:
-        for device in before:
+    with contextlib.ExitStack() as restore:
+        for device in ("cpu", "cuda"):
+            restore.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
             torch.set_autocast_enabled(device, enabled)
         yield
-    finally:
-        for device, was_enabled in before.items():
-            torch.set_autocast_enabled(device, was_enabled)
