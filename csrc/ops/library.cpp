@@ -1,5 +1,5 @@
-// The operators' schemas: the one place that spells the order of their arguments. Kernels in both
-// languages receive the arguments by name. Each family's reference.py says what its stages compute.
+// The operators' schemas: the one place that spells the order of a norm's arguments. Its stages
+// receive them by name in both languages. Each family's reference.py says what its stages compute.
 //
 // Exported programs and torch.compile's cache hold calls of these operators, and outlive an
 // upgrade. So no name changes, and a new argument comes last, with a default.
@@ -80,14 +80,14 @@ TORCH_LIBRARY_FRAGMENT(syncnorm, m) {
       "dual_layer_norm(Tensor input, Tensor? weight1, Tensor? bias1, Tensor? weight2, "
       "Tensor? bias2, float eps, ScalarType? out_dtype, bool zero_centered_weight) "
       "-> (Tensor, Tensor)");
-  // Returns the results for which no buffer was given.
+  // Returns the results for which no buffer was given. `memory_efficient` has no effect.
   m.def(
       "row_norm_into(Tensor input, Tensor? residual=None, Tensor? input_bias=None, "
       "SymInt[]? normalized_shape=None, Tensor? weight=None, Tensor? bias=None, float? eps=None, "
       "bool centred=False, bool add=False, float alpha=1., bool post_norm=False, "
       "ScalarType? residual_dtype=None, ScalarType? out_dtype=None, "
       "bool zero_centered_weight=False, bool round_before_weight=False, Tensor(a!)? out=None, "
-      "Tensor(b!)? residual_out=None) -> Tensor[]");
+      "Tensor(b!)? residual_out=None, bool memory_efficient=False) -> Tensor[]");
 
   const std::string forward =
       "(Tensor input, Tensor? residual, Tensor? input_bias, Tensor? weight, Tensor? bias, "

@@ -143,8 +143,8 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         output: Tensor = op.operator("sync_batch_norm")(
             input,
             residual=residual,
-            weight=torch_compat.parameter(self, "weight"),
-            bias=torch_compat.parameter(self, "bias"),
+            weight=self.weight,
+            bias=self.bias,
             running_mean=running_mean,
             running_var=running_var,
             batches_tracked=self.num_batches_tracked if tracks else None,

@@ -10,7 +10,7 @@ import torch
 from .sources import CSRC, digest, files_in
 from .toolchain import BuildError, build_library, cxx_command
 
-TESTED_TORCH = "2.11 and 2.14"
+TESTED_TORCH = "2.11 and 2.14.1"
 
 _TORCH = Path(torch.__file__).parent
 _PYTHON_HEADERS = Path(sysconfig.get_path("include"))
@@ -44,7 +44,13 @@ def _build_against_torch(
     ]
     # No run path: both torch and the kernels are loaded first, so the library can be moved.
     libraries = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", *libraries]
-    return build_library(folder, name, sources, compiler, [*cxx_command(), "-shared"], libraries)
+    linker = [*cxx_command(), "-shared"]
+    try:
+        return build_library(folder, name, sources, compiler, linker, libraries)
+    except BuildError as error:
+        if lack := re.search(r"torch_compat\.h:\d+:\d+: (?:fatal )?error: (.*)", str(error)):
+            raise BuildError(explain_lack(lack[1])) from error
+        raise
 
 
 def library_name(kernels: Path | None) -> str:
@@ -56,12 +62,7 @@ def build(kernels: Path | None, folder: Path) -> Path:
     """Build the operator library in `folder`, and return its path."""
     sources = [path for path in files_in(CSRC / "ops", ".cpp") if kernels or path.stem != "cuda"]
     flags, libraries = [f"-I{CSRC / 'kernels'}"], [str(kernels)] if kernels else []
-    try:
-        return _build_against_torch(folder, library_name(kernels), sources, flags, libraries)
-    except BuildError as error:
-        if lack := re.search(r"torch_compat\.h:\d+:\d+: (?:fatal )?error: (.*)", str(error)):
-            raise BuildError(explain_lack(lack[1])) from error
-        raise
+    return _build_against_torch(folder, library_name(kernels), sources, flags, libraries)
 
 
 def fast_call_name() -> str:

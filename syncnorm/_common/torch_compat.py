@@ -130,6 +130,7 @@ def ragged_dim(jagged: Any) -> int:
     return jagged._ragged_idx  # type: ignore[no-any-return]
 
 
+@functools.cache
 @_checked
 def arguments_of(overload: Any) -> dict[str, Any]:
     """An operator's argument names, in order, with their defaults or None."""

@@ -28,8 +28,8 @@ def layer_norm(
 ) -> Tensor:
     """(input - mean) / sqrt(var + eps) * weight + bias, over the last dimensions"""
     shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
-    norm: Callable[..., Tensor] = operator("row_norm") if out is None else partial(_norm_into, out)
-    return norm(
+    norm = operator("row_norm") if out is None else partial(operator("row_norm_into"), out=out)
+    output: Tensor = norm(
         input,
         normalized_shape=shape,
         weight=weight,
@@ -40,6 +40,7 @@ def layer_norm(
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
     )
+    return output if out is None else out
 
 
 def rms_norm(
@@ -56,8 +57,8 @@ def rms_norm(
 ) -> Tensor:
     """input / sqrt(mean(input^2) + eps) * weight, over the last dimensions"""
     shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
-    norm: Callable[..., Tensor] = operator("row_norm") if out is None else partial(_norm_into, out)
-    return norm(
+    norm = operator("row_norm") if out is None else partial(operator("row_norm_into"), out=out)
+    output: Tensor = norm(
         input,
         normalized_shape=shape,
         weight=weight,
@@ -69,6 +70,7 @@ def rms_norm(
         zero_centered_weight=zero_centered_weight,
         round_before_weight=round_before_weight,
     )
+    return output if out is None else out
 
 
 def add_layer_norm(
@@ -258,17 +260,12 @@ def as_number(alpha: float) -> float:
     return alpha
 
 
-def _norm_into(out: Tensor, input: Tensor, memory_efficient: bool, **arguments: Any) -> Tensor:
-    operator("row_norm_into")(input, out=out, **arguments)
-    return out
-
-
 def _add_norm(out: Tensor | None, residual_out: Tensor | None) -> Callable[..., Pair]:
     """The function to call, since a frame that passed the keywords on would take a microsecond."""
     if out is None and residual_out is None:
         return operator("add_row_norm")
 
-    def into(input: Tensor, memory_efficient: bool, **arguments: Any) -> Pair:
+    def into(input: Tensor, **arguments: Any) -> Pair:
         write = operator("row_norm_into")
         new = write(input, add=True, out=out, residual_out=residual_out, **arguments)
         return new[0] if out is None else out, new[0] if residual_out is None else residual_out

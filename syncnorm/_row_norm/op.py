@@ -9,6 +9,8 @@ from .. import _native
 from .._common import operators, torch_compat
 from . import meta, reference
 
+_INTO_ARGUMENTS: dict[str, Any] = {}
+
 
 def _general_call(name: str, input: Any, **arguments: Any) -> Any:
     """This also unwraps the kinds of tensor that the operators don't know."""
@@ -22,6 +24,8 @@ def _general_call(name: str, input: Any, **arguments: Any) -> Any:
         from .dtensor import on_local_rows  # importing DTensor takes half a second
 
         return on_local_rows(name, input, arguments)
+    if name == "row_norm_into":  # torch.compile refuses a strided tensor under the keyword `out`
+        return overload(*{**_INTO_ARGUMENTS, "input": input, **arguments}.values())
     results = overload(input, **arguments)
     return (results[0], results[1]) if name == "add_row_norm" else results  # torch.fx gives a proxy
 
@@ -44,6 +48,7 @@ def _on_nested_rows(norm: Any, input: Any, arguments: dict[str, Any]) -> Tensor:
 
 @_native.when_loaded
 def _register(loaded: _native.Loaded) -> None:
+    _INTO_ARGUMENTS.update(torch_compat.arguments_of(operators.overload("row_norm_into")))
     for name, stage in reference.STAGES.items():
         operators.add_reference(loaded, name, stage)
         for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched"):

@@ -285,3 +285,11 @@ def test_second_derivatives(device, training, activation):
         )
 
     assert torch.autograd.gradgradcheck(function, [leaf.requires_grad_() for leaf in leaves])
+
+
+def test_a_weight_that_is_a_property_is_used(device):
+    layer, x = syncnorm.SyncBatchNorm(3, device=device), torch.randn(8, 3, device=device)
+    expected = 2 * layer(x)
+    doubled = property(lambda self: 2 * self._parameters["weight"])
+    layer.__class__ = type("Doubled", (syncnorm.SyncBatchNorm,), {"weight": doubled})
+    assert_close(layer(x), expected)

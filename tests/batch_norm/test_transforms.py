@@ -280,14 +280,15 @@ def test_the_compiled_function_gives_eager_bits(device, training, activation):
     assert_close(*results, rtol=0, atol=0, check_stride=True)
 
 
-def test_the_operator_agrees_with_its_schema_and_its_shapes(device):
+@pytest.mark.parametrize(("name", "more"), [("sync_batch_norm", (0, False)), ("batch_norm", ())])
+def test_the_operator_agrees_with_its_schema_and_its_shapes(device, name, more):
     syncnorm.SyncBatchNorm(1)
     x, residual = (torch.randn(3, 5, 4, device=device, requires_grad=True) for _ in range(2))
     weight, bias = (torch.randn(5, device=device, requires_grad=True) for _ in range(2))
     running = torch.zeros(5, device=device), torch.ones(5, device=device)
     arguments = (x, residual, weight, bias, *running, torch.tensor(0, device=device))
     options = (True, None, 1e-5, 3, 0.0, None)
-    outcomes = torch.library.opcheck(torch.ops.syncnorm.batch_norm, arguments + options)
+    outcomes = torch.library.opcheck(getattr(torch.ops.syncnorm, name), arguments + options + more)
     assert set(outcomes.values()) == {"SUCCESS"}
 
 

@@ -37,7 +37,7 @@ def test_one_kernel_forward_and_two_backward_with_no_copy_of_strided_rows(form, 
     grads = [lay_out(torch.randn_like(output), "heads") for output in outputs]
     _, backward = kernels_of(lambda: torch.autograd.grad(outputs, list(operands.values()), grads))
     assert (len(forward), len(backward)) == (1, 2), forward + backward
-    assert all("syncnorm::kernels::rownorm" in name for name in forward + backward)
+    assert all("syncnorm::kernels::row_norm" in name for name in forward + backward)
 
 
 @pytest.mark.parametrize("post_norm", [False, True])

@@ -198,6 +198,16 @@ def test_the_in_place_forms_compile(device, compile_once, mode):
             assert_close((compiled(*ours), ours), (function(*eager), eager))
 
 
+def test_a_strided_buffer_compiles(device, compile_once):
+    def function(x, residual, weight):
+        F.add_rms_norm_(x[:, :8], residual, weight)
+        return F.rms_norm(x[:, 8:], 8, weight, out=x[:, 8:])
+
+    eager = [torch.randn(shape, device=device) for shape in ((5, 16), (5, 8), 8)]
+    ours = [tensor.clone() for tensor in eager]
+    assert_close((compile_once(function)(*ours), ours), (function(*eager), eager))
+
+
 def test_a_layer_that_only_runs_compiled_warns_of_zero_weights(compile_once):
     layer = syncnorm.RMSNorm(8, memory_efficient=True)
     nn.init.zeros_(layer.weight)

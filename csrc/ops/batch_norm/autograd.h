@@ -56,10 +56,10 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
   using Tensors = torch::autograd::variable_list;
 
   static const SavedFields<Call>& saved_fields() {
-    static const SavedFields<Call> fields(
-        {"input", "moments", "weight", "bias", "residual", "output"},
-        {"training", "eps", "activation", "slope", "from_output", "group", "route", "tag",
-         "name_tag", "has_residual"});
+    static const auto& fields =
+        *new SavedFields<Call>({"input", "moments", "weight", "bias", "residual", "output"},
+                               {"training", "eps", "activation", "slope", "from_output", "group",
+                                "route", "tag", "name_tag", "has_residual"});
     return fields;
   }
 

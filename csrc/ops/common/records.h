@@ -118,11 +118,11 @@ class Operator {
   Results operator()(const Record& record, std::optional<c10::DispatchKey> key = {}) const {
     std::call_once(found_, [&] {  // not sooner, since library.cpp may be initialised after this
       handle_ = c10::Dispatcher::singleton().findSchemaOrThrow(name_, "");
-      arguments_.emplace(handle_->schema());
+      arguments_ = new Fields<Record>(handle_->schema());
     });
     Stack stack = arguments_->values_of(record);
     key ? handle_->redispatchBoxed(c10::DispatchKeySet(*key), &stack) : handle_->callBoxed(stack);
-    if constexpr (c10::guts::is_instantiation_of<std::tuple, Results>::value) {
+    if constexpr (requires { std::tuple_size<Results>::value; }) {
       Results results;
       std::apply([&](auto&... each) { torch::jit::pop(stack, each...); }, results);
       return results;
@@ -135,7 +135,7 @@ class Operator {
   const char* const name_;
   mutable std::once_flag found_;
   mutable std::optional<c10::OperatorHandle> handle_;
-  mutable std::optional<Fields<Record>> arguments_;
+  mutable const Fields<Record>* arguments_ = nullptr;  // backward's threads may outlive the statics
 };
 
 template <typename Record, typename Results>

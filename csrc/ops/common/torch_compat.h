@@ -6,6 +6,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/record_function.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -50,6 +51,10 @@ inline c10::intrusive_ptr<c10d::ProcessGroup> group_named(const std::string& nam
 inline bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 inline bool in_dispatch_mode() { return c10::impl::dispatch_mode_enabled(); }
+
+inline bool in_profiler() {
+  return at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
+}
 
 inline bool in_func_transform() {
   return c10::impl::tls_is_dispatch_key_included(Key::FuncTorchDynamicLayerFrontMode);

@@ -35,10 +35,10 @@ struct RowNorm : torch::autograd::Function<RowNorm> {
   static constexpr bool is_traceable = true;
 
   static const SavedFields<Call>& saved_fields() {
-    static const SavedFields<Call> fields(
-        {"source", "statistics", "weight", "bias", "second_weight"},
-        {"operand_dtypes", "post_norm", "dual", "keep_sum", "dims", "centred", "alpha",
-         "zero_centered", "from_output", "eps"});
+    static const auto& fields =
+        *new SavedFields<Call>({"source", "statistics", "weight", "bias", "second_weight"},
+                               {"operand_dtypes", "post_norm", "dual", "keep_sum", "dims",
+                                "centred", "alpha", "zero_centered", "from_output", "eps"});
     return fields;
   }
 

@@ -98,8 +98,7 @@ struct Stage {
   Results (*cuda_kernel)(Call&) = nullptr;
 
   Results operator()(Call& call) const {
-    const bool is_direct = cuda_kernel && is_plain_cuda(call) &&
-                           !at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+    const bool is_direct = cuda_kernel && is_plain_cuda(call) && !torch_compat::in_profiler();
     return is_direct ? cuda_kernel(call) : dispatch(call);
   }
 };
