@@ -47,7 +47,6 @@ class GraphTimer {
 
   const DeviceLimits& limits() const { return queue_.limits; }
 
- protected:
   // The time of one `step(offset)`, which works on `elements` elements at that place in the arenas.
   template <typename Step>
   float microseconds(int64_t elements, Step step) {
@@ -61,6 +60,7 @@ class GraphTimer {
     return median_replay(graph) / copies;
   }
 
+ protected:
   __nv_bfloat16* arenas_[4];  // x, dy, y, dx
   Queue queue_;
 

@@ -11,16 +11,13 @@ using namespace syncnorm::kernels::batch_norm;
 
 namespace {
 
-class Bench : public Layer {
- public:
-  // Microseconds for one layer's forward pass, and its backward pass too if asked.
-  float time(const Plan& reduction, const Plan& map, bool backward) {
-    return microseconds(map.shape.elements(), [&](int64_t offset) {
-      staged_forward(reduction, map, offset);
-      if (backward) staged_backward(reduction, map, offset);
-    });
-  }
-};
+// Microseconds for one layer's forward pass, and its backward pass too if asked.
+float time_layer(Layer& layer, const Plan& reduction, const Plan& map, bool backward) {
+  return layer.microseconds(map.shape.elements(), [&](int64_t offset) {
+    layer.staged_forward(reduction, map, offset);
+    if (backward) layer.staged_backward(reduction, map, offset);
+  });
+}
 
 std::vector<int> teams_to_try(const Plan& plan, int threads) {
   std::vector<int> teams;
@@ -71,20 +68,20 @@ std::vector<Choice> maps_to_try(const Plan& chosen) {
   return choices;
 }
 
-void sweep(Bench& bench, const std::string& argument) {
+void sweep(Layer& layer, const std::string& argument) {
   const Shape shape = parse_shape(argument);
   const Problem problem{shape, DType::kBFloat16, true};
-  const Plan reduction = bench.chosen_reduction(problem), map = bench.chosen_map(problem);
+  const Plan reduction = layer.chosen_reduction(problem), map = layer.chosen_map(problem);
   const auto report = [&](const char* kind, const Plan& varied, const Plan& first,
                           const Plan& second) {
-    const float forward = bench.time(first, second, false);
+    const float forward = time_layer(layer, first, second, false);
     std::printf("%ld,%ld,%ld,%s,%d,%d,%ld,%ld,%d,%.2f,%.2f\n", shape.rows, shape.channels,
                 shape.plane, kind, varied.threads(), varied.team, varied.tiles, varied.splits,
-                varied.batch, forward, bench.time(first, second, true));
+                varied.batch, forward, time_layer(layer, first, second, true));
   };
   report("chosen", reduction, reduction, map);
-  if (bench.chosen_only) return;
-  for (const Choice& choice : reductions_to_try(problem, reduction, bench.limits())) {
+  if (layer.chosen_only) return;
+  for (const Choice& choice : reductions_to_try(problem, reduction, layer.limits())) {
     const Plan plan = plan_reduction(problem, choice);
     report(choice.clustered ? "cluster" : "reduction", plan, plan, map);
   }

@@ -27,7 +27,6 @@ class Layer : public GraphTimer {
     return plan_map(problem, choose_map(problem, limits()));
   }
 
- protected:
   void staged_forward(const Plan& reduction, const Plan& map, int64_t offset) const {
     statistics({arenas_[0] + offset, kFirstNamedTag, message_, partials_}, reduction, queue_);
     output(output_args(offset), map, queue_);
@@ -76,6 +75,7 @@ class Layer : public GraphTimer {
     data_gradient(args, map, queue_);
   }
 
+ protected:
   MismatchFlag mismatch_flag_ = mismatch_flag_of(0);
   double* message_ = allocate<double>(2 * kWorkspaceChannels + kTrailerValues);
 

@@ -25,12 +25,9 @@ __global__ void find_largest_difference(const __nv_bfloat16* ours, const __nv_bf
 
 class Bench : public Layer {
  public:
-  struct Result {
-    float microseconds, error;
-  };
-
-  // With no plan, the staged kernels, whose result later calls are held against.
-  Result time(const Problem& problem, bool backward, const std::optional<on_chip::Plan>& plan) {
+  // Prints a row. With no plan, of the staged kernels, whose result later calls are held against.
+  void report(const Problem& problem, bool backward, const char* kind,
+              const std::optional<on_chip::Plan>& plan) {
     const int64_t elements = problem.shape.elements();
     __nv_bfloat16* const result = arenas_[backward ? 3 : 2];
     check_cuda(cudaMemset(result, 0xff, 2 * elements));
@@ -47,7 +44,14 @@ class Bench : public Layer {
                                                               largest_);
     float error;
     check_cuda(cudaMemcpy(&error, largest_, sizeof(error), cudaMemcpyDefault));
-    return {time, error};
+
+    const Shape& shape = problem.shape;
+    const on_chip::Plan shown = plan.value_or(on_chip::Plan{});
+    std::printf("%ld,%ld,%ld,%d,%s,%s,%s,%d,%d,%d,%d,%d,%d,%.2f,%.3g\n", shape.rows, shape.channels,
+                shape.plane, fused, backward ? "backward" : "forward", kind,
+                shown.traversal == Traversal::kColumns ? "columns" : "planes", shown.threads,
+                shown.team, shown.groups, shown.parts, shown.steps, shown.all_gather, time, error);
+    std::fflush(stdout);
   }
 
  private:
@@ -105,19 +109,6 @@ std::vector<on_chip::Choice> choices_to_try(const on_chip::Task& task, const Dev
   return choices;
 }
 
-void report(Bench& bench, const on_chip::Task& task, const char* kind,
-            const std::optional<on_chip::Plan>& plan) {
-  const Shape& shape = task.problem.shape;
-  const auto [microseconds, error] = bench.time(task.problem, task.backward, plan);
-  const on_chip::Plan shown = plan.value_or(on_chip::Plan{});
-  std::printf("%ld,%ld,%ld,%d,%s,%s,%s,%d,%d,%d,%d,%d,%d,%.2f,%.3g\n", shape.rows, shape.channels,
-              shape.plane, bench.fused, task.backward ? "backward" : "forward", kind,
-              shown.traversal == Traversal::kColumns ? "columns" : "planes", shown.threads,
-              shown.team, shown.groups, shown.parts, shown.steps, shown.all_gather, microseconds,
-              error);
-  std::fflush(stdout);
-}
-
 void sweep(Bench& bench, const std::string& argument) {
   bench.fused |= argument == "--fused";
   if (argument == "--fused") return;
@@ -125,10 +116,10 @@ void sweep(Bench& bench, const std::string& argument) {
   const DeviceLimits& limits = bench.limits();
   for (const bool backward : {false, true}) {
     const on_chip::Task task{{shape, DType::kBFloat16, true}, backward, bench.fused};
-    report(bench, task, "staged", std::nullopt);
+    bench.report(task.problem, backward, "staged", std::nullopt);
     const auto try_out = [&](const char* kind, const on_chip::Choice& choice) {
       const auto plan = on_chip::plan_for(task, choice, limits);
-      if (plan) report(bench, task, kind, plan);
+      if (plan) bench.report(task.problem, backward, kind, plan);
     };
     if (const auto choice = on_chip::choose(task, limits)) try_out("chosen", *choice);
     if (bench.chosen_only) continue;

@@ -20,17 +20,12 @@ class Bench : public GraphTimer {
  public:
   Form form = Form::kPlain;
 
-  float time_forward(const Plan& plan, bool centred) {
-    return microseconds(plan.shape.rows * plan.shape.width, [&](int64_t offset) {
-      forward(forward_args(plan.shape, centred, offset), plan, queue_);
-    });
-  }
-
-  // With the statistics that the last time_forward left.
-  float time_backward(const Plan& plan, bool centred) {
+  // Backward reads the statistics that the last forward left.
+  float time(const Plan& plan, bool is_backward, bool centred) {
     const int64_t floats = backward_partial_floats(backward_args(plan.shape, centred, 0), plan);
-    if (floats > kPartialFloats) throw std::runtime_error("the shape is too large");
+    if (is_backward && floats > kPartialFloats) throw std::runtime_error("the shape is too large");
     return microseconds(plan.shape.rows * plan.shape.width, [&](int64_t offset) {
+      if (!is_backward) return forward(forward_args(plan.shape, centred, offset), plan, queue_);
       backward(backward_args(plan.shape, centred, offset), partials_, plan, queue_);
     });
   }
@@ -91,12 +86,11 @@ class Bench : public GraphTimer {
 
 void report(Bench& bench, bool is_backward, const char* kind, const Choice& choice,
             const Plan& plan) {
-  const auto time = is_backward ? &Bench::time_backward : &Bench::time_forward;
-  const float rms = (bench.*time)(plan, false);
+  const float rms = bench.time(plan, is_backward, false);
   std::printf("%ld,%ld,%s,%s,%d,%u,%u,%u,%d,%d,%.2f,%.2f\n", plan.shape.rows, plan.shape.width,
               is_backward ? "backward" : "forward", kind, choice.chunks, plan.team, plan.teams,
               plan.cluster, choice.stages, choice.blocks_per_multiprocessor, rms,
-              (bench.*time)(plan, true));
+              bench.time(plan, is_backward, true));
 }
 
 // Calls `body` with each choice whose blocks just hold a row, or hold several.
