@@ -10,7 +10,7 @@ from tests.simulators.harness import FLAGS, Simulator
 # The files that choose between the dtypes themselves.
 DISPATCHERS = [
     *("common/pack.cuh", "common/channel_vector.cuh", "batch_norm/forward.cuh"),
-    *("batch_norm/on_chip/finalizer.cuh", "row_norm/share.cuh", "row_norm/problem.cpp"),
+    *("batch_norm/on_chip/finalizer.cuh", "row_norm/problem.cpp"),
 ]
 
 

@@ -2,16 +2,8 @@
 // wait for each thread's stores to global memory, so the receiver counts arriving bytes instead.
 #pragma once
 
-#include <cuda_runtime.h>
-
+#include "common/launch.cuh"
 #include "common/memory.cuh"
-
-// PTX with these inputs, left out for older GPUs, whose plans have no clusters.
-#if __CUDA_ARCH__ >= 900
-#define SYNCNORM_SM90_ASM(text, ...) asm volatile(text::__VA_ARGS__ : "memory")
-#else
-#define SYNCNORM_SM90_ASM(...)
-#endif
 
 namespace syncnorm::kernels {
 

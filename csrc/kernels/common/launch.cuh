@@ -10,6 +10,13 @@
 
 #include "common/api.h"
 
+// PTX with these inputs, left out for older GPUs, which have no clusters and no dependent launch.
+#if __CUDA_ARCH__ >= 900
+#define SYNCNORM_SM90_ASM(text, ...) asm volatile(text::__VA_ARGS__ : "memory")
+#else
+#define SYNCNORM_SM90_ASM(...)
+#endif
+
 namespace syncnorm::kernels {
 
 inline void check_cuda(cudaError_t status) {
@@ -23,11 +30,7 @@ __device__ inline int thread_rank() { return threadIdx.y * blockDim.x + threadId
 // Every kernel calls this before it touches global memory, other than to prefetch it: `launch` lets
 // it start early. No load may be `__ldg` or `__restrict__`, because the compiler moves those above
 // the wait.
-__device__ inline void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
+__device__ inline void await_previous_kernel() { SYNCNORM_SM90_ASM("griddepcontrol.wait;"); }
 
 // Lets the next kernel be scheduled, which hides its launch latency. It still waits for our writes,
 // and so for those of the kernels that we wait for, even if this is called before that wait.

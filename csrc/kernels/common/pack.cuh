@@ -103,18 +103,20 @@ __device__ void store_lanes(const Pack<T, Lanes>& pack, T* target, LaneMask mask
   });
 }
 
-// Calls `body` with a value of the C++ type that `dtype` names.
+// Calls `body` with a value of the C++ type that `dtype` names. Every thread takes one branch.
+#pragma nv_exec_check_disable  // `body` is for the host alone, or for the device alone
 template <typename Body>
-void with_element_type(DType dtype, Body&& body) {
+__host__ __device__ void with_any_type(DType dtype, Body body) {
   static_assert(kDTypeCount == 3);
-  switch (checked(dtype)) {
-    case DType::kFloat32:
-      return body(float{});
-    case DType::kFloat16:
-      return body(__half{});
-    case DType::kBFloat16:
-      return body(__nv_bfloat16{});
-  }
+  if (dtype == DType::kFloat32) return body(float{});
+  if (dtype == DType::kFloat16) return body(__half{});
+  body(__nv_bfloat16{});
+}
+
+// The same on the host, where an unknown dtype throws.
+template <typename Body>
+void with_element_type(DType dtype, Body body) {
+  with_any_type(checked(dtype), body);
 }
 
 }  // namespace syncnorm::kernels

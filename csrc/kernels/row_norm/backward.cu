@@ -236,12 +236,13 @@ int64_t backward_partial_floats(const BackwardArgs& args, const Plan& plan) {
 }
 
 void backward(const BackwardArgs& args, float* partials, const Plan& plan, const Queue& queue) {
-  ColumnSums sums = wanted_sums(args);
-  float* free_space = partials + slice_sum_floats(plan);
+  ColumnSums sums = wanted_sums(args), without_gaps{};
+  int count = 0;
   for (int i = 0; i < kMaxColumnSums; ++i) {
     if (!sums.totals[i].data) continue;
-    sums.partials[i] = free_space;
-    free_space += plan.groups * plan.shape.width;
+    sums.partials[i] = partials + slice_sum_floats(plan) + count * plan.groups * plan.shape.width;
+    without_gaps.totals[count] = sums.totals[i];
+    without_gaps.partials[count++] = sums.partials[i];
   }
 
   const auto kernel = with_format(plan.format, [&](auto format) {
@@ -261,7 +262,7 @@ void backward(const BackwardArgs& args, float* partials, const Plan& plan, const
     run({reinterpret_cast<float2*>(partials), true});
     run({reinterpret_cast<float2*>(partials), false});
   }
-  finish(sums, plan, queue);
+  finish(without_gaps, count, plan, queue);
 }
 
 }  // namespace syncnorm::kernels::row_norm

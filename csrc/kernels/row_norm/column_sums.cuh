@@ -90,14 +90,8 @@ __global__ void __launch_bounds__(kFinishThreads)
   write_if_present(sums.totals[which], column, total);
 }
 
-inline void finish(const ColumnSums& sums, const Plan& plan, const Queue& queue) {
-  ColumnSums wanted{};
-  int count = 0;
-  for (int i = 0; i < kMaxColumnSums; ++i) {
-    if (!sums.totals[i].data) continue;
-    wanted.totals[count] = sums.totals[i];
-    wanted.partials[count++] = sums.partials[i];
-  }
+// For the first `count` of `wanted`.
+inline void finish(const ColumnSums& wanted, int count, const Plan& plan, const Queue& queue) {
   if (count == 0) return;
   int depth = 1;
   while (depth * kFinishBatch < plan.groups && depth < kFinishThreads / kWarpSize) depth *= 2;

@@ -7,16 +7,7 @@
 
 namespace syncnorm::kernels::row_norm {
 
-// Calls `body` with a value of the C++ type that `dtype` names. Every thread takes one branch.
-template <typename Body>
-__device__ void with_any_type(DType dtype, Body body) {
-  static_assert(kDTypeCount == 3);
-  if (dtype == DType::kFloat32) return body(float{});
-  if (dtype == DType::kFloat16) return body(__half{});
-  body(__nv_bfloat16{});
-}
-
-// The same for a row array, whose dtype the format may fix.
+// with_any_type for a row array, whose dtype the format may fix.
 template <Format F, typename Body>
 __device__ void with_row_type(DType dtype, Body body) {
   if constexpr (F == Format::kEightBFloat16) {

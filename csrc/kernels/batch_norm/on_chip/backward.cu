@@ -16,9 +16,7 @@ struct Backward : BackwardArgs {
   static constexpr int kMain = 2, kLanes = kVectorLanes<T>;
 
   __device__ Sources<kMain> sources() const { return {{grad_output, input}, side()}; }
-  __device__ bool is_fused() const {
-    return from_output || activation.kind != Activation::Kind::kNone;
-  }
+  __device__ bool is_fused() const { return from_output || activation.is_present(); }
   __device__ bool side_in_first_pass() const { return side(); }
   template <bool Fused>
   __device__ Sources<kMain> second_sources() const {

@@ -26,8 +26,7 @@ Plan lay_out(const Problem& problem) {
   return plan;
 }
 
-Plan tile(const Problem& problem, const Choice& choice) {
-  Plan plan = lay_out(problem);
+Plan tile(Plan plan, const Choice& choice) {
   plan.cluster = choice.clustered ? choice.splits : 1;
   plan.team = choice.team;
   plan.teams = choice.threads / choice.team;
@@ -64,8 +63,8 @@ int even_column_team(const Plan& layout, const DeviceLimits& limits) {
 }
 
 // As many splits as fill `blocks` and no more, since a second, part-filled wave costs a whole one.
-Choice split_to_fill(const Problem& problem, Choice choice, int64_t blocks, int64_t most) {
-  choice.splits = std::max<int64_t>(1, std::min(blocks / tile(problem, choice).tiles, most));
+Choice split_to_fill(const Plan& layout, Choice choice, int64_t blocks, int64_t most) {
+  choice.splits = std::max<int64_t>(1, std::min(blocks / tile(layout, choice).tiles, most));
   return choice;
 }
 
@@ -91,19 +90,18 @@ std::optional<Choice> choose_cluster(const Plan& layout, const DeviceLimits& lim
   return Choice{threads, team, kMaxCluster, kMapBatch, true};
 }
 
-Choice choose_column_reduction(const Problem& problem, const Plan& layout,
-                               const DeviceLimits& limits) {
+Choice choose_column_reduction(const Plan& layout, const DeviceLimits& limits) {
   const int64_t rows = layout.covered / layout.width;
   const int64_t blocks = kResidentColumnBlocks * limits.multiprocessors;
   const int team = even_column_team(layout, limits);
   const int64_t steps = ceil_div(rows, kMaxColumnReductionThreads / team);
   const Choice whole{kMaxColumnReductionThreads, team, 1};
-  if (split_to_fill(problem, whole, blocks, steps / kVectorsWorthAThread).splits == 1) return whole;
+  if (split_to_fill(layout, whole, blocks, steps / kVectorsWorthAThread).splits == 1) return whole;
   // Once there is a second kernel, thinner splits cost nothing more.
-  return choose_cluster(layout, limits).value_or(split_to_fill(problem, whole, blocks, steps / 2));
+  return choose_cluster(layout, limits).value_or(split_to_fill(layout, whole, blocks, steps / 2));
 }
 
-Choice choose_plane_reduction(const Problem& problem, const Plan& layout, int multiprocessors) {
+Choice choose_plane_reduction(const Plan& layout, int multiprocessors) {
   constexpr int kResidentThreads = 1024;  // what the kernels' registers allow a multiprocessor
   const Shape& shape = layout.shape;
   const int64_t gpu_threads = int64_t{kResidentThreads} * multiprocessors;
@@ -114,7 +112,7 @@ Choice choose_plane_reduction(const Problem& problem, const Plan& layout, int mu
     // Several channels a block make fewer tiles, whose splits can match the GPU more closely.
     constexpr int kThreads = 256;
     const int team = kThreads / std::gcd<int64_t>(shape.channels, 4);
-    return split_to_fill(problem, {kThreads, team, 1}, gpu_threads / kThreads,
+    return split_to_fill(layout, {kThreads, team, 1}, gpu_threads / kThreads,
                          ceil_div(useful, team));
   }
   int team = kWarpSize;
@@ -128,8 +126,8 @@ Choice choose_plane_reduction(const Problem& problem, const Plan& layout, int mu
 Choice choose_reduction(const Problem& problem, const DeviceLimits& limits) {
   const Plan layout = lay_out(problem);
   return layout.traversal == Traversal::kColumns
-             ? choose_column_reduction(problem, layout, limits)
-             : choose_plane_reduction(problem, layout, limits.multiprocessors);
+             ? choose_column_reduction(layout, limits)
+             : choose_plane_reduction(layout, limits.multiprocessors);
 }
 
 // Small blocks that do one batch each beat large or persistent ones: they free their registers, and
@@ -149,13 +147,13 @@ Choice choose_map(const Problem& problem, const DeviceLimits& limits) {
 }
 
 Plan plan_reduction(const Problem& problem, const Choice& choice) {
-  Plan plan = tile(problem, choice);
+  Plan plan = tile(lay_out(problem), choice);
   plan.splits = plan.covered > 0 ? choice.splits : 0;
   return with_divisors(plan);
 }
 
 Plan plan_map(const Problem& problem, const Choice& choice) {
-  Plan plan = tile(problem, choice);
+  Plan plan = tile(lay_out(problem), choice);
   plan.batch = choice.batch;
   if (plan.traversal == Traversal::kColumns) {
     plan.splits = ceil_div(plan.covered / plan.width, plan.teams * kMapBatch);
