@@ -1,6 +1,5 @@
 // Operators are called with a record, and their kernels receive one: a struct whose fields have the
-// names of the operator's arguments. So the schemas in library.cpp alone spell the arguments'
-// order.
+// names of the operator's arguments. So only library.cpp's schemas spell their order.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
