@@ -11,7 +11,8 @@ TORCH_LIBRARY(syncnorm, m) {
       "sync_batch_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
       "bool training, float? momentum, float eps, int activation, float slope, str? group, "
-      "int route, bool from_output, SymInt tag=0, bool tracks_repeats=False) -> Tensor");
+      "int route, bool from_output, SymInt tag=0, bool tracks_repeats=False, "
+      "int instance=0) -> Tensor");
   // Only programs exported by release 0.1.0 call this: see syncnorm/_batch_norm/op.py.
   m.def(
       "batch_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
@@ -43,25 +44,34 @@ TORCH_LIBRARY(syncnorm, m) {
   // `after` is never read: see syncnorm/_batch_norm/compile.py.
   m.def(
       "batch_norm_joint_statistics(Tensor input, SymInt tag, str group, int route, *, "
-      "Tensor? after=None) -> Tensor");
+      "Tensor? after=None, int instance=0) -> Tensor");
   m.def(("batch_norm_joint_gradients" + saved +
          ", str group, int route, bool from_output=False, *, Tensor? after=None) -> "
          "(Tensor message, " +
          gradients)
             .c_str());
   m.def("batch_norm_receive_buffer_bytes(int ranks) -> int");
-  m.def("batch_norm_exchange(Tensor(a!) message, str group, int tag) -> ()");
+  m.def("batch_norm_exchange(Tensor(a!) message, str group, int tag, Tensor? moments=None) -> ()");
 
   // These are written in Python for every device.
   m.def(("batch_norm_differentiable_backward" + saved +
-         ", bool training, float eps, str? group) -> (Tensor grad_input, " + gradients)
+         ", bool training, float eps, str? group, bool from_output=False) -> (Tensor grad_input, " +
+         gradients)
             .c_str());
+  m.def(
+      "batch_norm_transformable(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
+      "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
+      "bool training, float? momentum, float eps, int activation, float slope, "
+      "bool tracks_repeats) -> Tensor");
   m.def("snapshot(Tensor[] vectors) -> Tensor");
   m.def("copy_after(Tensor tensor, Tensor after) -> Tensor");
   m.def(
       "batch_norm_connect_peers(str group, Tensor like, bool has_kernels) -> (int[], float, "
       "int[])");
-  m.def("batch_norm_check_desync(str group, int tag, int channels, str description) -> ()");
+  m.def("batch_norm_connect_communicator(str group) -> __torch__.torch.classes.c10d.ProcessGroup?");
+  m.def(
+      "batch_norm_check_desync(str group, int tag, int channels, str description, int instance=0, "
+      "Tensor? moments=None) -> ()");
 }
 
 TORCH_LIBRARY_FRAGMENT(syncnorm, m) {

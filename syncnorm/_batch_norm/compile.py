@@ -59,7 +59,7 @@ def register(library: torch.library.Library) -> None:
 
 def _trace_exchange(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
     if latest := _follows(mode):
-        keywords = {"after": latest.result}
+        keywords = {**keywords, "after": latest.result}
     return _record(mode, mode.__torch_dispatch__(operator, types, arguments, keywords), True)
 
 

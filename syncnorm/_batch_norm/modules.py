@@ -12,7 +12,7 @@ from .._common.activations import Activation, activate, is_invertible, kind_and_
 from .._common.precision import as_kernel_parameter
 from .._common.weight_check import Affine, ChecksWeight
 from .._exchange.groups import Exchange, held_by, holder_of
-from .._exchange.layer_tags import LayerName, tag_of
+from .._exchange.layer_tags import LayerName, instance_of, tag_of
 from . import op
 
 # Attributes that make torch.fx keep a layer whole, hooks and all, as it does torch's own. It asks
@@ -35,7 +35,8 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             none or a leaky ReLU, and a zero weight can't be trained.
         exchange: "auto" all-reduces unless the group is one rank or there is none; "collective"
             all-reduces on a group of one too; "peer" has the kernels write to the other GPUs of
-            this machine.
+            this machine; "local" never communicates, and uses this rank's own statistics. It can
+            be changed between steps.
     """
 
     # What the other ranks know this layer by, once `convert` has named it.
@@ -152,6 +153,7 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             momentum=self.momentum,
             eps=self.eps,
             tag=tag_of(self._sync_name),
+            instance=instance_of(self._sync_name),
             tracks_repeats=self._tracks_repeats,
             **options,
         )

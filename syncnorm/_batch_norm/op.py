@@ -8,9 +8,9 @@ from torch.distributed import ProcessGroup
 from .. import _native
 from .._common import operators
 from .._common.activations import Activation, is_invertible, kind_and_slope
-from .._exchange import desync_check, peers
+from .._exchange import communicators, desync_check, peers
 from .._exchange.groups import Exchange, group_name, route_of
-from . import compile, meta, reference, second_order
+from . import compile, meta, reference, transforms
 
 
 def check_options(
@@ -72,9 +72,11 @@ def _register(loaded: _native.Loaded) -> None:
         operators.add_reference(loaded, name, stage)
     for name, shapes in meta.SHAPES.items():
         operators.add_kernel(library, name, "Meta", shapes)
-    backward = second_order.differentiable_backward
-    operators.add_kernel(library, "batch_norm_differentiable_backward", composite, backward)
+    for name, kernel in transforms.KERNELS.items():
+        for key in (composite, "FuncTorchBatchedDecomposition", "Batched"):
+            operators.add_kernel(library, name, key, kernel)
     operators.add_kernel(library, "batch_norm", composite, _run_released)
     library.impl("batch_norm_connect_peers", peers.connect_peers, composite)
+    library.impl("batch_norm_connect_communicator", communicators.connect_communicator, composite)
     library.impl("batch_norm_check_desync", desync_check.check_desync, composite)
     compile.register(library)

@@ -194,4 +194,5 @@ def _spread(vector: Tensor, x: Tensor) -> Tensor:
 
 def _like(input: Tensor, values: Tensor) -> Tensor:
     """`values` with the input's dtype and strides."""
-    return torch.empty_like(input).copy_(values)
+    # Made from `values`, which under vmap are batched where the input isn't.
+    return values.new_empty_strided(input.shape, input.stride(), dtype=input.dtype).copy_(values)

@@ -47,7 +47,7 @@ try:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
     # The functions below read these in every call, where `_checked` would cost too much.
-    operator.attrgetter("_world.default_pg")(dist.distributed_c10d)
+    operator.attrgetter("_world.default_pg", "_world.pg_map")(dist.distributed_c10d)
     operator.attrgetter(
         *("_parameters", "_buffers", "_modules", "_wrapped_call_impl"),
         *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
@@ -174,6 +174,63 @@ def group_named(name: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)
 
 
+def is_alive(group: dist.ProcessGroup) -> bool:
+    """Whether its name still means it. Names are given anew after `destroy_process_group`."""
+    if group in dist.distributed_c10d._world.pg_map:
+        return True
+    try:  # not every way of making a group lists it there
+        return group_named(group.group_name) is group
+    except RuntimeError:
+        return False
+
+
+def _backends_of(group: dist.ProcessGroup) -> dict[torch.device, Any]:
+    backends = {device: group._get_backend(device) for device in group._device_types}
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
+    return {device: getattr(each, "wrapped_pg", each) for device, each in backends.items()}
+
+
+def _is_nccl(backend: Any) -> bool:
+    """torch has several NCCL backends, with one class of options."""
+    options = getattr(backend, "options", None)
+    return dist.is_nccl_available() and isinstance(options, dist.ProcessGroupNCCL.Options)
+
+
+@_checked
+def can_duplicate(group: dist.ProcessGroup) -> bool:
+    if type(group) is not dist.ProcessGroup:
+        return False
+    backends = _backends_of(group).values()
+    return all(isinstance(each, dist.ProcessGroupGloo) or _is_nccl(each) for each in backends)
+
+
+@_checked
+def duplicate_group(group: dist.ProcessGroup, store: dist.Store) -> dist.ProcessGroup:
+    """A group with the same ranks, backends and timeout, of which torch keeps no record.
+
+    `new_group` may need ranks outside `group`, and it changes the names of the user's later groups.
+    """
+    name, rank, size = f"{group.group_name}:syncnorm", group.rank(), group.size()
+    duplicate = dist.ProcessGroup(store, rank, size)
+    duplicate.bound_device_id = group.bound_device_id
+    made: dict[Any, Any] = {}
+    for device, backend in _backends_of(group).items():
+        kind, options = group.BackendType.GLOO, backend.options
+        if _is_nccl(backend):
+            # The group's own options may ask for a split of the default group, by all its ranks.
+            kind, options = group.BackendType.NCCL, type(options)()
+            options._timeout, options.config = backend.options._timeout, backend.options.config
+            options.global_ranks_in_group = dist.get_process_group_ranks(group)
+            options.group_name = name
+        if kind not in made:
+            made[kind] = type(backend)(dist.PrefixStore(kind.name, store), rank, size, options)
+        duplicate._register_backend(device, kind, made[kind])
+        duplicate._set_default_backend(kind)
+    duplicate._set_group_name(name)
+    duplicate._set_group_desc("syncnorm")
+    return duplicate
+
+
 @_checked
 def register_without_backend(group: dist.ProcessGroup, name: Any) -> None:
     """For ranks that are streams of one process. torch 2.11 keeps a group's name in a backend."""
@@ -186,7 +243,7 @@ def register_without_backend(group: dist.ProcessGroup, name: Any) -> None:
 
 @_checked
 def timeout_seconds(group: dist.ProcessGroup) -> float:
-    backends = (group._get_backend(device) for device in group._device_types)
+    backends = _backends_of(group).values()
     timeouts = [each.options._timeout for each in backends if getattr(each, "options", None)]
     return float(min(timeouts, default=dist.default_pg_timeout).total_seconds())
 

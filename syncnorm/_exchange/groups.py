@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias, get_args
 import torch
 import torch.distributed as dist
 
-from .._common.torch_compat import default_group
+from .._common.torch_compat import default_group, is_alive
 
-Exchange: TypeAlias = Literal["auto", "collective", "peer"]
+Exchange: TypeAlias = Literal["auto", "collective", "peer", "local"]
 # The operators take a place here: a value of Route in csrc/ops/batch_norm/call.h.
 ROUTES = get_args(Exchange)
 
@@ -45,12 +45,16 @@ def held_by(value: Any) -> Any:
 
 def route_of(exchange: Exchange) -> int:
     if exchange not in ROUTES:
-        raise ValueError(f"exchange must be 'auto', 'collective' or 'peer', but got {exchange!r}")
+        raise ValueError(
+            f"exchange must be 'auto', 'collective', 'peer' or 'local', but got {exchange!r}"
+        )
     return ROUTES.index(exchange)
 
 
 def group_name(process_group: dist.ProcessGroup | None, exchange: Exchange) -> str | None:
     """The name that the operators know the group by, or None where nothing is to be exchanged."""
+    if exchange == "local":
+        return None
     group = default_group() if process_group is None else process_group
     if group is None:
         if exchange == "auto":
@@ -69,6 +73,17 @@ def group_name(process_group: dist.ProcessGroup | None, exchange: Exchange) -> s
         if group == dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError("this rank is not a member of the layer's process_group")
         raise TypeError(f"process_group must be a ProcessGroup or None, but got {group!r}")
+    if process_group is not None and not is_alive(group):
+        default = default_group()
+        if default is not None and default.group_name == group.group_name:
+            group = default  # as in a pickle, a default group stands for all ranks
+        elif exchange == "auto" and group.size() == 1:
+            return None
+        else:
+            raise RuntimeError(
+                "this layer's process_group has been destroyed. Set each layer's process_group "
+                "to a new one; None means all ranks."
+            )
     # A compiled graph may outlive its group, and later meet a larger one of that name.
     if exchange == "auto" and not torch.compiler.is_dynamo_compiling() and group.size() == 1:
         return None

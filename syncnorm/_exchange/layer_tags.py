@@ -5,23 +5,30 @@ with no name has 0 and 1. Each named layer adds [1, tag, tag^2] to its message, 
 message shows whether all of them sent the same tag.
 """
 
+import os
 import zlib
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._common.torch_compat import dynamic_module_ints
+from .._common.torch_compat import dynamic_module_ints, run_while_tracing
 
 TAG_VALUES = 3
 FIRST_NAMED_TAG = 2
+
+# How many layers of this process have had each tag. Other models and copies have the same names.
+instances: Counter[int] = Counter()
 
 
 class LayerName:
     def __init__(self, text: str) -> None:
         self.text = text
         self.tag = FIRST_NAMED_TAG + 2 * (zlib.crc32(text.encode()) % (2**19 - 1))
+        instances[self.tag] += 1
+        self.instance = instances[self.tag]
         # The operators word the errors, so they need every name.
         tag, quoted = self.tag, repr(text).encode()
         _native.when_loaded(lambda loaded: loaded.functions.syncnorm_name_layer(tag, quoted))
@@ -38,6 +45,18 @@ def tag_of(name: LayerName | None) -> int:
     # A module's integers are otherwise constants, and equal blocks would be compiled once each.
     with dynamic_module_ints():
         return name.tag if name.tag >= FIRST_NAMED_TAG else 0  # the branch has it read in here
+
+
+def instance_of(name: LayerName | None) -> int:
+    """Only the desync check reads it, and as a constant it would have each model compiled anew."""
+    if name is None or (torch.compiler.is_dynamo_compiling() and not _is_debugging()):
+        return 0
+    return name.instance
+
+
+@run_while_tracing
+def _is_debugging() -> bool:
+    return os.environ.get("SYNCNORM_DEBUG", "") not in ("", "0")
 
 
 def with_tag(values: Tensor, tag: int) -> Tensor:

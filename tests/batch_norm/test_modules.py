@@ -237,7 +237,8 @@ def test_a_layer_on_another_device_is_named():
         ),
         ({"running_var": torch.ones(3, requires_grad=True)}, RuntimeError, "not differentiable"),
         ({"momentum": None}, ValueError, "needs num_batches_tracked"),
-        ({"num_batches_tracked": torch.tensor(0.0)}, RuntimeError, "one int64"),
+        ({"num_batches_tracked": torch.zeros(2).long()}, RuntimeError, "one number"),
+        ({"num_batches_tracked": torch.tensor(False)}, RuntimeError, "one number"),
         ({"eps": 0.0}, ValueError, "eps must be positive"),
         ({"exchange": "collective"}, RuntimeError, "init_process_group"),
         ({"process_group": [0, 1]}, TypeError, "must be a ProcessGroup"),
@@ -293,3 +294,40 @@ def test_a_weight_that_is_a_property_is_used(device):
     doubled = property(lambda self: 2 * self._parameters["weight"])
     layer.__class__ = type("Doubled", (syncnorm.SyncBatchNorm,), {"weight": doubled})
     assert_close(layer(x), expected)
+
+
+def cast_whole(dtype):
+    return lambda layer: layer.type(dtype)
+
+
+def load_average(layer):
+    """Of two checkpoints, so that the count is 3.5."""
+    state = layer.state_dict()
+    average = {name: (value + (value + 7)) / 2 for name, value in state.items()}
+    layer.load_state_dict(average, assign=True)
+
+
+def count_in_int32(layer):
+    layer.num_batches_tracked = layer.num_batches_tracked.int()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize(
+    "change", [cast_whole(torch.float32), cast_whole(torch.float64), load_average, count_in_int32]
+)
+def test_a_counter_of_any_dtype_counts_as_torchs_does(device, change, momentum, compiled):
+    ours = syncnorm.SyncBatchNorm(3, momentum=momentum, device=device)
+    twin = nn.BatchNorm1d(3, momentum=momentum, device=device)
+    change(ours)
+    change(twin)
+    torch.compiler.reset()
+    forward = torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours
+    for _ in range(3):
+        x = torch.randn(8, 3, device=device, dtype=twin.weight.dtype, requires_grad=True)
+        results = [
+            (y := each(x), *torch.autograd.grad(y.sin().sum(), x)) for each in (forward, twin)
+        ]
+        assert_close(*results)
+        forward(torch.full_like(x, torch.nan, requires_grad=True))  # which leaves no trace
+    assert_close(ours.state_dict(), twin.state_dict())

@@ -1,7 +1,10 @@
 """Ranks that are not at the same layer get an error that says so, and no false alarm otherwise."""
 
 import contextlib
+import copy
+import functools
 import os
+import re
 import sys
 from unittest import mock
 
@@ -287,3 +290,95 @@ def test_a_dead_rank_ends_the_job(device, debug, tmp_path):
         assert "the exchange failed in the forward of layer 'left'" in survivor
     else:
         assert "NCCL" in survivor
+
+
+def call_two_models(rank, make_second, has_own_model, compiled):
+    """Ranks 0 and 1 call the first model first, and the others the second."""
+    group, name = dist.new_group(), f"bn {make_second} {has_own_model} {compiled}"
+
+    def new_model():
+        return syncnorm.convert(nn.ModuleDict({name: nn.BatchNorm1d(4)}), group).to(rank.device)
+
+    if has_own_model and rank.index == 2:
+        new_model()
+    first = new_model()
+    second = new_model() if make_second == "converted" else copy.deepcopy(first)
+    torch.compiler.reset()
+    calls = [
+        functools.partial(torch.compile(layer, backend="aot_eager") if compiled else layer, x)
+        for layer, x in ((first[name], new_input(rank)), (second[name], new_input(rank) + 100))
+    ]
+
+    def call_all(calls):
+        for call in calls:
+            call()
+
+    with debugging():
+        with pytest.raises(RuntimeError, match="not at the same exchange") as error:
+            call_all(calls if rank.index < 2 else calls[::-1])
+        if not has_own_model:
+            assert_untracked(first)
+            assert_untracked(second)
+            call_all(calls * 2)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("make_second", "has_own_model", "compiled"),
+    [
+        ("converted", False, False),
+        ("copied", False, False),
+        ("converted", True, False),
+        ("converted", False, True),
+    ],
+)
+def test_the_debug_switch_tells_two_models_with_equal_names_apart(
+    ranks, make_second, has_own_model, compiled
+):
+    (message,) = set(ranks.run(call_two_models, make_second, has_own_model, compiled))
+    # With a rank's own model, the first pair of calls can't be told from a sound one.
+    first, second = (2, 1) if has_own_model else (1, 2)
+    assert re.search(rf"ranks 0, 1: at the forward of layer 'bn .*, in model {first} of 2", message)
+    assert re.search(rf"3: at the forward of layer 'bn .*, in model {second} of 2", message)
+
+
+def call_two_models_in_order(rank):
+    kept = [named_layers(rank) for _ in range(rank.index)]
+    first = named_layers(rank)
+    kept += [copy.deepcopy(first) for _ in range(rank.index % 2)]
+    second = named_layers(rank)
+    with debugging():
+        for layers in first, second, second, first:
+            loss_of(layers["left"](new_input(rank))).backward()
+    return second["left"].num_batches_tracked.item()
+
+
+def test_models_that_only_some_ranks_have_raise_no_alarm(ranks):
+    assert ranks.run(call_two_models_in_order) == [2] * 4
+
+
+def run_micro_batches(rank, how):
+    layer = syncnorm.SyncBatchNorm(4, process_group=dist.new_group(), device=rank.device)
+    layer.memory_efficient = how == "memory_efficient"
+    torch.compiler.reset()
+    forward = torch.compile(layer, backend="aot_eager") if how == "compiled" else layer
+
+    def run(reverse, overflows=False):
+        inputs = [new_input(rank) * (torch.inf if overflows else 1) for _ in range(2)]
+        losses = [loss_of(forward(x)) for x in inputs]
+        for loss in losses[::-1] if reverse else losses:
+            torch.autograd.grad(loss, layer.weight, create_graph=how == "create_graph")
+
+    with debugging():
+        run(reverse=True)
+        run(reverse=False, overflows=True)
+        with pytest.raises(RuntimeError, match="different forward passes") as error:
+            run(reverse=rank.index == 1)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("how", ["eager", "memory_efficient", "compiled", "create_graph"])
+def test_the_debug_switch_tells_two_micro_batches_apart(ranks, how):
+    (message,) = set(ranks.run(run_micro_batches, how))
+    assert re.search(r"ranks 0, 2, 3: at the .* \(4 channels\), for batch A", message)
+    assert re.search(r"rank 1: at the .* \(4 channels\), for batch B", message)

@@ -1,7 +1,7 @@
 // Batch norm's autograd node. It runs the stages and the exchanges in one order on every device.
 #pragma once
 
-#include "ops/batch_norm/call.h"
+#include "ops/batch_norm/checks.h"
 #include "ops/batch_norm/errors.h"
 #include "ops/common/overwrite_guard.h"
 
@@ -100,12 +100,16 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
               grad_weight.value_or(Tensor()), grad_bias.value_or(Tensor()), Tensor()};
     };
 
-    if (at::GradMode::is_enabled()) {  // create_graph=True
-      TORCH_CHECK(!call.from_output,
-                  "sync_batch_norm: create_graph=True needs the input, which a layer with "
-                  "memory_efficient=True doesn't keep");
-      return as_edges(ops::differentiable_backward(call));
+    const bool creates_graph = at::GradMode::is_enabled();
+    TORCH_CHECK(!(creates_graph && call.from_output),
+                "sync_batch_norm: create_graph=True needs the input, which a layer with "
+                "memory_efficient=True doesn't keep");
+    const bool is_transformed = torch_compat::is_transformed(call.grad_output);
+    if (is_transformed) {
+      check_can_be_transformed(call);
+      call.group.reset();
     }
+    if (creates_graph || is_transformed) return as_edges(ops::differentiable_backward(call));
 
     // Saved-tensor hooks, such as offloading, may hand tensors back in another layout.
     const at::AutoDispatchBelowADInplaceOrView below_autograd;

@@ -10,8 +10,9 @@ namespace native = kernels::batch_norm;
 
 using ActivationKind = kernels::Activation::Kind;
 
-// The layer's `exchange`, numbered as ROUTES in syncnorm/_exchange/groups.py.
-enum class Route { kAuto, kCollective, kPeer };
+// The layer's `exchange`, numbered as ROUTES in syncnorm/_exchange/groups.py. A local call comes
+// with no group.
+enum class Route { kAuto, kCollective, kPeer, kLocal };
 
 struct Call {
   // From the stages on, these are dense, and alike in layout and dtype.
@@ -31,6 +32,7 @@ struct Call {
   Route route = Route::kAuto;
   c10::SymInt tag = 0;   // see syncnorm/_exchange/layer_tags.py
   int64_t name_tag = 0;  // the same for errors alone, and so with no group too
+  int64_t instance = 0;  // for the desync check: which of this rank's layers with that tag
 
   MaybeTensor message;
   Tensor moments;
@@ -39,9 +41,15 @@ struct Call {
 
   SYNCNORM_FIELDS(input, grad_output, residual, output, weight, bias, running_mean, running_var,
                   batches_tracked, training, momentum, eps, activation, slope, tracks_repeats,
-                  from_output, group, route, tag, name_tag, message, moments, has_residual, after)
+                  from_output, group, route, tag, name_tag, instance, message, moments,
+                  has_residual, after)
 
   kernels::Activation fused_activation() const { return {activation, static_cast<float>(slope)}; }
+
+  // A compiled call names a group of one too, since the graph may later meet a larger one.
+  bool exchanges() const {
+    return group && (route != Route::kAuto || torch_compat::group_named(*group)->getSize() > 1);
+  }
 
   // In backward: whether the activation stands between the output's gradient and the residual's.
   bool gates_residual() const {
@@ -65,6 +73,7 @@ inline const Operator<Call, Gradients> parameter_gradients(
     "syncnorm::batch_norm_parameter_gradients");
 inline const Operator<Call, Gradients> joint_gradients("syncnorm::batch_norm_joint_gradients");
 inline const Operator<Call, Tensor> data_gradient("syncnorm::batch_norm_data_gradient");
+inline const Operator<Call, Tensor> transformable("syncnorm::batch_norm_transformable");
 inline const Operator<Call, Gradients> differentiable_backward(
     "syncnorm::batch_norm_differentiable_backward");
 inline const Operator<Call> check_tags("syncnorm::batch_norm_check_tags");

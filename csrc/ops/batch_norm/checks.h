@@ -62,10 +62,18 @@ inline void check_running_statistics(const Call& call) {
   TORCH_CHECK_VALUE(call.momentum || !call.running_mean || call.batches_tracked,
                     "sync_batch_norm: momentum=None needs num_batches_tracked");
   if (const MaybeTensor& count = call.batches_tracked) {
-    TORCH_CHECK(count->sym_numel() == 1 && count->scalar_type() == at::kLong,
-                "sync_batch_norm: num_batches_tracked must hold one int64");
+    TORCH_CHECK(count->sym_numel() == 1 && count->scalar_type() != at::kBool,
+                "sync_batch_norm: num_batches_tracked must hold one number");
     check_same_device("num_batches_tracked", *count, call.input);
   }
+}
+
+inline void check_can_be_transformed(const Call& call) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !call.exchanges(),
+      "syncnorm: torch.func, forward-mode differentiation and batched gradients can't pass through "
+      "a batch norm that exchanges statistics between ranks. Put it in eval mode, or give it "
+      "exchange='local'.");
 }
 
 inline void check_call(const Call& call) {

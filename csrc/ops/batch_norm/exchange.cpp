@@ -2,7 +2,7 @@
 // exchange, so that a compiler can't part them or copy the message.
 #include "batch_norm/comm/workspace.h"
 #include "ops/batch_norm/checks.h"
-#include "ops/batch_norm/rendezvous.h"
+#include "ops/batch_norm/communicator.h"
 #include "ops/common/torch_compat.h"
 
 namespace syncnorm::batch_norm {
@@ -32,7 +32,8 @@ bool sum_over_ranks(const Call& call) {
   const auto group = torch_compat::group_named(*call.group);
   if (call.route == Route::kAuto && group->getSize() == 1) return false;
   check_desync_if_debugging(call, call.message_channels());
-  call.route == Route::kPeer ? ops::peer_exchange(call) : all_reduce(call, *group);
+  call.route == Route::kPeer ? ops::peer_exchange(call)
+                             : all_reduce(call, *communicator_of(group, *call.group));
   return true;
 }
 

@@ -5,11 +5,48 @@
 namespace syncnorm::batch_norm {
 namespace {
 
+// torch.func rejects C++ autograd nodes, and they have no forward mode.
+bool is_transformed(const Call& call) {
+  const auto has = [](const MaybeTensor& each) { return each && torch_compat::has_tangent(*each); };
+  return torch_compat::in_func_transform() || torch_compat::has_tangent(call.input) ||
+         has(call.residual) || has(call.weight) || has(call.bias) || has(call.running_mean) ||
+         has(call.running_var);
+}
+
+// The stages count in int64, but `Module.type` and averaging leave a counter of another dtype.
+Tensor run_with_other_counter(Call& call) {
+  const Tensor counter = *call.batches_tracked;
+  const Tensor before = counter.detach().to(at::kLong), after = before.clone();
+  std::vector<std::pair<Tensor, Tensor>> averages;  // each with its value before this batch
+  if (!call.momentum && call.running_mean && counter.is_floating_point()) {
+    for (const Tensor& each : {*call.running_mean, *call.running_var}) {
+      averages.emplace_back(each, each.detach().clone());
+    }
+  }
+  call.batches_tracked = after;
+  const Tensor output = SyncBatchNorm::start(call);
+
+  const at::NoGradGuard no_grad;
+  const Tensor is_tracked = after != before;
+  counter.add_(is_tracked);
+  // The batch was given a share of 1 / after, and is due one of 1 / counter.
+  for (const auto& [average, old] : averages) {
+    const Tensor ratio = after.to(at::kDouble) / counter;
+    const Tensor corrected = old.to(at::kDouble).lerp(average.to(at::kDouble), ratio);
+    average.copy_(at::where(is_tracked, corrected, average));
+  }
+  return output;
+}
+
 Tensor sync_batch_norm(Call& call) {
   call.name_tag = call.tag.maybe_as_int().value_or(0);
   if (!call.training) call.group.reset();
   if (!call.group) call.tag = 0;
   check_call(call);
+  if (is_transformed(call)) {
+    check_can_be_transformed(call);
+    return ops::transformable(call);
+  }
 
   const at::MemoryFormat layout = layout_of(call.input);
   if (call.residual) {
@@ -19,12 +56,18 @@ Tensor sync_batch_norm(Call& call) {
     call.residual = call.residual->to(dtype).contiguous(layout);
   }
   call.input = call.input.contiguous(layout);
-  return SyncBatchNorm::start(call);
+  const bool has_other_counter =
+      call.training && call.batches_tracked && call.batches_tracked->scalar_type() != at::kLong;
+  return has_other_counter ? run_with_other_counter(call) : SyncBatchNorm::start(call);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(syncnorm, CompositeImplicitAutograd, m) {
+  m.impl("sync_batch_norm", by_name(sync_batch_norm));
+}
+
+TORCH_LIBRARY_IMPL(syncnorm, FuncTorchBatchedDecomposition, m) {
   m.impl("sync_batch_norm", by_name(sync_batch_norm));
 }
 

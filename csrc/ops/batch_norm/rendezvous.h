@@ -1,4 +1,4 @@
-// The two steps in which ranks talk through the group's store. syncnorm/_exchange/ does them.
+// The steps in which ranks talk through the group's store. syncnorm/_exchange/ does them.
 #pragma once
 
 #include <cstdlib>
@@ -8,14 +8,17 @@
 
 namespace syncnorm::batch_norm {
 
+using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
+
 struct Rendezvous {
   std::string group;
-  int64_t tag, channels;
+  int64_t tag, channels, instance;
   std::string description;
+  MaybeTensor moments;
   Tensor like;  // on the device that the group will use
   bool has_kernels;
 
-  SYNCNORM_FIELDS(group, tag, channels, description, like, has_kernels)
+  SYNCNORM_FIELDS(group, tag, channels, instance, description, moments, like, has_kernels)
 };
 
 // The switch is read at each exchange, so that it also reaches a model that is compiled already.
@@ -27,7 +30,16 @@ inline void check_desync_if_debugging(const Call& call, int64_t channels) {
   check({.group = *call.group,
          .tag = tag,
          .channels = channels,
-         .description = describe(tag, channels)});
+         .instance = call.instance,
+         .description = describe(tag, channels),
+         .moments = if_defined(call.moments)});
+}
+
+// Returns nothing where the group has to serve, for this call.
+inline std::optional<Group> connect_communicator(const std::string& group) {
+  static const Operator<Rendezvous, std::optional<Group>> connect(
+      "syncnorm::batch_norm_connect_communicator");
+  return connect({.group = group});
 }
 
 // Returns the addresses of the ranks' receive buffers, the timeout in seconds, and the ranks'

@@ -84,6 +84,8 @@ class Fields {
   static void set(T& field, IValue&& value) {
     if constexpr (std::is_enum_v<T>) {
       field = static_cast<T>(value.toInt());
+    } else if constexpr (std::is_same_v<T, Tensor>) {  // optional in some schemas
+      field = value.isNone() ? Tensor() : std::move(value).toTensor();
     } else {
       field = std::move(value).to<T>();
     }

@@ -1,0 +1,62 @@
+"""A second communicator for each group, which carries nothing but batch norm's all-reduces.
+
+A communicator pairs the ranks' collectives by their order. On the group's own, an exchange would
+wait behind DDP's buckets, and could meet one on a rank that uses other parameters.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._common import torch_compat
+
+communicators: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def connect_communicator(group_name: str) -> Any:
+    """The operators call this at a group's first all-reduce. None means the group, this once."""
+    group = torch_compat.group_named(group_name)
+    if not torch_compat.can_duplicate(group):
+        return group.boxed()
+    if group not in communicators:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return None  # NCCL can't start a communicator now
+        _follow_groups()
+        try:
+            store = fresh_store(group, torch_compat.timeout_seconds(group))
+            communicators[group] = torch_compat.duplicate_group(group, store)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"syncnorm: the group's first exchange failed to connect its ranks: {error}\n"
+                f"If a rank has died or left, its own output says why; SYNCNORM_DEBUG=1 names it."
+            ) from error
+    return communicators[group].boxed()
+
+
+@functools.cache
+def _follow_groups() -> None:
+    """torch has no hook for a group's end, but `destroy_process_group` calls these methods."""
+    _pass_on("shutdown", ends_group=True)
+    _pass_on("abort", ends_group=True)
+    _pass_on("set_timeout", ends_group=False)
+
+
+def _pass_on(name: str, *, ends_group: bool) -> None:
+    original = getattr(dist.ProcessGroup, name)
+
+    @functools.wraps(original)
+    def method(group: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> Any:
+        if communicator := (communicators.pop if ends_group else communicators.get)(group, None):
+            original(communicator, *arguments, **keywords)
+        return original(group, *arguments, **keywords)
+
+    setattr(dist.ProcessGroup, name, method)
+
+
+def fresh_store(group: dist.ProcessGroup, seconds: float) -> dist.Store:
+    return dist.PrefixStore("syncnorm/communicator", group.get_group_store())
