@@ -4,7 +4,6 @@ A communicator pairs the ranks' collectives by their order. On the group's own, 
 wait behind DDP's buckets, and could meet one on a rank that uses other parameters.
 """
 
-import functools
 import weakref
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .._common import torch_compat
+from .group_hooks import ENDING_METHODS, before_method
 
 communicators: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
     weakref.WeakKeyDictionary()
@@ -26,7 +26,8 @@ def connect_communicator(group_name: str) -> Any:
     if group not in communicators:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return None  # NCCL can't start a communicator now
-        _follow_groups()
+        for method in (*ENDING_METHODS, "set_timeout"):
+            before_method(method, _pass_on)
         try:
             store = fresh_store(group, torch_compat.timeout_seconds(group))
             communicators[group] = torch_compat.duplicate_group(group, store)
@@ -38,24 +39,10 @@ def connect_communicator(group_name: str) -> Any:
     return communicators[group].boxed()
 
 
-@functools.cache
-def _follow_groups() -> None:
-    """torch has no hook for a group's end, but `destroy_process_group` calls these methods."""
-    _pass_on("shutdown", ends_group=True)
-    _pass_on("abort", ends_group=True)
-    _pass_on("set_timeout", ends_group=False)
-
-
-def _pass_on(name: str, *, ends_group: bool) -> None:
-    original = getattr(dist.ProcessGroup, name)
-
-    @functools.wraps(original)
-    def method(group: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> Any:
-        if communicator := (communicators.pop if ends_group else communicators.get)(group, None):
-            original(communicator, *arguments, **keywords)
-        return original(group, *arguments, **keywords)
-
-    setattr(dist.ProcessGroup, name, method)
+def _pass_on(method: str, group: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> None:
+    find = communicators.pop if method in ENDING_METHODS else communicators.get
+    if communicator := find(group, None):
+        getattr(communicator, method)(*arguments, **keywords)
 
 
 def fresh_store(group: dist.ProcessGroup, seconds: float) -> dist.Store:

@@ -1,16 +1,22 @@
 """Which process group, if any, a call exchanges its statistics over."""
 
 import dataclasses
+import types
+import uuid
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
 import torch.distributed as dist
 
-from .._common.torch_compat import default_group, is_alive
+from .._common.torch_compat import default_group, is_alive, run_while_tracing
+from .group_hooks import ENDING_METHODS, before_method
 
 Exchange: TypeAlias = Literal["auto", "collective", "peer", "local"]
 # The operators take a place here: a value of Route in csrc/ops/batch_norm/call.h.
 ROUTES = get_args(Exchange)
+
+# Its name changes as a default group ends, which has torch.compile check the groups again.
+_job = types.SimpleNamespace(name="first")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +79,7 @@ def group_name(process_group: dist.ProcessGroup | None, exchange: Exchange) -> s
         if group == dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError("this rank is not a member of the layer's process_group")
         raise TypeError(f"process_group must be a ProcessGroup or None, but got {group!r}")
-    if process_group is not None and not is_alive(group):
+    if process_group is not None and not _is_alive(group):
         default = default_group()
         if default is not None and default.group_name == group.group_name:
             group = default  # as in a pickle, a default group stands for all ranks
@@ -88,3 +94,21 @@ def group_name(process_group: dist.ProcessGroup | None, exchange: Exchange) -> s
     if exchange == "auto" and not torch.compiler.is_dynamo_compiling() and group.size() == 1:
         return None
     return group.group_name
+
+
+def _is_alive(group: dist.ProcessGroup) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return _is_alive_in_job(group, _job.name)
+    return is_alive(group)
+
+
+@run_while_tracing
+def _is_alive_in_job(group: dist.ProcessGroup, job_name: str) -> bool:
+    for method in ENDING_METHODS:
+        before_method(method, _note_end)
+    return is_alive(group)
+
+
+def _note_end(method: str, group: dist.ProcessGroup) -> None:
+    if group is default_group():
+        _job.name = uuid.uuid4().hex
