@@ -33,6 +33,11 @@ def is_ours(layer: nn.Module) -> bool:
     return is_changed or any(isinstance(layer, kind.ours) for kind in KINDS.values())
 
 
+def why_bypassed(layer: nn.Module) -> str | None:
+    """What keeps a layer of ours from running our code. None if nothing does."""
+    return "its forward has been replaced since" if "forward" in vars(layer) else None
+
+
 class Planner:
     """Remembers what it has read of each forward, since a model has many layers alike."""
 
