@@ -6,6 +6,7 @@ the others when they are used, so that a torch that lacks one loses no more than
 
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -85,6 +86,10 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def forward_pre_hooks_of(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
@@ -115,6 +120,20 @@ def all_modules_have_hooks() -> bool:
         or _global_backward_pre_hooks
         or nn.Module.__call__ is not nn.Module._wrapped_call_impl  # as while torch.fx traces
     )
+
+
+@functools.cache
+def let_ddp_take_on_cpu(cls: type) -> None:
+    """DDP refuses every nn.SyncBatchNorm on the CPU. Its check now passes over those of `cls`."""
+    ddp, name = nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
+    check: Any = getattr(ddp, name, None)
+
+    def check_others(self: nn.Module, module: nn.Module) -> None:
+        others = [layer for layer in module.modules() if not isinstance(layer, cls)]
+        check(self, types.SimpleNamespace(modules=lambda: iter(others)))
+
+    if check is not None:
+        setattr(ddp, name, check_others)
 
 
 def in_backward() -> bool:
