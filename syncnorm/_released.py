@@ -11,6 +11,7 @@ from typing import Any
 from ._batch_norm.functional import sync_batch_norm
 from ._batch_norm.modules import SyncBatchNorm
 from ._convert import classes, convert, register, report, revert
+from ._convert.batch_norms import BATCH_NORMS
 from ._convert.fusion import classes as fused_classes
 from ._exchange.groups import MissingGroup
 from ._exchange.layer_tags import LayerName
@@ -38,8 +39,23 @@ _PICKLED_NAMES: dict[str, list[Any]] = {
 
 def keep_pickled_names() -> None:
     """Old pickles then load, and new ones use the same names, so that this list needn't grow."""
+    _update_pickled_batch_norms()
     for module_name, members in _PICKLED_NAMES.items():
         module = sys.modules.setdefault(module_name, types.ModuleType(module_name))
         for member in members:
             setattr(module, member.__name__, member)
             member.__module__ = module_name
+
+
+def _update_pickled_batch_norms() -> None:
+    """Older pickles hold torch's batch norms, once converted, as the plain SyncBatchNorm."""
+    set_state = SyncBatchNorm.__setstate__
+
+    def set_state_and_class(layer: Any, state: dict[str, Any]) -> None:
+        set_state(layer, state)
+        original = state.get("_converted_from")
+        if type(layer) is SyncBatchNorm and original in BATCH_NORMS:
+            torch_class = getattr(original, "cls_to_become", original)  # a lazy one has run
+            layer.__class__ = classes.adapted_class(torch_class, SyncBatchNorm, None)
+
+    SyncBatchNorm.__setstate__ = set_state_and_class  # type: ignore[method-assign, assignment]

@@ -9,11 +9,12 @@ from torch.fx.proxy import Proxy
 from torch.overrides import TorchFunctionMode
 
 from .._batch_norm.modules import SyncBatchNorm
+from .._common.known_forward import KnownForward
 from .._common.precision import as_kernel_parameter
-from .._common.torch_compat import BatchNormBase, children_of
+from .._common.torch_compat import BatchNormBase, children_of, parameter
 from .._common.weight_check import Affine, ChecksWeight
-from .._row_norm.modules import LayerNorm
 from .._row_norm.op import operator
+from .batch_norms import TorchSyncBatchNorm, run_synchronised
 from .fused_calls import activate_within
 
 LAYER_NORMS = (nn.functional.layer_norm, torch.layer_norm)
@@ -41,31 +42,53 @@ class HasFormula(ChecksWeight):
     _formula: Formula
 
     def _affine(self) -> Affine:
-        return Affine(*_parameters_of(self), self._formula.zero_centered, None)
+        return Affine(*_parameters_of(self), self._formula.zero_centered, _out_dtype_of(self))
 
 
 def _parameters_of(layer: Any) -> tuple[Tensor | None, Tensor | None]:
     weight, bias = layer._formula.weight, layer._formula.bias
-    return getattr(layer, weight) if weight else None, getattr(layer, bias) if bias else None
+    return parameter(layer, weight) if weight else None, parameter(layer, bias) if bias else None
 
 
-def run_formula(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+def _out_dtype_of(layer: Any) -> torch.dtype | None:
+    """A class may have an attribute of that name for a purpose of its own."""
+    return layer.out_dtype if layer._own_options else None
+
+
+def in_dtype(output: Any, dtype: torch.dtype | None) -> Any:
+    return output.to(dtype) if dtype and isinstance(output, Tensor | Proxy) else output
+
+
+def _run_own_forward(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    output = layer._converted_from.forward(layer, *arguments, **keywords)
+    return in_dtype(output, _out_dtype_of(layer))
+
+
+def run_formula(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    assumptions = layer._assumptions
+    if assumptions is None or assumptions.broken_for(layer) or len(arguments) + len(keywords) != 1:
+        return _run_own_forward(layer, *arguments, **keywords)
     formula: Formula = layer._formula
     input: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
     weight, bias = _parameters_of(layer)
     weight_dtype = None if weight is None else weight.dtype
     dtypes = (input.dtype, weight_dtype) if isinstance(input, Tensor) else None
-    if dtypes not in formula.roundings or len(arguments) + len(keywords) != 1:
-        return layer._converted_from.forward(layer, *arguments, **keywords)  # float64, above all
+    eps = getattr(layer, formula.eps_attribute) if formula.eps_attribute else formula.eps
+    if dtypes not in formula.roundings or not isinstance(eps, (float, int)):
+        return _run_own_forward(layer, input)  # float64, above all
+    shape = input.shape[-1:]
+    if shape and type(shape[0]) is Tensor:  # under torch.jit.trace
+        return _run_own_forward(layer, input)
     out_dtype, round_before_weight = formula.roundings[dtypes]
+    out_dtype = _out_dtype_of(layer) or out_dtype
     if weight_dtype != out_dtype:
         weight = as_kernel_parameter(weight, input)
     output = operator("row_norm")(
         input,
-        normalized_shape=input.shape[-1:],
+        normalized_shape=shape,
         weight=weight,
         bias=as_kernel_parameter(bias, input),
-        eps=getattr(layer, formula.eps_attribute) if formula.eps_attribute else formula.eps,
+        eps=eps,
         centred=formula.centred,
         out_dtype=out_dtype,
         zero_centered_weight=formula.zero_centered,
@@ -81,15 +104,16 @@ class IsRerouted(ChecksWeight):
     """For a class that calls torch's row norm functions without being one of torch's layers."""
 
     def _affine(self) -> Affine:
-        return Affine(getattr(self, "weight", None), getattr(self, "bias", None), False, None)
+        weight, bias = getattr(self, "weight", None), getattr(self, "bias", None)
+        return Affine(weight, bias, False, _out_dtype_of(self))
 
 
 class _Rerouting(TorchFunctionMode):
     """Sends calls of torch's row norm functions to ours."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, options: dict[str, Any]) -> None:
         super().__init__()
-        self.layer = layer
+        self.layer, self.options = layer, options
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -128,39 +152,52 @@ class _Rerouting(TorchFunctionMode):
             eps=eps,
             centred=centred,
             memory_efficient=from_output,
+            **self.options,
         )
         if from_output:
             layer._check_weight_for(output)
         return output
 
 
-def run_rerouted(layer: Any, *arguments: Any, **keywords: Any) -> Any:
-    forward = layer._converted_from.forward
-    if arguments and isinstance(arguments[0], Proxy):  # feature extractors go by the nodes' names
-        return forward(layer, *arguments, **keywords)
-    with _Rerouting(layer):
-        return forward(layer, *arguments, **keywords)
+def run_rerouted(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    forward, options = layer._converted_from.forward, {}
+    for name in layer._own_options:
+        if value := getattr(layer, name):
+            options[name] = value
+    if arguments and isinstance(arguments[0], Proxy) and not options:
+        return forward(layer, *arguments, **keywords)  # feature extractors go by the nodes' names
+    with _Rerouting(layer, options):
+        output = forward(layer, *arguments, **keywords)
+    return in_dtype(output, options.get("out_dtype"))
 
 
-def run_permuted(layer: Any, *arguments: Any, **keywords: Any) -> Any:
-    if keywords or len(arguments) != 1 or isinstance(arguments[0], Proxy):
+def run_permuted(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    assumptions = layer._assumptions
+    is_usual = len(arguments) == 1 and not keywords and not isinstance(arguments[0], Proxy)
+    if not is_usual or assumptions is None or assumptions.broken_for(layer):
         return run_rerouted(layer, *arguments, **keywords)
     before, after = layer._permutations
-    output = LayerNorm.forward(layer, arguments[0].permute(before) if before else arguments[0])
+    output = layer._run_operator(arguments[0].permute(before) if before else arguments[0], None)
     return output.permute(after) if after else output
 
 
 class InnerBatchNorm(SyncBatchNorm):
     """What `super().forward` reaches in a subclass, whose `activation`, if any, is its own."""
 
+    _torch_forward: KnownForward
+
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
-        return self._normalise(input, None, None)
+        known = self._torch_forward
+        if known.is_unchanged():
+            return self._normalise(input, None, None)
+        output: Tensor = run_synchronised(known.cls.forward, self, input)
+        return output
 
     def extra_repr(self) -> str:
         return str(BatchNormBase.extra_repr(self))
 
 
-class InnerSyncBatchNorm(InnerBatchNorm, nn.SyncBatchNorm):
+class InnerSyncBatchNorm(InnerBatchNorm, TorchSyncBatchNorm):
     """Comes between a subclass of nn.SyncBatchNorm and that class's forward."""
 
 
@@ -177,7 +214,7 @@ def run_timm_norm_act(layer: Any, x: Tensor) -> Tensor:
 def run_timm_sync_norm_act(layer: Any, x: Tensor) -> Tensor:
     """That class may lack either layer."""
     parts = children_of(layer)
-    if "act" in parts and "drop" in parts:
+    if "act" in parts and "drop" in parts and layer._torch_forward.is_unchanged():
         return run_timm_norm_act(layer, x)
     output: Tensor = layer._converted_from.forward(layer, x)
     return output

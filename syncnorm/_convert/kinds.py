@@ -11,6 +11,7 @@ from .._common.torch_compat import BatchNormBase
 from .._exchange.groups import MissingGroup
 from .._exchange.layer_tags import LayerName
 from .._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
+from .batch_norms import BATCH_NORMS, ConvertedBatchNorm
 from .forwards import InnerBatchNorm, InnerSyncBatchNorm
 
 KindName: TypeAlias = Literal["batch", "layer", "rms"]
@@ -29,11 +30,12 @@ class Kind:
     reserved: Callable[[nn.Module, type], list[str]]
     fused_with: Callable[[Any], object]  # what a layer fuses by its own options, if anything
     lazy_classes: tuple[type, ...] = ()
+    # Where ours isn't a subclass of torch's classes: the subclass of both that each becomes.
+    subclasses: dict[type, type[nn.Module]] = dataclasses.field(default_factory=dict)
     options: tuple[str, ...] = ("memory_efficient",)  # the arguments of `convert` that it takes
     attributes: tuple[tuple[str, Any], ...] = ()  # with which ours behaves as torch's classes do
     state: tuple[str, ...] = ()  # what `revert` removes
-    twin_lacks: tuple[str, ...] = ()  # the options that it removes too, from one made as ours
-    twin_needs: tuple[str, ...] = ()  # and those that it hands to the twin
+    twin_needs: tuple[str, ...] = ()  # the options that it hands to the twin of one made as ours
     is_recognised: bool = False  # whether a forward of the class's own is read, or just refused
     is_fx_leaf: bool = False  # even in another library's class
     # Called with each selected layer of our class, its name and the options, once it is converted.
@@ -43,6 +45,12 @@ class Kind:
 def _batch_norm_names(layer: nn.Module, new_class: type) -> list[str]:
     has_group = isinstance(layer, nn.SyncBatchNorm) or not isinstance(layer, BatchNormBase)
     return ["exchange", "memory_efficient", "_normalise", *([] if has_group else ["process_group"])]
+
+
+def _own_activation(layer: Any) -> object:
+    """In any other class, `activation` is the class's affair."""
+    is_ours = type(layer) is SyncBatchNorm or isinstance(layer, ConvertedBatchNorm)
+    return layer.activation if is_ours else None
 
 
 def _join_group(layer: SyncBatchNorm, name: str, options: dict[str, Any]) -> None:
@@ -56,7 +64,8 @@ def _join_group(layer: SyncBatchNorm, name: str, options: dict[str, Any]) -> Non
 
 def _row_norm_names(layer: nn.Module, new_class: type) -> list[str]:
     if not issubclass(new_class, (LayerNorm, RMSNorm)):
-        return ["memory_efficient", "_formula", "_affine"]
+        own_options = getattr(new_class, "_own_options", ())
+        return ["memory_efficient", "_formula", "_assumptions", "_affine", *own_options]
     added = set(dir(LayerNorm)) - set(dir(nn.LayerNorm))  # RMSNorm adds the same
     return sorted(name for name in added if not name.startswith("__"))
 
@@ -70,11 +79,11 @@ BATCH = Kind(
     torch_classes=(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
     bases={nn.SyncBatchNorm: InnerSyncBatchNorm, BatchNormBase: InnerBatchNorm},
     reserved=_batch_norm_names,
-    fused_with=lambda layer: layer.activation if type(layer) is SyncBatchNorm else None,
+    fused_with=_own_activation,
     lazy_classes=(nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d),
+    subclasses=BATCH_NORMS,
     options=("memory_efficient", "process_group", "exchange"),
     state=("_sync_name", "_sync_group", "_tracks_repeats"),
-    twin_lacks=("exchange",),
     twin_needs=("process_group",),
     is_fx_leaf=True,
     finish=_join_group,
@@ -106,6 +115,12 @@ KINDS: dict[str, Kind] = {kind.name: kind for kind in (BATCH, LAYER, RMS)}
 
 def inherited_kind(cls: type) -> Kind | None:
     return next((kind for kind in KINDS.values() if issubclass(cls, tuple(kind.bases))), None)
+
+
+def torch_class_of(cls: type) -> type:
+    """The nearest of torch's norms that it derives from, or nn.Module."""
+    torchs = set().union(*((*k.torch_classes, *k.lazy_classes, *k.bases) for k in KINDS.values()))
+    return next((each for each in cls.__mro__ if each in torchs), nn.Module)
 
 
 def in_prose(words: Iterable[str], conjunction: str) -> str:

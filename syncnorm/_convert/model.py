@@ -10,14 +10,13 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._batch_norm.modules import FX_LEAF
 from .._common import operators
-from .._common.torch_compat import PRINTED_NAME_METHOD
 from .._common.weight_check import ChecksWeight
 from .._exchange.groups import Exchange, MissingGroup, held_by, holder_of, route_of
 from .fused_calls import FUSING_NORMS, MAY_FUSE
 from .fusion.classes import recipe_of
 from .fusion.kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
 from .fusion.planning import apply_fusion, marked_norms, plan_fusion, unfused_class
-from .kinds import KINDS, Kind
+from .kinds import BATCH, KINDS, Kind
 from .plans import Plan, Planner, is_ours
 from .refusal import CLASS_HAS_CHANGED, UnconvertibleError
 from .registry import is_frozen, kind_of
@@ -26,8 +25,11 @@ from .selection import Names, selected_kinds, selected_layers
 _Model = TypeVar("_Model", bound=nn.Module)
 _Left = dict[str, list[tuple[str, nn.Module]]]  # by the reason, with their names
 
-_KIND_OF_OURS: dict[type, Kind] = {kind.ours: kind for kind in KINDS.values()}
-_OWN_STATE = ["_converted_from", "_weight_is_checked", KEEPS_INPUT]
+_KIND_OF_OURS: dict[type, Kind] = {
+    cls: kind for kind in KINDS.values() for cls in (kind.ours, *kind.subclasses.values())
+}
+_MOST_NAMED = 5  # layers, and reasons, in a warning
+_OWN_STATE = ["_converted_from", "_assumptions", "_weight_is_checked", KEEPS_INPUT]
 _OWN_STATE += [name for kind in KINDS.values() for name in kind.state]
 
 
@@ -54,6 +56,8 @@ def convert(
             The modules that call them take on subclasses with rewritten methods.
         memory_efficient: keep each norm's output for backward, and not its input. With `fuse`,
             batch norms that are seen to need their input keep it, and a warning names them.
+        exchange: for the batch norms, as in `SyncBatchNorm`. "local" is this rank's own
+            statistics; it never communicates. Any but "auto" also switches converted layers.
         kinds: any of "batch", "layer" and "rms"; by default, all.
         include, exclude: names as in `model.named_modules()`, with shell wildcards. A name also
             stands for the layers inside it.
@@ -72,6 +76,7 @@ def convert(
     }
     options = {kind: {name: given[name] for name in kind.options} for kind in KINDS.values()}
     plans: list[tuple[str, nn.Module, Plan]] = []
+    switching: list[Any] = []
     left: _Left = {}
     layers = selected_layers(model, include, exclude)
     for name, layer in layers.items():
@@ -81,6 +86,8 @@ def convert(
         try:
             if is_ours(layer):
                 _check_has_options(layer, options[kind])
+                if kind is BATCH and kind in chosen and exchange != "auto":
+                    switching.append(layer)
             elif kind in chosen or kind.is_recognised:  # a formula may show another kind
                 plan = planner.plan(layer, kind)
                 if plan.kind in chosen:
@@ -100,6 +107,8 @@ def convert(
     keeping_input = find_kept_inputs(fusion, layers, memory_efficient) if fusion else []
     for _, layer, plan in plans:
         _apply(layer, plan, options[plan.kind])
+    for layer in switching:
+        layer.exchange = exchange
     for (name, layer), kind in itertools.product(layers.items(), chosen):
         if isinstance(layer, kind.ours):
             kind.finish(layer, name, options[kind])
@@ -117,7 +126,9 @@ def _check_has_options(layer: nn.Module, options: dict[str, Any]) -> None:
         own = getattr(layer, name, None)
         if name == "memory_efficient" and KEEPS_INPUT in vars(layer):
             continue  # asked for before, and turned down
-        if value not in (None, False, "auto", own) and not isinstance(own, MissingGroup):
+        if name == "exchange":
+            continue  # it can be switched
+        if value not in (None, False, own) and not isinstance(own, MissingGroup):
             raise UnconvertibleError(f"it is converted already, and keeps its {name}")
 
 
@@ -165,7 +176,7 @@ def revert_layers(layers: dict[str, nn.Module]) -> None:
         for name, value in replaced.items():
             if isinstance(value, MissingGroup):  # the layer may have been given one since
                 replaced[name] = getattr(layer, name)
-        for name in (*conversion["added"], *_OWN_STATE):
+        for name in (*conversion["added"], *_OWN_STATE, *_own_options(type(layer))):
             state.pop(name, None)
         state.update(replaced)
         layer.__class__ = restored
@@ -174,20 +185,27 @@ def revert_layers(layers: dict[str, nn.Module]) -> None:
 def _as_if_converted(layer: nn.Module) -> dict[str, Any]:
     kind = _KIND_OF_OURS[type(layer)]
     replaced = {name: getattr(layer, name) for name in kind.twin_needs}
-    return {"added": (*kind.twin_lacks, *FX_LEAF), "replaced": replaced}
+    return {"added": (*kind.options, *FX_LEAF), "replaced": replaced}
+
+
+def _own_options(cls: type) -> tuple[str, ...]:
+    """With any of these set, a layer of this class computes what its original doesn't."""
+    kind = _KIND_OF_OURS.get(cls)
+    return kind.beyond_twin if kind else vars(cls)["_own_options"]
 
 
 def _class_to_restore(layer: nn.Module) -> type[nn.Module]:
     if recipe := recipe_of(layer):
         return unfused_class(layer, recipe)
     cls, original = type(layer), vars(layer).get("_converted_from")
-    if kind := _KIND_OF_OURS.get(cls):
-        if options := [name for name in kind.beyond_twin if getattr(layer, name)]:
-            raise UnconvertibleError(f"torch's layer has no {options[0]}")
-    elif original is None:
-        raise UnconvertibleError("torch has no such layer")
-    elif PRINTED_NAME_METHOD not in vars(cls):
-        raise UnconvertibleError(CLASS_HAS_CHANGED)
+    if cls not in _KIND_OF_OURS:
+        if original is None:
+            raise UnconvertibleError("torch has no such layer")
+        if "_syncnorm_recipe" not in vars(cls):
+            raise UnconvertibleError(CLASS_HAS_CHANGED)
+    if options := [name for name in _own_options(cls) if getattr(layer, name)]:
+        twin = "torch's layer" if cls in _KIND_OF_OURS else "its own class"
+        raise UnconvertibleError(f"{twin} has no {options[0]}")
     if "forward" in vars(layer):
         raise UnconvertibleError("its forward has been replaced")
     if original is None:
@@ -206,7 +224,12 @@ def _warn_of(function: str, left: _Left, stacklevel: int) -> None:
     layers = itertools.chain(*left.values())
     if labels := [f"{name or 'the model'} ({type(layer).__name__})" for name, layer in layers]:
         warnings.warn(
-            f"syncnorm.{function} left these layers as they were: {', '.join(labels)}. "
-            f"Why: {'; '.join(left)}.",
+            f"syncnorm.{function} left these layers as they were: {_a_few(labels, ', ')}. "
+            f"Why: {_a_few(list(left), '; ')}.",
             stacklevel=stacklevel,
         )
+
+
+def _a_few(texts: list[str], separator: str) -> str:
+    others = len(texts) - _MOST_NAMED
+    return separator.join(texts[:_MOST_NAMED] + ([f"and {others} more"] if others > 0 else []))

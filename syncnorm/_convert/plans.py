@@ -1,22 +1,22 @@
 """Deciding, for one layer, whether and how it can be converted. Nothing here changes the layer."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+import inspect
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from .._batch_norm.modules import FX_LEAF
+from .._common.known_forward import known_forward, library_forward
 from .._common.torch_compat import buffers_of, children_of
 from . import forwards, registry
-from .classes import Forward, adapted_class
+from .classes import Forward, adapted_class, replaces_forward
 from .fusion.classes import recipe_of
-from .kinds import KINDS, LAYER, RMS, Kind
-from .recognise.permutations import permutations_of
+from .kinds import KINDS, LAYER, RMS, Kind, torch_class_of
+from .recognise.readings import Attributes, Reader, formula_attributes, permutation_attributes
 from .refusal import CallsTorchNormError, UnconvertibleError
 
-_Reading = TypeVar("_Reading")
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
 
@@ -35,7 +35,42 @@ def is_ours(layer: nn.Module) -> bool:
 
 def why_bypassed(layer: nn.Module) -> str | None:
     """What keeps a layer of ours from running our code. None if nothing does."""
-    return "its forward has been replaced since" if "forward" in vars(layer) else None
+    if "forward" in vars(layer):
+        return "its forward has been replaced since"
+    cls: Any = type(layer)
+    original = vars(layer).get("_converted_from")
+    if original is None:
+        return None
+    _, _, forward = getattr(cls, "_syncnorm_recipe", (None, None, None))
+    keeps_forward = forward is None and not registry.reaches_torch_forward(original)
+    is_stale = replaces_forward(forward) and not known_forward(original).is_unchanged()
+    if keeps_forward or is_stale or not _reaches_our_forward(cls):
+        return "its class's forward has been replaced since"
+    if forward in (None, forwards.run_timm_sync_norm_act):
+        return _torch_patch(cls, "has been patched since")
+    if forward is forwards.run_formula:  # any other class keeps our kernels when it changes
+        assumptions: Any = layer._assumptions
+        changed = assumptions.broken_for(layer) if assumptions else "forward"
+        what = "its class's code" if changed in ("forward", "__code__") else changed
+        return f"{what} has changed since, so its own forward runs" if changed else None
+    return None
+
+
+def _reaches_our_forward(cls: type) -> bool:
+    for forward in (vars(each)["forward"] for each in cls.__mro__ if "forward" in vars(each)):
+        if getattr(forward, "__globals__", {}).get("__name__", "").startswith("syncnorm."):
+            return True
+        code = getattr(inspect.unwrap(forward), "__code__", None)
+        if not (code and {"super", "forward"} <= set(code.co_names)):
+            break
+    return False
+
+
+def _torch_patch(cls: type, verb: str) -> str | None:
+    ancestor = torch_class_of(cls)
+    if ancestor is nn.Module or library_forward(ancestor).is_unchanged():
+        return None
+    return f"nn.{ancestor.__name__}.forward {verb}"
 
 
 class Planner:
@@ -74,40 +109,48 @@ class Planner:
         def adapted(forward: Forward | None, how: str) -> Plan:
             return Plan(kind, adapted_class(cls, base, forward), attributes, how)
 
-        if registration := registry.registration_for(cls):
-            return adapted(registration.forward, "registered")
-        if cls in kind.torch_classes and not any(hasattr(layer, name) for name in unset):
-            return Plan(kind, kind.ours, attributes | unset, "torch's own")
-        if cls in kind.lazy_classes:
-            attributes.update(cls_to_become=kind.ours, **unset)
-            return adapted(None, "lazy")
+        registration = registry.registration_for(cls)
+        replacement = registration.forward if registration else None
+        if replacement is None or replacement in forwards.TIMM_NORM_ACTS:
+            patch = _torch_patch(cls, "has been patched")
+            if patch and registry.reaches_torch_forward(cls):
+                raise UnconvertibleError(patch)
+        if registration:
+            is_sound = registration.replaced.is_unchanged()
+            if not (is_sound if replacement else registry.reaches_torch_forward(cls)):
+                raise UnconvertibleError("its class's forward has been patched or reloaded")
+            known_forward(cls).accept()
+            return adapted(replacement, "registered")
+        is_torchs = cls in kind.torch_classes and not any(hasattr(layer, name) for name in unset)
+        if is_torchs or cls in kind.lazy_classes:
+            ours = adapted_class(cls, kind.ours, None) if cls in kind.subclasses else kind.ours
+            return Plan(kind, ours, attributes | unset, "torch's own" if is_torchs else "lazy")
         own_forwards = registry.names_in_own_forwards(cls)
         if is_subclass and not own_forwards:
+            known_forward(cls).accept()
             return adapted(None, "it has torch's forward")
         if not kind.is_recognised:
             # Such as a ghost batch norm, whose small batches are its purpose.
             raise UnconvertibleError("it has a forward of its own: see syncnorm.register")
 
         calls_function = any(names & {"layer_norm", "rms_norm"} for names in own_forwards)
-        if calls_function and (permutations := self._once(permutations_of, layer)):
-            attributes["_permutations"] = permutations
+        if calls_function and (reading := self._once(permutation_attributes, layer)):
+            attributes.update(reading)
             return adapted(forwards.run_permuted, "it calls torch's function")
         if is_subclass and calls_function:
             return adapted(forwards.run_rerouted, "its forward is kept")
         if is_subclass and registry.reaches_torch_forward(cls):
             return adapted(None, "its forward is kept")
-        from .recognise.formula import read_formula  # importing sympy takes half a second
-
         try:
-            formula = self._once(read_formula, layer)
+            reading = self._once(formula_attributes, layer)
         except CallsTorchNormError:
             base = forwards.IsRerouted
             return adapted(forwards.run_rerouted, "its forward is kept")
         new_class = adapted_class(cls, forwards.HasFormula, forwards.run_formula)
-        kind = LAYER if formula.centred else RMS
-        return Plan(kind, new_class, {"_formula": formula}, _describe(formula))
+        formula = reading["_formula"]
+        return Plan(LAYER if formula.centred else RMS, new_class, dict(reading), _describe(formula))
 
-    def _once(self, read: Callable[[nn.Module], _Reading], layer: nn.Module) -> _Reading:
+    def _once(self, read: Reader, layer: nn.Module) -> Attributes:
         settings = [
             (name, repr(value) if isinstance(value, (int, float, str, tuple)) else id(value))
             for name, value in vars(layer).items()
@@ -120,7 +163,7 @@ class Planner:
                 self._readings[key] = read(layer)
             except UnconvertibleError as refusal:
                 self._readings[key] = refusal
-        reading: _Reading | UnconvertibleError = self._readings[key]
+        reading: Attributes | UnconvertibleError = self._readings[key]
         if isinstance(reading, UnconvertibleError):
             raise reading
         return reading

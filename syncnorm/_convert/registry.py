@@ -6,22 +6,24 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .._common.known_forward import KnownForward, library_forward
 from .._common.torch_compat import InstanceNormBase, buffers_of
 from . import forwards
 from .classes import Forward
-from .kinds import BATCH, KINDS, Kind, KindName, in_prose, inherited_kind
+from .kinds import BATCH, KINDS, Kind, KindName, in_prose, inherited_kind, torch_class_of
 
 
 class _Registration(NamedTuple):
     kind: Kind
     forward: Forward | None
+    replaced: KnownForward
 
 
 _registered: dict[type, _Registration] = {}
 # By name, so that the library needn't be imported.
 _KNOWN = {
-    "timm.layers.norm_act.BatchNormAct2d": _Registration(BATCH, forwards.run_timm_norm_act),
-    "timm.layers.norm_act.SyncBatchNormAct": _Registration(BATCH, forwards.run_timm_sync_norm_act),
+    "timm.layers.norm_act.BatchNormAct2d": forwards.run_timm_norm_act,
+    "timm.layers.norm_act.SyncBatchNormAct": forwards.run_timm_sync_norm_act,
 }
 
 
@@ -50,7 +52,9 @@ def register(
             f"{cls.__name__}.forward doesn't call the forward of one of torch's norms through "
             f"super(), so register needs a forward to replace it with"
         )
-    _registered[cls] = _Registration(inherited or KINDS[str(kind)], forward)
+    replaced = KnownForward(cls)
+    replaced.accept()
+    _registered[cls] = _Registration(inherited or KINDS[str(kind)], forward, replaced)
     return cls
 
 
@@ -79,8 +83,10 @@ def is_scripted(layer: nn.Module) -> bool:
 
 def registration_for(cls: type) -> _Registration | None:
     for each in cls.__mro__:
-        if found := _registered.get(each) or _KNOWN.get(f"{each.__module__}.{each.__qualname__}"):
+        if found := _registered.get(each):
             return found
+        if forward := _KNOWN.get(f"{each.__module__}.{each.__qualname__}"):
+            return _Registration(BATCH, forward, library_forward(each))
         if "forward" in vars(each):
             break
     return None
@@ -88,11 +94,8 @@ def registration_for(cls: type) -> _Registration | None:
 
 def names_in_own_forwards(cls: type) -> list[set[str]]:
     """Those used by the class's forward and by each that it overrides, down to torch's."""
-    torchs = [each for kind in KINDS.values() for each in (*kind.torch_classes, *kind.bases)]
     found = []
-    for each in cls.__mro__:
-        if each is nn.Module or each in torchs:
-            break
+    for each in cls.__mro__[: cls.__mro__.index(torch_class_of(cls))]:
         if "forward" in vars(each):
             code = getattr(inspect.unwrap(vars(each)["forward"]), "__code__", None)
             found.append(set(code.co_names if code else ()))

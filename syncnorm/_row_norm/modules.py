@@ -1,23 +1,35 @@
 """LayerNorm and RMSNorm as modules, alone and with the residual add."""
 
+import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from .._common import operators
+from .._common.known_forward import KnownForward, library_forward
 from .._common.precision import as_kernel_parameter
-from .._common.torch_compat import parameter
+from .._common.torch_compat import forward_pre_hooks_of, parameter
 from .._common.weight_check import Affine, ChecksWeight
 from .functional import Pair, as_number
 from .op import operator
 
 Shape = int | Sequence[int]
 
+_TORCH_LAYER_NORM, _TORCH_RMS_NORM = library_forward(nn.LayerNorm), library_forward(nn.RMSNorm)
+
 
 def _keep_forward(module: nn.Module, arguments: object) -> None:
     """Without a hook, nn.TransformerEncoderLayer's fast path applies a norm's parameters itself."""
+
+
+def refuse_scripting(layer: nn.Module) -> NoReturn:
+    """As `__prepare_scriptable__`, which torch.jit.script calls first."""
+    raise RuntimeError(
+        f"TorchScript can't compile a {type(layer).__name__} that runs on syncnorm's kernels: "
+        f"call syncnorm.revert(model) first"
+    )
 
 
 class _RowNorm(ChecksWeight):
@@ -40,13 +52,22 @@ class _RowNorm(ChecksWeight):
         "round_before_weight",
     )
 
+    __prepare_scriptable__ = refuse_scripting
+
     def _set_options(self, **options: object) -> None:
         for name, value in options.items():
             setattr(self, name, value)
         self.reset_parameters()
-        if self._centred and (self.zero_centered_weight or self.out_dtype):
-            self.register_forward_pre_hook(_keep_forward)
         operators.load()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("out_dtype", "zero_centered_weight") and self._centred:
+            hooks = forward_pre_hooks_of(self)
+            for key in [key for key, hook in hooks.items() if hook is _keep_forward]:
+                del hooks[key]
+            if self.zero_centered_weight or self.out_dtype:
+                self.register_forward_pre_hook(_keep_forward)
 
     def reset_parameters(self) -> None:
         if self.weight is not None:
@@ -57,7 +78,7 @@ class _RowNorm(ChecksWeight):
     def _bias(self) -> Any:
         return parameter(self, "bias") if self._centred else None
 
-    def forward(self, input: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
+    def _run_operator(self, input: Tensor, out_dtype: torch.dtype | None) -> Tensor:
         weight = parameter(self, "weight")
         if self._takes_any_weight:
             weight = as_kernel_parameter(weight, input)
@@ -77,6 +98,21 @@ class _RowNorm(ChecksWeight):
             self._check_weight_for(output)
         return output
 
+    def _run_patched(
+        self, known: KnownForward, input: Tensor, out_dtype: torch.dtype | None
+    ) -> Tensor:
+        """torch's forward has been patched, which a converted layer follows."""
+        if "_converted_from" not in vars(self):
+            return self._run_operator(input, out_dtype)
+        if self.zero_centered_weight or self.round_before_weight:
+            raise RuntimeError(
+                f"nn.{known.cls.__name__}.forward has been patched, and the patch would ignore "
+                f"the options of {self}"
+            )
+        output: Tensor = known.cls.forward(self, input)
+        dtype = out_dtype or self.out_dtype
+        return output.to(dtype) if dtype else output
+
     def _affine(self) -> Affine:
         return Affine(self.weight, self._bias(), self.zero_centered_weight, self.out_dtype)
 
@@ -95,7 +131,7 @@ class _AddRowNorm(_RowNorm):
 
     _OPTIONS = (*_RowNorm._OPTIONS, "alpha", "post_norm", "residual_dtype")
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, input: Tensor, residual: Tensor | None, *, input_bias: Tensor | None = None
     ) -> Pair:
         results: Pair = operator("add_row_norm")(
@@ -152,6 +188,11 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
             zero_centered_weight=zero_centered_weight,
         )
 
+    def forward(self, input: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
+        if _TORCH_LAYER_NORM.is_unchanged():
+            return self._run_operator(input, out_dtype)
+        return self._run_patched(_TORCH_LAYER_NORM, input, out_dtype)
+
 
 class RMSNorm(_RowNorm, nn.RMSNorm):
     """`torch.nn.RMSNorm` on syncnorm's kernels. It has `LayerNorm`'s options, and one more.
@@ -184,6 +225,19 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
             zero_centered_weight=zero_centered_weight,
             round_before_weight=round_before_weight,
         )
+
+    def forward(
+        self, input: Any = None, *, out_dtype: torch.dtype | None = None, x: Any = None
+    ) -> Tensor:
+        """`x` is torch's name for the input."""
+        if (input is None) is (x is None):
+            raise TypeError("RMSNorm.forward takes one input: by position, as input= or as x=")
+        if _TORCH_RMS_NORM.is_unchanged():
+            return self._run_operator(input if x is None else x, out_dtype)
+        return self._run_patched(_TORCH_RMS_NORM, input if x is None else x, out_dtype)
+
+    # Tracers and exporters must see that the input is required.
+    forward.__signature__ = inspect.signature(LayerNorm.forward)  # type: ignore[attr-defined]
 
 
 class AddLayerNorm(_AddRowNorm, LayerNorm):  # type: ignore[misc]

@@ -108,7 +108,7 @@ def test_a_model_reverts_and_leaves_nothing_behind(stored):
 
 
 def test_a_reverted_model_converts_again(stored):
-    """Layers that were made as syncnorm's are left out: `convert` refuses their twins."""
+    """Layers that were made as syncnorm's are left out, since their status would change."""
     case = CASES[stored.name]
     layers = case.make().named_modules()
     own = [name for name, layer in layers if type(layer).__module__.startswith("syncnorm")]
@@ -117,6 +117,15 @@ def test_a_reverted_model_converts_again(stored):
     for name in stored.entry["statuses"].keys() - own:
         assert statuses[name].split()[-1] == stored.entry["statuses"][name].split()[-1], name
     stored.check_step(model)
+
+
+def test_a_loaded_layer_is_an_instance_of_the_class_that_it_had(stored):
+    model = stored.load()
+    model(stored.input)  # a lazy layer changes its class
+    layers = [layer for layer in model.modules() if "_converted_from" in vars(layer)]
+    classes = list(map(type, layers))
+    syncnorm.revert(model)
+    assert all(map(issubclass, classes, map(type, layers)))
 
 
 def test_a_state_dict_loads_into_a_new_model(stored):

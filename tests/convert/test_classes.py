@@ -246,9 +246,14 @@ def test_odd_classes_are_named_and_left():
             for name in "running_mean", "running_var":
                 self.register_buffer(name, torch.ones(3))
 
-    class Sealed(nn.LayerNorm):
-        def __init_subclass__(cls):
-            raise TypeError("sealed")
+    class NoOrder(type):
+        def mro(cls):
+            if cls.__base__ is not nn.LayerNorm:
+                raise TypeError("sealed")
+            return super().mro()
+
+    class Sealed(nn.LayerNorm, metaclass=NoOrder):
+        pass
 
     lazy = HandWrittenRMSNorm()
     lazy.scale = nn.UninitializedParameter()

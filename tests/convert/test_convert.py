@@ -22,7 +22,7 @@ from training.model import residual_cnn
 def test_a_converted_model_computes_the_same(device):
     original = residual_cnn(8, 10).to(device, torch.float64)
     converted = syncnorm.convert(copy.deepcopy(original))
-    assert sum(type(each) is syncnorm.SyncBatchNorm for each in converted.modules()) == 6
+    assert sum(isinstance(each, syncnorm.SyncBatchNorm) for each in converted.modules()) == 6
     x = torch.randn(4, 1, 8, 8, device=device, dtype=torch.float64)
     for training in True, False:
         results = []
@@ -36,7 +36,7 @@ def test_a_converted_model_computes_the_same(device):
 @pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm])
 def test_a_lone_layer_keeps_its_settings(kind):
     layer = syncnorm.convert(kind(3, 1e-3, None, False, False), exchange="collective")
-    assert type(layer) is syncnorm.SyncBatchNorm
+    assert isinstance(layer, syncnorm.SyncBatchNorm)
     assert (layer.eps, layer.momentum, layer.exchange) == (1e-3, None, "collective")
     assert layer.state_dict() == {}
 
@@ -51,7 +51,7 @@ def test_parameters_hooks_modes_and_sharing_survive():
 
     assert syncnorm.convert(syncnorm.convert(model)) is model
     model(torch.randn(2, 3))
-    assert type(model[0]) is syncnorm.SyncBatchNorm
+    assert isinstance(model[0], syncnorm.SyncBatchNorm)
     assert model[0] is model[1]
     assert model[0].weight is weight
     assert not model[0].training
@@ -69,7 +69,16 @@ def test_layers_that_may_compute_something_else_are_named_and_left():
     model = nn.Sequential(NormThenTanh(3), patched, nn.BatchNorm1d(3))
     with pytest.warns(UserWarning, match=r"0 \(NormThenTanh\), 1 \(BatchNorm1d\)"):
         syncnorm.convert(model)
-    assert list(map(type, model)) == [NormThenTanh, nn.BatchNorm1d, syncnorm.SyncBatchNorm]
+    assert list(map(type, model[:2])) == [NormThenTanh, nn.BatchNorm1d]
+    assert isinstance(model[2], syncnorm.SyncBatchNorm)
+
+
+def test_a_warning_names_a_few_layers_and_counts_the_rest():
+    model = nn.Sequential(*(nn.LayerNorm(3) for _ in range(300)))
+    for layer in model:
+        layer.forward = torch.tanh
+    with pytest.warns(UserWarning, match=r": 0 \(.*, 4 \(LayerNorm\), and 295 more\. Why: [^;]*$"):
+        syncnorm.convert(model)
 
 
 def groups_after_conversion(rank):
@@ -128,9 +137,25 @@ def test_converting_twice_changes_nothing():
     model = convert_quietly(one_of_each())
     before = [(type(layer), dict(vars(layer))) for layer in model.modules()]
     convert_quietly(model)
-    with pytest.warns(UserWarning, match=r": 0 \(SyncBatchNorm\)\. Why: .* keeps its exchange"):
-        syncnorm.convert(model, exchange="collective")
+    with pytest.warns(UserWarning, match=r": 0 \(BatchNorm1d\), .* keeps its memory_efficient"):
+        syncnorm.convert(model, exchange="collective", memory_efficient=True)
     assert [(type(layer), vars(layer)) for layer in model.modules()] == before
+
+
+def test_converting_again_switches_the_exchange():
+    class Subclass(nn.BatchNorm1d):
+        pass
+
+    layers = [nn.BatchNorm1d(4), Subclass(4), syncnorm.SyncBatchNorm(4), nn.BatchNorm1d(4)]
+    model = convert_quietly(nn.Sequential(*layers, nn.LayerNorm(4)))
+    convert_quietly(model, exchange="peer", kinds="layer")
+    convert_quietly(model, exchange="collective", exclude="3")
+    convert_quietly(model)
+    assert [layer.exchange for layer in layers] == [*["collective"] * 3, "auto"]
+    assert not hasattr(model[4], "exchange")
+    for layer in layers[:3]:
+        with pytest.raises(RuntimeError, match="'collective' needs a process group"):
+            layer(torch.randn(6, 4))
 
 
 @pytest.mark.parametrize(
@@ -192,12 +217,16 @@ def test_a_model_on_the_meta_device(device):
 def first_step_of_a_lazy_layer(rank):
     layer = syncnorm.convert(nn.LazyBatchNorm1d(device=rank.device, momentum=1.0))
     layer(torch.full((2, 3), float(rank.index), device=rank.device))
-    return type(layer), layer.running_mean.cpu(), type(syncnorm.revert(layer))
+    return (
+        isinstance(layer, syncnorm.SyncBatchNorm),
+        layer.running_mean.cpu(),
+        type(syncnorm.revert(layer)),
+    )
 
 
 def test_a_lazy_layer_synchronises_from_its_first_step(ranks):
-    for converted, mean, reverted in ranks.run(first_step_of_a_lazy_layer):
-        assert (converted, reverted) == (syncnorm.SyncBatchNorm, nn.BatchNorm1d)
+    for is_ours, mean, reverted in ranks.run(first_step_of_a_lazy_layer):
+        assert (is_ours, reverted) == (True, nn.BatchNorm1d)
         assert_close(mean, torch.full((3,), 1.5))
 
 
@@ -266,6 +295,14 @@ def test_reverting_layers_that_were_made_as_ours():
         syncnorm.revert(model)
     assert list(map(type, model[:3])) == [nn.SyncBatchNorm, nn.LayerNorm, syncnorm.SyncBatchNorm]
     assert_close(model[:4](x), expected)
+
+
+@pytest.mark.parametrize("cls", [syncnorm.SyncBatchNorm, syncnorm.LayerNorm, syncnorm.RMSNorm])
+def test_a_layer_that_was_made_as_ours_converts_after_revert(cls):
+    layer = syncnorm.revert(cls(4, memory_efficient=True))
+    assert vars(layer).keys() == vars(type(layer)(4)).keys()
+    assert isinstance(convert_quietly(layer), cls)
+    assert not layer.memory_efficient
 
 
 def test_a_layer_whose_class_changed_after_conversion_is_not_reverted():

@@ -37,7 +37,9 @@ def test_a_kind_converts_its_own_classes_and_reverts_without_a_trace(kind):
         layer = cls(4)
         attributes = set(vars(layer))
         assert type(syncnorm.convert(layer, kinds=KINDS.keys() - {kind.name})) is cls
-        assert type(syncnorm.convert(layer, kinds=kind.name)) is kind.ours
+        assert type(syncnorm.convert(layer, kinds=kind.name)) is kind.subclasses.get(cls, kind.ours)
+        assert isinstance(layer, kind.ours)
+        assert isinstance(layer, cls)
         assert type(syncnorm.revert(layer)) is cls
         assert set(vars(layer)) == attributes
     assert type(syncnorm.revert(kind.ours(4))) is kind.twin

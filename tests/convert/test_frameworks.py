@@ -71,7 +71,8 @@ def test_the_lightning_plugin_trains_as_one_process_and_reverts(ranks):
         alone(batch.flatten(0, 1)).square().mean().backward()
         optimiser.step()
     for in_fit, afterwards, state in ranks.run(fit_with_lightning):
-        assert (in_fit[1], in_fit[3]) == (syncnorm.SyncBatchNorm, syncnorm.LayerNorm)
+        assert issubclass(in_fit[1], syncnorm.SyncBatchNorm)
+        assert in_fit[3] is syncnorm.LayerNorm
         assert afterwards == list(map(type, alone))
         assert_close(state, alone.state_dict(), atol=1e-4, rtol=1e-4)
 

@@ -23,6 +23,7 @@ from .stand_in import stand_in_for
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _X, _MEAN = sympy.Symbol("the input"), sympy.Function("mean")
+_TRIAL_EPS = (0.0, 1024.0)  # the extremes show a bound or a default
 _HALF = sympy.Rational(1, 2)
 _Dtypes = tuple[torch.dtype, torch.dtype | None]  # the input's and the parameters'
 
@@ -72,11 +73,20 @@ def _weightless_shape(layer: nn.Module) -> torch.Size:
 
 
 def _eps_attribute(layer: nn.Module, shape: torch.Size, terms: Formula) -> str | None:
-    """The one that eps follows when it changes."""
-    for name, value in vars(layer).items():
-        if isinstance(value, float) and value == terms.eps:
-            trace = _Trace(layer, shape, changes={name: 0.25})
-            if trace.terms() == terms._replace(eps=0.25):
+    """The one, of the layer or its class, that eps follows when it changes."""
+
+    def follows(name: str, eps: float) -> bool:
+        try:
+            return _Trace(layer, shape, changes={name: eps}).terms() == terms._replace(eps=eps)
+        except UnconvertibleError:
+            return False
+
+    for owner in layer, *type(layer).__mro__:
+        for name, value in vars(owner).items():
+            is_equal = (
+                type(value) is not bool and isinstance(value, float | int) and value == terms.eps
+            )
+            if is_equal and all(follows(name, eps) for eps in _TRIAL_EPS):
                 return name
     return None
 

@@ -1,0 +1,174 @@
+"""What a forward's behaviour depended on when it was read, so that each call can check it.
+
+That is the code of the forward and of its helpers, and every attribute and global that they name.
+"""
+
+import copy
+import dis
+import inspect
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._common.torch_compat import parameters_of
+from .refusal import UnconvertibleError
+
+_ABSENT = object()
+_MOST_ENTRIES = 64
+_SCALARS = (int, float, str, bytes, torch.dtype, torch.device, type(None))
+_CONTAINERS = (tuple, list, dict, set)
+
+# An object, or None for the layer; the name of an attribute; and its value.
+_Entry = tuple[Any, str, Any]
+
+
+class Assumptions:
+    """They name no layer, so equal layers and copies share them. A pickle leaves them out."""
+
+    def __init__(self, entries: Iterable[_Entry]) -> None:
+        self.entries = tuple(entries)
+
+    def broken_for(self, layer: nn.Module) -> str | None:
+        """What has changed, if anything has."""
+        for owner, name, value in self.entries:
+            found = getattr(layer if owner is None else owner, name, _ABSENT)
+            if found is not value and not _is_equal(found, value):
+                return name
+        return None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Assumptions":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _is_equal(found: Any, value: Any) -> bool:
+    if isinstance(found, types.MethodType):
+        return found.__func__ is value
+    return type(found) is type(value) and _is_data(found) and bool(found == value)
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, _CONTAINERS):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _SCALARS)
+
+
+def assumptions_of(layer: nn.Module, live: Iterable[str | None]) -> Assumptions:
+    """`live` are the attributes that our code reads in each call anyway."""
+    search = _Search(layer, {"training", *live})
+    size = -1
+    while size != len(search.entries):  # a helper's names may be those of any object seen so far
+        size = len(search.entries)
+        if size > _MOST_ENTRIES:
+            raise UnconvertibleError("its forward depends on too much to check in each call")
+        for name in sorted(search.names):
+            search.look_up(name)
+    assumptions = Assumptions(search.entries.values())
+    if changed := assumptions.broken_for(layer):
+        raise UnconvertibleError(f"its forward reads {changed}, which differs from call to call")
+    return assumptions
+
+
+class _Globals:
+    """A function's globals, as attributes."""
+
+    def __init__(self, function: Any) -> None:
+        self.__dict__ = function.__globals__
+
+
+class _Search:
+    def __init__(self, layer: nn.Module, live: set[str | None]) -> None:
+        self.layer, self.live = layer, live
+        self.classes = [cls for cls in type(layer).__mro__ if not _is_torchs(cls)]
+        self.entries: dict[tuple[int, str], _Entry] = {}
+        self.names = {"forward"}
+        self.optional: set[str] = set()  # those that the code may ask for with getattr or hasattr
+        self.holders: dict[int, Any] = {}  # the objects that it reads from, such as a config
+        self.globals: dict[int, _Globals] = {}
+
+    def look_up(self, name: str) -> None:
+        layer, cls = self.layer, type(self.layer)
+        for holder in list(self.holders.values()):
+            if name in self.optional or hasattr(holder, name):
+                self._note(holder, name)
+        if name in self.live or parameters_of(layer).get(name) is not None:
+            return
+        owners = [each for each in self.classes if name in vars(each)]
+        if name == "forward" or isinstance(inspect.getattr_static(cls, name, None), property):
+            self._note(cls, name)
+        elif owners or name in {*vars(layer), *parameters_of(layer), *self.optional}:
+            self._note(None, name)
+        if "super" in self.names:
+            for owner in owners[1:]:
+                self._note(owner, name)
+
+    def _note(self, owner: Any, name: str) -> None:
+        if (id(owner), name) in self.entries:
+            return
+        value = getattr(self.layer if owner is None else owner, name, _ABSENT)
+        if isinstance(value, types.MethodType):
+            value = value.__func__
+        is_bound_anew = inspect.isbuiltin(value) and id(owner) in self.holders
+        if is_bound_anew or (inspect.ismodule(value) and _is_torchs(value)):
+            return
+        is_mutable = isinstance(value, list | dict | set) and _is_data(value)
+        self.entries[id(owner), name] = owner, name, copy.deepcopy(value) if is_mutable else value
+        # A global function of another module is watched, but not all that it calls in turn.
+        is_foreign = isinstance(owner, _Globals) and inspect.isfunction(value)
+        if is_foreign and value.__globals__ is not vars(owner):
+            self._note_code(value)
+        else:
+            self._follow(value.fget if isinstance(value, property) else value)
+
+    def _note_code(self, function: Any) -> None:
+        self.entries[id(function), "__code__"] = function, "__code__", function.__code__
+
+    def _follow(self, value: Any) -> None:
+        if not inspect.isfunction(value):
+            if not (value is _ABSENT or _is_data(value) or _is_torchs(value)):
+                self.holders[id(value)] = value
+        elif (id(value), "__code__") not in self.entries:
+            self._note_code(value)
+            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                if name != "__class__":  # a decorator holds the function that it wraps in one
+                    self._follow(_contents_of(cell))
+            if not _is_torchs(value):
+                self._read(value)
+
+    def _read(self, function: Any) -> None:
+        scope = self.globals.setdefault(id(function.__globals__), _Globals(function))
+        for code in codes_in(function.__code__):
+            if {"getattr", "hasattr"} & set(code.co_names):
+                strings = {each for each in code.co_consts if isinstance(each, str)}
+                self.optional.update(filter(str.isidentifier, strings))
+            self.names.update(code.co_names, self.optional)
+            for instruction in dis.get_instructions(code):
+                if instruction.opname == "LOAD_GLOBAL" and instruction.argval in vars(scope):
+                    self._note(scope, instruction.argval)
+
+
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if inspect.iscode(constant):
+            yield from codes_in(constant)
+
+
+def _contents_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
+
+
+def _is_torchs(value: Any) -> bool:
+    if inspect.isfunction(value):
+        module = value.__globals__.get("__name__")
+    else:
+        module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
+    return value is object or str(module).partition(".")[0] == "torch"

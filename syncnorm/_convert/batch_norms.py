@@ -1,0 +1,123 @@
+"""What torch's batch norms become: each is ours, and still torch's by name and by isinstance."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx.proxy import Proxy
+from torch.overrides import TorchFunctionMode
+
+from .._batch_norm import modules
+from .._batch_norm.functional import sync_batch_norm
+from .._common.activations import activate, kind_and_slope
+from .._common.known_forward import KnownForward, library_forward
+from .._common.torch_compat import BatchNormBase
+from .._row_norm.modules import refuse_scripting
+from .fused_calls import PLAIN_NORMS
+
+
+class _Synchronising(TorchFunctionMode):
+    """Sends calls of torch's batch norm function to ours."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        layer, kwargs = self.layer, kwargs or {}
+        if func is nn.functional.batch_norm and layer.training:
+            options = {"process_group": layer.process_group, "exchange": layer.exchange}
+            return sync_batch_norm(*args, **kwargs, **options)
+        return func(*args, **kwargs)
+
+
+def run_synchronised(
+    forward: Callable[..., Any], layer: Any, /, *arguments: Any, **keywords: Any
+) -> Any:
+    """For a forward that was patched after convert. It must run, and ranks must still exchange."""
+    with _Synchronising(layer):
+        return forward(layer, *arguments, **keywords)
+
+
+class ConvertedBatchNorm(modules.SyncBatchNorm):
+    _torch_forward: KnownForward
+
+    __prepare_scriptable__ = refuse_scripting
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        known = self._torch_forward
+        if known.is_unchanged() or isinstance(input, Proxy):
+            return modules.SyncBatchNorm.forward(self, input, residual)
+        # A second argument may be one of the patch's own, so it isn't taken for a residual.
+        arguments = (input,) if residual is None else (input, residual)
+        output = run_synchronised(known.cls.forward, self, *arguments)
+        return activate(output, *kind_and_slope(self.activation))
+
+    @classmethod
+    def _is_plain(cls, layer: nn.Module) -> bool:
+        """Whether the layer would run `_normalise` and no more, as an instance of this class."""
+        return getattr(layer, "activation", None) is None and cls._torch_forward.is_unchanged()
+
+    def _get_name(self) -> str:
+        return modules.SyncBatchNorm.__name__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        from .classes import reduced  # which imports this module
+
+        original = self._torch_forward.cls
+        return reduced(self, protocol, (original, modules.SyncBatchNorm, None))
+
+
+class TorchSyncBatchNorm(nn.SyncBatchNorm):
+    """With the constructor that ours expects of its base."""
+
+    __init__ = BatchNormBase.__init__  # type: ignore[assignment]
+
+
+class BatchNorm1d(ConvertedBatchNorm, nn.BatchNorm1d):
+    _torch_forward = library_forward(nn.BatchNorm1d)
+
+
+class BatchNorm2d(ConvertedBatchNorm, nn.BatchNorm2d):
+    _torch_forward = library_forward(nn.BatchNorm2d)
+
+
+class BatchNorm3d(ConvertedBatchNorm, nn.BatchNorm3d):
+    _torch_forward = library_forward(nn.BatchNorm3d)
+
+
+class SyncBatchNorm(ConvertedBatchNorm, TorchSyncBatchNorm):
+    _torch_forward = library_forward(nn.SyncBatchNorm)
+
+
+class _Lazy(nn.Module):
+    def initialize_parameters(self, input: Tensor, residual: Tensor | None = None) -> None:
+        super().initialize_parameters(input)  # type: ignore[misc]
+
+    def _get_name(self) -> str:
+        return f"{type(self).__name__}[syncnorm]"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        vars(self).pop("cls_to_become", None)  # older pickles name the plain SyncBatchNorm
+
+
+class LazyBatchNorm1d(_Lazy, nn.LazyBatchNorm1d, ConvertedBatchNorm):
+    _torch_forward, cls_to_become = library_forward(nn.LazyBatchNorm1d), BatchNorm1d
+
+
+class LazyBatchNorm2d(_Lazy, nn.LazyBatchNorm2d, ConvertedBatchNorm):
+    _torch_forward, cls_to_become = library_forward(nn.LazyBatchNorm2d), BatchNorm2d
+
+
+class LazyBatchNorm3d(_Lazy, nn.LazyBatchNorm3d, ConvertedBatchNorm):
+    _torch_forward, cls_to_become = library_forward(nn.LazyBatchNorm3d), BatchNorm3d
+
+
+# By torch's class.
+BATCH_NORMS: dict[type, type[nn.Module]] = {
+    cls._torch_forward.cls: cls for cls in ConvertedBatchNorm.__subclasses__()
+}
+PLAIN_NORMS.update(BATCH_NORMS.values())

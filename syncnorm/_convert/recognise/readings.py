@@ -1,0 +1,52 @@
+"""The attributes in which a layer keeps what was read of its forward."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..assumptions import assumptions_of
+from ..refusal import UnconvertibleError
+from .permutations import permutations_of
+
+Attributes = dict[str, Any]
+Reader = Callable[[nn.Module], Attributes]
+
+# The last of each class and size, since a model has many layers alike.
+_read_on_loading: dict[tuple[object, ...], Attributes] = {}
+
+
+def formula_attributes(layer: nn.Module) -> Attributes:
+    from .formula import read_formula  # importing sympy takes half a second
+
+    formula = read_formula(layer)
+    return {"_formula": formula, "_assumptions": assumptions_of(layer, [formula.eps_attribute])}
+
+
+def permutation_attributes(layer: nn.Module) -> Attributes:
+    """Empty if the forward does more than permute."""
+    if not (permutations := permutations_of(layer)):
+        return {}
+    assumptions = assumptions_of(layer, ["eps", "normalized_shape", "weight", "bias"])
+    return {"_permutations": permutations, "_assumptions": assumptions}
+
+
+def read_again(layer: nn.Module, original: type[nn.Module], read: Reader) -> None:
+    """For a loaded or copied layer, whose class may no longer be as it was when it was read."""
+
+    def fits(attributes: Attributes) -> bool:
+        assumptions = attributes.get("_assumptions")
+        return assumptions is not None and assumptions.broken_for(layer) is None
+
+    if fits(vars(layer)):
+        return
+    shapes = [(name, each.shape) for name, each in layer.named_parameters()]
+    key = (read, original, *shapes)
+    if not fits(attributes := _read_on_loading.get(key, {})):
+        unconverted = object.__new__(original)
+        vars(unconverted).update(vars(layer))
+        try:
+            attributes = _read_on_loading[key] = read(unconverted)
+        except UnconvertibleError:
+            attributes = {}
+    vars(layer).update({"_assumptions": None} | attributes)

@@ -1,0 +1,293 @@
+"""A converted layer follows patches, reloads and new settings as its original does."""
+
+import copy
+import functools
+import pickle
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import syncnorm
+from syncnorm._convert.plans import why_bypassed
+from tests.compat import models
+from tests.support.twins import convert_quietly, converted_copy, perturb_vectors
+
+SHAPE = (4, 4, 4, 4)
+POWER = 2
+
+
+def mean_square(x):
+    return x.pow(POWER).mean(-1, keepdim=True)
+
+
+class SettingsRMSNorm(nn.Module):
+    eps, offset = 0.01, 0
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.register_parameter("bias", None)
+        self.config, self.dims, self.scales = types.SimpleNamespace(negates=False), [-1], True
+
+    @property
+    def gain(self):
+        return self.weight.float() + self.offset if self.offset else self.weight.float()
+
+    def _norm(self, x):
+        return x * (mean_square(x) + self.eps).rsqrt()
+
+    def forward(self, x):
+        y = self._norm(x.float())
+        y = y * self.gain if self.scales else y
+        y = y if self.bias is None else y + self.bias
+        y = -y if self.config.negates or getattr(self, "negates", False) else y
+        return (y if self.dims == [-1] else y.flip(self.dims)).to(x.dtype)
+
+
+class BoundedRMSNorm(models.RoundingRMSNorm):
+    def forward(self, x):
+        return x.float() * (mean_square(x.float()) + min(self.epsilon, 1.0)).rsqrt() * self.weight
+
+
+class Registered(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.width = width
+
+    def forward(self, x):
+        return nn.functional.layer_norm(x, (self.width,))
+
+
+def run_registered(layer, x):
+    return syncnorm.functional.layer_norm(x, layer.width)
+
+
+syncnorm.register(Registered, run_registered, kind="layer")
+
+
+def norm_act(width):
+    from timm.layers import BatchNormAct2d
+
+    return BatchNormAct2d(width)
+
+
+def sync_norm_act(width):
+    from timm.layers import convert_sync_batchnorm
+
+    return convert_sync_batchnorm(norm_act(width))
+
+
+def patch(monkeypatch, cls):
+    old = cls.forward
+    monkeypatch.setattr(cls, "forward", functools.wraps(old)(lambda self, x: old(self, x) + 1))
+
+
+def reload(monkeypatch, cls):
+    """As %autoreload does. The new code must have as many free variables as the old."""
+
+    class New:
+        def forward(self, x):
+            return x.sin()
+
+        def with_cell(self, x):
+            return x.sin() if __class__ else None
+
+    new = New.with_cell if cls.forward.__closure__ else New.forward
+    monkeypatch.setattr(cls.forward, "__code__", new.__code__)
+
+
+def uses_our_operators(layer):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer(torch.randn(SHAPE))
+    return any(event.key.startswith("syncnorm::") for event in profile.key_averages())
+
+
+def pair(make):
+    original = perturb_vectors(make(4))
+    converted = converted_copy(original)
+    assert why_bypassed(converted) is None
+    assert uses_our_operators(converted)
+    converted.load_state_dict(original.state_dict())
+    return converted, original
+
+
+def assert_agree(layer, original):
+    x = torch.randn(SHAPE)
+    assert_close(layer(x), original(x))
+
+
+# What makes the layer, and the class to change if it isn't the layer's own.
+LAYERS = [
+    (nn.LayerNorm, None),
+    (nn.RMSNorm, None),
+    (nn.BatchNorm2d, None),
+    (nn.BatchNorm2d, nn.BatchNorm2d.__base__),
+    (nn.SyncBatchNorm, None),
+    (models.PlainLayerNorm, nn.LayerNorm),
+    (models.DoubledLayerNorm, nn.LayerNorm),
+    (models.PlainBatchNorm, nn.BatchNorm2d),
+    (models.PlainSyncBatchNorm, nn.SyncBatchNorm),
+    (sync_norm_act, nn.SyncBatchNorm),
+    (sync_norm_act, None),
+    (norm_act, None),
+    (Registered, None),
+]
+OWN_FORWARDS = [
+    (models.PlainBatchNorm, None),
+    (models.DoubledLayerNorm, None),
+    (models.OffsetRMSNorm, None),
+]
+REROUTED = [(models.ChannelsFirstLayerNorm, None), (models.SquashedLayerNorm, None)]
+each_change = pytest.mark.parametrize("change", [patch, reload])
+
+
+@each_change
+@pytest.mark.parametrize(("make", "cls"), LAYERS + OWN_FORWARDS + REROUTED)
+def test_a_forward_that_changes_after_convert(monkeypatch, change, make, cls):
+    converted, original = pair(make)
+    change(monkeypatch, cls or type(original))
+    assert_agree(converted, original)
+    assert_close(converted.state_dict(), original.state_dict())
+    calls_ours = (make, cls, change) == (models.DoubledLayerNorm, None, patch)
+    assert (why_bypassed(converted) is None) == (calls_ours or (make, cls) in REROUTED)
+    for each in copy.deepcopy(converted), pickle.loads(pickle.dumps(converted)):
+        assert_agree(each, original)
+    monkeypatch.undo()
+    assert why_bypassed(converted) is None
+    assert uses_our_operators(converted)
+
+
+@each_change
+@pytest.mark.parametrize(("make", "cls"), [*LAYERS, (models.OffsetRMSNorm, None)])
+def test_a_forward_that_changed_before_convert(monkeypatch, change, make, cls):
+    _, original = pair(make)
+    change(monkeypatch, cls or type(original))
+    with pytest.warns(UserWarning, match="patched|its forward calls|its formula"):
+        layer = syncnorm.convert(copy.deepcopy(original))
+    assert type(layer) is type(original)
+
+
+def test_a_layer_that_was_made_as_ours_ignores_a_patch_of_torch(monkeypatch):
+    layer, x = syncnorm.LayerNorm(4), torch.randn(SHAPE)
+    expected = layer(x)
+    patch(monkeypatch, nn.LayerNorm)
+    assert_close(layer(x), expected)
+
+
+def test_a_patch_that_would_ignore_an_option_raises(monkeypatch):
+    layer, _ = pair(nn.LayerNorm)
+    patch(monkeypatch, nn.LayerNorm)
+    layer.out_dtype = torch.float16
+    assert layer(torch.randn(SHAPE)).dtype == torch.float16
+    layer.zero_centered_weight = True
+    with pytest.raises(RuntimeError, match=r"has been patched.*zero_centered_weight"):
+        layer(torch.randn(SHAPE))
+
+
+def test_a_forward_that_is_replaced_on_the_layer_or_its_new_class(monkeypatch):
+    layer, _ = pair(models.OffsetRMSNorm)
+    patch(monkeypatch, type(layer))
+    assert why_bypassed(layer) == "its class's forward has been replaced since"
+    layer.forward = torch.tanh
+    assert why_bypassed(layer) == "its forward has been replaced since"
+
+
+def means_under_a_patch(rank):
+    layers = [nn.BatchNorm2d(4), models.PlainBatchNorm(4), norm_act(4)]
+    x = torch.full(SHAPE, float(rank.index), device=rank.device)
+    for layer in layers:
+        cls = type(layer)
+        syncnorm.convert(layer.to(rank.device))
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            patch(monkeypatch, cls)
+            layer(x)
+    return torch.stack([layer.running_mean.cpu() for layer in layers])
+
+
+def test_a_patched_batch_norm_still_synchronises(ranks):
+    for means in ranks.run(means_under_a_patch):
+        assert_close(means, torch.full((3, 4), 0.15))
+
+
+def halved(self, x):
+    return x / 2
+
+
+SETTINGS = {
+    "a class attribute, on the layer": lambda patch, m: setattr(m, "offset", 1),
+    "a class attribute": lambda patch, m: patch.setattr(SettingsRMSNorm, "offset", 1),
+    "an attribute": lambda patch, m: setattr(m, "scales", False),
+    "an attribute that was absent": lambda patch, m: setattr(m, "negates", True),
+    "a parameter that was None": lambda patch, m: setattr(m, "bias", nn.Parameter(torch.ones(4))),
+    "a config": lambda patch, m: setattr(m.config, "negates", True),
+    "a list": lambda patch, m: m.dims.append(0),
+    "a tensor for eps": lambda patch, m: setattr(m, "eps", torch.arange(4.0)),
+    "a method": lambda patch, m: patch.setattr(SettingsRMSNorm, "_norm", halved),
+    "a method, on the layer": lambda patch, m: setattr(m, "_norm", torch.sin),
+    "a method's code": lambda patch, m: patch.setattr(
+        SettingsRMSNorm._norm, "__code__", halved.__code__
+    ),
+    "a property": lambda patch, m: patch.setattr(SettingsRMSNorm, "gain", 3.0),
+    "a function": lambda patch, m: patch.setitem(globals(), "mean_square", torch.abs),
+    "a global": lambda patch, m: patch.setitem(globals(), "POWER", 4),
+}
+
+
+@pytest.mark.parametrize("what", SETTINGS)
+def test_what_a_formula_depends_on(monkeypatch, what):
+    converted, original = pair(SettingsRMSNorm)
+    torch.compiler.reset()
+    compiled = torch.compile(converted, fullgraph=True, backend="eager")
+    assert_agree(compiled, original)
+    for layer in converted, original:
+        SETTINGS[what](monkeypatch, layer)
+    if what in ("a method", "a property"):  # torch.compile doesn't guard those of a class
+        torch.compiler.reset()
+    for layer in converted, compiled, copy.deepcopy(converted):
+        assert_agree(layer, original)
+
+
+def test_eps_as_a_class_attribute_keeps_the_kernels(monkeypatch):
+    layers = pair(SettingsRMSNorm)
+    monkeypatch.setattr(SettingsRMSNorm, "eps", 3.0)
+    assert_agree(*layers)
+    for layer in layers:
+        layer.eps = 10
+    assert_agree(*layers)
+    for layer in layers[0], copy.deepcopy(layers[0]), pickle.loads(pickle.dumps(layers[0])):
+        assert_agree(layer, layers[1])
+        assert uses_our_operators(layer)
+
+
+def test_an_eps_that_the_forward_bounds():
+    layers = pair(lambda width: BoundedRMSNorm(width, 0.01))
+    for layer in layers:
+        layer.epsilon = 10.0
+    assert_agree(*layers)
+    assert why_bypassed(layers[0]) == "epsilon has changed since, so its own forward runs"
+
+
+def test_a_loaded_layer_follows_its_class_as_it_is_now(monkeypatch):
+    converted, original = pair(SettingsRMSNorm)
+    saved = pickle.dumps(converted)
+    monkeypatch.setattr(SettingsRMSNorm, "offset", 1)
+    for layer in pickle.loads(saved), converted_copy(original):
+        assert_agree(layer, original)
+        assert uses_our_operators(layer)
+
+
+def test_equal_layers_share_a_compiled_graph():
+    graphs = []
+    torch.compiler.reset()
+    model = convert_quietly(nn.Sequential(*(models.OffsetRMSNorm(4) for _ in range(3))))
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for layer in *model, converted_copy(models.OffsetRMSNorm(4)):
+        torch.compile(layer, fullgraph=True, backend=backend)(torch.randn(SHAPE))
+    assert len(graphs) == 1
