@@ -56,6 +56,7 @@ def _update_pickled_batch_norms() -> None:
         original = state.get("_converted_from")
         if type(layer) is SyncBatchNorm and original in BATCH_NORMS:
             torch_class = getattr(original, "cls_to_become", original)  # a lazy one has run
-            layer.__class__ = classes.adapted_class(torch_class, SyncBatchNorm, None)
+            both: Any = classes.adapted_class(torch_class, SyncBatchNorm, None)
+            layer.__class__ = both
 
     SyncBatchNorm.__setstate__ = set_state_and_class  # type: ignore[method-assign, assignment]

@@ -119,8 +119,8 @@ class _Search:
         is_mutable = isinstance(value, list | dict | set) and _is_data(value)
         self.entries[id(owner), name] = owner, name, copy.deepcopy(value) if is_mutable else value
         # A global function of another module is watched, but not all that it calls in turn.
-        is_foreign = isinstance(owner, _Globals) and inspect.isfunction(value)
-        if is_foreign and value.__globals__ is not vars(owner):
+        is_global = isinstance(owner, _Globals)
+        if is_global and inspect.isfunction(value) and value.__globals__ is not vars(owner):
             self._note_code(value)
         else:
             self._follow(value.fget if isinstance(value, property) else value)

@@ -28,8 +28,8 @@ class _Synchronising(TorchFunctionMode):
     ) -> Any:
         layer, kwargs = self.layer, kwargs or {}
         if func is nn.functional.batch_norm and layer.training:
-            options = {"process_group": layer.process_group, "exchange": layer.exchange}
-            return sync_batch_norm(*args, **kwargs, **options)
+            kwargs = {**kwargs, "process_group": layer.process_group, "exchange": layer.exchange}
+            return sync_batch_norm(*args, **kwargs)
         return func(*args, **kwargs)
 
 
@@ -73,7 +73,7 @@ class ConvertedBatchNorm(modules.SyncBatchNorm):
 class TorchSyncBatchNorm(nn.SyncBatchNorm):
     """With the constructor that ours expects of its base."""
 
-    __init__ = BatchNormBase.__init__  # type: ignore[assignment]
+    __init__ = BatchNormBase.__init__
 
 
 class BatchNorm1d(ConvertedBatchNorm, nn.BatchNorm1d):
@@ -105,15 +105,18 @@ class _Lazy(nn.Module):
 
 
 class LazyBatchNorm1d(_Lazy, nn.LazyBatchNorm1d, ConvertedBatchNorm):
-    _torch_forward, cls_to_become = library_forward(nn.LazyBatchNorm1d), BatchNorm1d
+    _torch_forward = library_forward(nn.LazyBatchNorm1d)
+    cls_to_become: Any = BatchNorm1d
 
 
 class LazyBatchNorm2d(_Lazy, nn.LazyBatchNorm2d, ConvertedBatchNorm):
-    _torch_forward, cls_to_become = library_forward(nn.LazyBatchNorm2d), BatchNorm2d
+    _torch_forward = library_forward(nn.LazyBatchNorm2d)
+    cls_to_become: Any = BatchNorm2d
 
 
 class LazyBatchNorm3d(_Lazy, nn.LazyBatchNorm3d, ConvertedBatchNorm):
-    _torch_forward, cls_to_become = library_forward(nn.LazyBatchNorm3d), BatchNorm3d
+    _torch_forward = library_forward(nn.LazyBatchNorm3d)
+    cls_to_become: Any = BatchNorm3d
 
 
 # By torch's class.

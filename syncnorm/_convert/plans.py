@@ -123,7 +123,8 @@ class Planner:
             return adapted(replacement, "registered")
         is_torchs = cls in kind.torch_classes and not any(hasattr(layer, name) for name in unset)
         if is_torchs or cls in kind.lazy_classes:
-            ours = adapted_class(cls, kind.ours, None) if cls in kind.subclasses else kind.ours
+            ours: Any = kind.ours
+            ours = adapted_class(cls, ours, None) if cls in kind.subclasses else ours
             return Plan(kind, ours, attributes | unset, "torch's own" if is_torchs else "lazy")
         own_forwards = registry.names_in_own_forwards(cls)
         if is_subclass and not own_forwards:

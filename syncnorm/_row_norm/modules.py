@@ -226,7 +226,7 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
             round_before_weight=round_before_weight,
         )
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, input: Any = None, *, out_dtype: torch.dtype | None = None, x: Any = None
     ) -> Tensor:
         """`x` is torch's name for the input."""
