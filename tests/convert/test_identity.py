@@ -72,6 +72,15 @@ def test_a_batch_norm_has_all_that_ours_has(cls):
     assert (another.weight.device.type, another.weight.dtype) == ("meta", torch.float64)
 
 
+def test_a_batch_norm_with_a_call_of_its_own_is_not_fused():
+    class Shifted(nn.BatchNorm1d):
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+    original, x = nn.Sequential(Shifted(4), nn.ReLU()), torch.randn(6, 4)
+    assert_close(converted_copy(original, fuse=True)(x), original(x))
+
+
 def test_optimiser_groups():
     def without_decay(model):
         layers = model.named_modules()
