@@ -107,8 +107,10 @@ def _add_forward(adapted: Any, original: Any, base: Any, forward: Any) -> dict[s
     run = _with_keywords_of(original.forward, forward) if forward else kept
     if not is_batch_norm:
         return {"forward": _unless_patched(known, run)}
-    if not forward and adapted.forward is base.forward and adapted.__call__ is nn.Module.__call__:
-        PLAIN_NORMS.add(adapted)
+    if not forward and adapted.forward is base.forward:
+        run = base.forward
+        if adapted.__call__ is nn.Module.__call__:
+            PLAIN_NORMS.add(adapted)
     return {
         "forward": _as_batch_norm(known, run, kept),
         "_syncnorm_forward": forward,
