@@ -155,6 +155,12 @@ def is_exporting() -> bool:
 
 
 @_checked
+def is_fx_tracing() -> bool:
+    """Whether torch.fx.symbolic_trace is running, and no compiler."""
+    return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing())
+
+
+@_checked
 def has_activation_memory_budget() -> bool:
     return bool(torch._functorch.config.activation_memory_budget < 1)
 
