@@ -17,6 +17,7 @@ from .._common.torch_compat import (
     has_hooks_or_own_forward,
     others_see_output,
 )
+from .torch_patches import SKIPPED_CLASSES, is_torchs_function, is_torchs_method, is_unpatched
 
 # The attribute by which a batch norm shows that convert(fuse=True) selected it.
 MAY_FUSE = "_may_fuse"
@@ -27,12 +28,13 @@ PLAIN_NORMS: set[type] = {*FUSING_NORMS}
 
 Add = Literal["norm += residual", "norm + residual", "residual + norm"]
 
-_SEQUENTIAL_FORWARD = nn.Sequential.forward
-_TORCH_FORWARDS: dict[Any, Any] = {cls: cls.forward for cls in KIND_OF_MODULE}
-_TORCH_FORWARDS[nn.Identity] = nn.Identity.forward
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv1d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_NEW_TENSOR_FORWARDS = tuple(cls.forward for cls in (*_CONVOLUTIONS, nn.Linear, *_TRANSPOSED))
+_NEW_TENSOR_FORWARDS = tuple(
+    cls.forward
+    for cls in (*_CONVOLUTIONS, nn.Linear, *_TRANSPOSED)
+    if is_torchs_method(cls, "forward")
+)
 
 
 class ActivationFunction:
@@ -42,16 +44,16 @@ class ActivationFunction:
         self, function: Callable[..., Any], twin: Any, arguments: Any, keywords: dict[str, Any]
     ) -> None:
         self.function, self.arguments, self.keywords = function, arguments, keywords
-        self.twin, self.inplace = twin, getattr(twin, "inplace", False)
+        self.inplace = getattr(twin, "inplace", False)
+        self.twin = twin if is_torchs_function(function, type(twin)) else None
 
     def __call__(self, input: Any) -> Any:
         return self.function(input, *self.arguments, **self.keywords)
 
 
 def is_patched(layer: nn.Module) -> bool:
-    """Whether it is an activation or an nn.Identity whose class has been given another forward."""
-    cls = type(layer)
-    return cls in _TORCH_FORWARDS and cls.forward is not _TORCH_FORWARDS[cls]
+    """Whether it is an activation or an nn.Identity that no longer runs torch's own code."""
+    return type(layer) in SKIPPED_CLASSES and not is_unpatched(type(layer))
 
 
 def is_plain_norm(norm: Any, cls: type) -> bool:
@@ -78,13 +80,12 @@ def _for_kernels(activation: Any, norm: Any, input: Any, between: tuple[Any, ...
     if type(input) is not Tensor or MAY_FUSE not in norm.__dict__ or all_modules_have_hooks():
         return None
     for layer in between:
-        cls = type(layer)
-        is_identity = cls is nn.Identity and cls.forward is _TORCH_FORWARDS[cls]
+        is_identity = type(layer) is nn.Identity and is_unpatched(nn.Identity)
         if not is_identity or has_hooks_or_own_forward(layer):
             return None
     cls = type(activation)
     if cls in KIND_OF_MODULE:
-        is_torchs = cls.forward is _TORCH_FORWARDS[cls] and not has_hooks_or_own_forward(activation)
+        is_torchs = is_unpatched(cls) and not has_hooks_or_own_forward(activation)
         return activation if is_torchs else None
     return activation.twin if cls is ActivationFunction else None
 
@@ -169,8 +170,6 @@ def unshared(parent: nn.Module, source: str, input: Any) -> Any:
 
 def run_sequential(self: nn.Sequential, input: Any) -> Any:
     """Pairs the layers anew in each call, since a Sequential may be sliced or edited."""
-    if nn.Sequential.forward is not _SEQUENTIAL_FORWARD:
-        return nn.Sequential.forward(self, input)  # type: ignore[no-untyped-call]
     waiting_norm = None
     for layer in self:
         if waiting_norm is not None:

@@ -572,16 +572,15 @@ def test_native_lazy_and_derived_norms():
     assert "a forward of its own" in reason(model, "6")
 
 
-def test_a_class_that_refuses_subclasses_is_reported():
+def test_a_class_that_refuses_subclasses_is_not_asked():
     class Final(Block):
         def __init_subclass__(cls):
             raise RuntimeError("final")
 
-    model = convert_quietly(Final(), fuse=True)
-    assert (type(model), reason(model, "bn")) == (
-        Final,
-        "not fused: Final can't be subclassed (final)",
-    )
+    original = Final()
+    fused = converted_copy(original, fuse=True)
+    assert fused_calls(fused, example()) == ["add relu"]
+    assert_same(fused, original)
 
 
 def test_an_error_leaves_the_model_as_it_was():

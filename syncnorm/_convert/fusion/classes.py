@@ -3,12 +3,16 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..refusal import UnconvertibleError
+from ..subclassing import subclass
+from ..torch_patches import is_torchs_method
+from .metaclass import stand_in
+from .overrides import Override, override_in
 from .patterns import REPLACED_METHODS, Finding
 from .rewrite import rewritten
 from .roles import NORM_ROLES, Roles
@@ -50,14 +54,53 @@ def methods_of(cls: type) -> Iterator[Method]:
                 yield Method(owner, name, names)
 
 
-@functools.cache
+def runs_rewritten(layer: nn.Module) -> bool:
+    """Whether it is fused, and no rewritten method has since been hidden, patched or reloaded."""
+    if recipe_of(layer) is None or "forward" in vars(layer):
+        return False
+    reached = {(owner, name) for owner, name, _ in methods_of(type(layer))}
+    overrides = _overrides_in(type(layer))
+    return bool(overrides) and all(
+        each.is_current() and (each.holder, each.name) in reached and each.name not in vars(layer)
+        for each in overrides
+    )
+
+
 def rewriting(recipe: Recipe) -> tuple[dict[type, dict[str, Any]], list[Finding]]:
     """The new methods, by the class that has the old, and all that was found."""
+    return _rewriting(recipe, _version(recipe.original))
+
+
+def fused_class(recipe: Recipe) -> type[nn.Module]:
+    return _fused_class(recipe, _version(recipe.original))
+
+
+def blank(original: type[nn.Module], roles: Roles) -> nn.Module:
+    """For pickle, which holds this name. The methods are rewritten from the source as it is now."""
+    return object.__new__(fused_class(Recipe(original, roles)))
+
+
+def _version(cls: type) -> Hashable:
+    """Changes with any of its methods, so that no cache serves a copy of older code."""
+    functions = (vars(owner)[name] for owner, name, _ in methods_of(cls))
+    # The key keeps the code alive, and a copy its defaults, so their ids aren't reused.
+    return tuple(
+        (each, each.__code__, id(each.__code__), id(each.__defaults__), id(each.__kwdefaults__))
+        for each in functions
+    )
+
+
+@functools.cache
+def _rewriting(
+    recipe: Recipe, version: Hashable
+) -> tuple[dict[type, dict[str, Any]], list[Finding]]:
     norms = [name for name, role in recipe.roles if role in NORM_ROLES]
     members: dict[type, dict[str, Any]] = {}
     findings = []
     for owner, name, names in methods_of(recipe.original):
         function: Any = REPLACED_METHODS.get((owner, name))
+        if function and not is_torchs_method(owner, name):
+            function = None
         if not function and (used := [norm for norm in norms if norm in names]):
             try:
                 function, found = rewritten(owner, name, recipe.roles)
@@ -71,7 +114,7 @@ def rewriting(recipe: Recipe) -> tuple[dict[type, dict[str, Any]], list[Finding]
 
 
 @functools.cache
-def fused_class(recipe: Recipe) -> type[nn.Module]:
+def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
     original = recipe.original
     if (original.__reduce_ex__, original.__reduce__) != (object.__reduce_ex__, object.__reduce__):
         raise UnconvertibleError(f"{original.__name__} has its own way to be pickled")
@@ -81,27 +124,26 @@ def fused_class(recipe: Recipe) -> type[nn.Module]:
             return object.__reduce_ex__(layer, protocol)
         return blank, (original, recipe.roles), layer.__getstate__()
 
-    members, _ = rewriting(recipe)
+    members, _ = _rewriting(recipe, version)
     try:
         # Each class's new methods come just before it in the MRO, where super() finds them.
-        bases = [_subclass(owner, (owner,), methods) for owner, methods in members.items()]
+        bases = [_holder_of(owner, methods) for owner, methods in members.items()]
         if original not in members:
             bases.insert(0, original)
-        fused: type[nn.Module] = _subclass(
-            original, (*bases,), {"_fusion_recipe": recipe, "__reduce_ex__": reduce}
-        )
-    except Exception as error:  # __init_subclass__ may raise anything
+        own = {"_fusion_recipe": recipe, "__reduce_ex__": reduce}
+        fused: Any = stand_in(original, (*bases,), own)
+    except TypeError as error:
         raise UnconvertibleError(f"{original.__name__} can't be subclassed ({error})") from error
-    return fused
+    return fused  # type: ignore[no-any-return]
 
 
-def blank(original: type[nn.Module], roles: Roles) -> nn.Module:
-    """For pickle, which holds this name. The methods are rewritten from the source as it is now."""
-    return object.__new__(fused_class(Recipe(original, roles)))
+def _holder_of(owner: type, methods: dict[str, Any]) -> type:
+    holder = subclass(owner, (owner,), {})
+    for name, function in methods.items():
+        Override(holder, owner, name, function).install()
+    return holder
 
 
-def _subclass(like: type, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
-    """Libraries find a model's file and settings by its class's names, so those stay."""
-    names = {name: getattr(like, name) for name in ("__module__", "__qualname__", "__doc__")}
-    metaclass: Any = type(like)
-    return metaclass(like.__name__, bases, names | members)
+def _overrides_in(cls: type) -> list[Override]:
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    return list(filter(None, map(override_in, members)))

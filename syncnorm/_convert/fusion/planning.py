@@ -73,9 +73,12 @@ def plan_fusion(model: nn.Module, norms: Norms, *, as_it_is: bool = False) -> Fu
                 finding = Finding("", "act", between=("drop",))
                 fusion.candidates.append(Candidate(parent, finding))
         elif not plain.isdisjoint(parent.children()) and kind_of(parent) is None:
-            recipe = (recipe_of(parent) if as_it_is else None) or _recipe_for(parent, plain)
+            earlier = recipe_of(parent)
+            recipe = (earlier if as_it_is else None) or _recipe_for(parent, plain)
             findings = _findings(parent, recipe, plain)
-            if recipe != recipe_of(parent) and not all(each.refusal for each in findings):
+            # Its methods may have been patched or reloaded since it was fused.
+            is_done = recipe == earlier and (as_it_is or not _has_fused_class(parent))
+            if not is_done and not all(each.refusal for each in findings):
                 try:
                     _check_can_change_class(parent)
                     fusion.classes[parent] = fused_class(recipe)
@@ -97,9 +100,14 @@ def holds_activation(cls: type | None) -> bool:
 
 
 def unfused_class(parent: nn.Module, recipe: Recipe) -> type[nn.Module]:
-    if "_fusion_recipe" not in vars(type(parent)):
+    if not _has_fused_class(parent):
         raise UnconvertibleError(CLASS_HAS_CHANGED)
     return recipe.original
+
+
+def _has_fused_class(parent: nn.Module) -> bool:
+    """And not one that derives from it."""
+    return "_fusion_recipe" in vars(type(parent))
 
 
 def _recipe_for(parent: nn.Module, norms: set[nn.Module]) -> Recipe:

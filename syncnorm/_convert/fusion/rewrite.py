@@ -30,7 +30,6 @@ def rewritten(owner: type, name: str, roles: Roles) -> tuple[FunctionType | None
     rewriter.visit(definition.tree)
     if all(finding.refusal for finding in rewriter.findings):
         return None, rewriter.findings
-    rewriter.defer_to_patches(definition.tree, owner, name)
     return rebuilt(function, definition, rewriter.reader.helpers), rewriter.findings
 
 
@@ -50,20 +49,6 @@ class _Rewriter(ast.NodeTransformer):
                 self._fused(site, self._input(site, site.matches[0].input)), node
             )
         return self.generic_visit(node)
-
-    def defer_to_patches(self, tree: ast.FunctionDef, owner: type, name: str) -> None:
-        """A method that is later replaced in its class must not stay hidden behind this copy."""
-        parameters = tree.args
-        arguments = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
-        arguments += [f"*{parameters.vararg.arg}"] if parameters.vararg else []
-        arguments += [f"{each.arg}={each.arg}" for each in parameters.kwonlyargs]
-        arguments += [f"**{parameters.kwarg.arg}"] if parameters.kwarg else []
-        method = f"{self.reader.name_for(owner).id}.{name}"
-        known = self.reader.name_for(vars(owner)[name]).id
-        check = ast.parse(f"if {method} is not {known}: return {method}({', '.join(arguments)})")
-        for node in ast.walk(check):
-            ast.copy_location(node, tree.body[0])
-        tree.body.insert(0, check.body[0])
 
     def _rewrite_block(self, block: list[ast.stmt], exits: Exits) -> None:
         for place, statement in enumerate(block):

@@ -21,6 +21,14 @@ class Definition(NamedTuple):
 
 def definition_of(function: FunctionType) -> Definition:
     """The tree is the caller's to change, and is known to compile to the code that runs."""
+    try:
+        return _cached_definition(function)
+    except UnconvertibleError:
+        linecache.checkcache(function.__code__.co_filename)  # its module may have been reloaded
+        return _cached_definition(function)
+
+
+def _cached_definition(function: FunctionType) -> Definition:
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not text:

@@ -1,0 +1,61 @@
+"""The method that runs a rewritten copy, for as long as the original is what was copied."""
+
+import copy
+import functools
+import inspect
+import weakref
+from types import FunctionType
+from typing import Any
+
+
+class Override:
+    """A method's rewritten copy. It is installed in `holder`, which derives from `owner`."""
+
+    def __init__(self, holder: type, owner: type, name: str, rewritten: FunctionType) -> None:
+        self.holder, self.owner, self.name, self.rewritten = holder, owner, name, rewritten
+        self.original = original = vars(owner)[name]
+        # IPython's autoreload replaces these in place. The copy shares the closure's cells.
+        self.code, self.defaults = original.__code__, original.__defaults__
+        self.keyword_defaults = original.__kwdefaults__
+
+    def is_current(self) -> bool:
+        original = self.original
+        return (
+            getattr(self.owner, self.name, None) is original
+            and original.__code__ is self.code
+            and original.__defaults__ is self.defaults
+            and original.__kwdefaults__ is self.keyword_defaults
+        )
+
+    def fallback(self, layer: Any) -> Any:
+        """What the layer would run without the copy."""
+        if self.code is not None and self.holder in type(layer).__mro__:
+            return getattr(super(self.holder, layer), self.name)  # type: ignore[arg-type]
+        return functools.partial(self.original, layer)  # someone has kept the method
+
+    def install(self) -> None:
+        # It takes any arguments, since a patch or a reload may bring another signature.
+        def template(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            if self.is_current():
+                return self.rewritten(layer, *arguments, **keywords)
+            return self.fallback(layer)(*arguments, **keywords)
+
+        # torch.compile limits the graphs of each code object, and torch.fx reads the globals.
+        code = template.__code__.replace(co_name=self.original.__qualname__)
+        method = FunctionType(code, self.rewritten.__globals__, closure=template.__closure__)
+        functools.update_wrapper(method, self.original)
+        vars(method)["__signature__"] = inspect.signature(self.original)  # for getfullargspec
+        _INSTALLED[method] = self
+        setattr(self.holder, self.name, method)
+
+    def reinstall(self) -> None:
+        """A patch may then call the method that was installed, and reach the original."""
+        copy.copy(self).install()
+        self.code = None
+
+
+_INSTALLED: "weakref.WeakKeyDictionary[Any, Override]" = weakref.WeakKeyDictionary()
+
+
+def override_in(member: object) -> Override | None:
+    return _INSTALLED.get(member) if isinstance(member, FunctionType) else None
