@@ -81,6 +81,21 @@ def test_torchvisions_feature_extractor_finds_its_nodes():
     assert_close(*(create_feature_extractor(model, nodes)(x) for model in models))
 
 
+def test_fsdps_policy_finds_every_block_of_hugging_faces_resnet():
+    import transformers
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+    with torch.device("meta"):
+        model = transformers.ResNetModel(transformers.ResNetConfig())
+    syncnorm.convert(model, fuse=True)
+    by_name = {type(module).__name__: type(module) for module in reversed([*model.modules()])}
+    policy = ModuleWrapPolicy([by_name["ResNetConvLayer"], by_name["ResNetShortCut"]])
+    assert (
+        by_name["ResNetConvLayer"] is not transformers.models.resnet.modeling_resnet.ResNetConvLayer
+    )
+    assert sum(policy(module, recurse=False) for module in model.modules()) == 53
+
+
 def test_another_process_loads_a_pickle():
     from torchvision.models.resnet import BasicBlock
 

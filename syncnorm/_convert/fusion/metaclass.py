@@ -62,7 +62,9 @@ class StandsIn(abc.ABCMeta):  # so that a fused class can still be mixed with an
 def stand_in(original: type, bases: tuple[type, ...], members: dict[str, Any]) -> type:
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     like = type.__new__(_metaclass(type(original)), original.__name__, (), names)
-    return subclass(like, bases, names | members | {"_fusion_original": original, "_fusion_displaced": {}})
+    return subclass(
+        like, bases, names | members | {"_fusion_original": original, "_fusion_displaced": {}}
+    )
 
 
 @functools.cache
