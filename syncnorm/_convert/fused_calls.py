@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from .._batch_norm.modules import SyncBatchNorm
 from .._common.activations import KIND_OF_MODULE, TABLE, activate, is_invertible, kind_and_slope
+from .._common.known_forward import library_forward
 from .._common.torch_compat import (
     all_modules_have_hooks,
     children_of,
     has_hooks_or_own_forward,
     others_see_output,
 )
-from .torch_patches import SKIPPED_CLASSES, is_torchs_function, is_torchs_method, is_unpatched
+from .torch_patches import IDENTITY_FORWARD, is_torchs_function, runs_torchs_activation
 
 # The attribute by which a batch norm shows that convert(fuse=True) selected it.
 MAY_FUSE = "_may_fuse"
@@ -28,12 +29,13 @@ PLAIN_NORMS: set[type] = {*FUSING_NORMS}
 
 Add = Literal["norm += residual", "norm + residual", "residual + norm"]
 
+_NORM_FORWARD = SyncBatchNorm.forward
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv1d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NEW_TENSOR_FORWARDS = tuple(
     cls.forward
     for cls in (*_CONVOLUTIONS, nn.Linear, *_TRANSPOSED)
-    if is_torchs_method(cls, "forward")
+    if library_forward(cls).is_unchanged()
 )
 
 
@@ -53,12 +55,17 @@ class ActivationFunction:
 
 def is_patched(layer: nn.Module) -> bool:
     """Whether it is an activation or an nn.Identity that no longer runs torch's own code."""
-    return type(layer) in SKIPPED_CLASSES and not is_unpatched(type(layer))
+    cls = type(layer)
+    if cls is nn.Identity:
+        return not IDENTITY_FORWARD.is_unchanged()
+    return cls in KIND_OF_MODULE and not runs_torchs_activation(cls)
 
 
-def is_plain_norm(norm: Any, cls: type) -> bool:
+def is_plain_norm(norm: Any, cls: Any) -> bool:
     """Whether it would normalise and do no more, as an instance of `cls`."""
-    return getattr(norm, "activation", None) is None if cls in FUSING_NORMS else cls in PLAIN_NORMS
+    if cls not in PLAIN_NORMS or SyncBatchNorm.forward is not _NORM_FORWARD:
+        return False
+    return getattr(norm, "activation", None) is None if cls in FUSING_NORMS else cls._is_plain(norm)
 
 
 def makes_new_tensor(layer: Any) -> bool:
@@ -80,12 +87,12 @@ def _for_kernels(activation: Any, norm: Any, input: Any, between: tuple[Any, ...
     if type(input) is not Tensor or MAY_FUSE not in norm.__dict__ or all_modules_have_hooks():
         return None
     for layer in between:
-        is_identity = type(layer) is nn.Identity and is_unpatched(nn.Identity)
+        is_identity = type(layer) is nn.Identity and IDENTITY_FORWARD.is_unchanged()
         if not is_identity or has_hooks_or_own_forward(layer):
             return None
     cls = type(activation)
     if cls in KIND_OF_MODULE:
-        is_torchs = is_unpatched(cls) and not has_hooks_or_own_forward(activation)
+        is_torchs = runs_torchs_activation(cls) and not has_hooks_or_own_forward(activation)
         return activation if is_torchs else None
     return activation.twin if cls is ActivationFunction else None
 

@@ -185,3 +185,21 @@ def test_equal_blocks_share_their_graphs_and_other_classes_have_their_own():
             block = convert_quietly(cls().eval(), fuse=True)
             assert_close(torch.compile(block, fullgraph=True, backend=counter)(x), block(x))
     assert counter.frame_count == len(classes)
+
+
+def test_it_compiles_around_a_graph_break():
+    class Model(Parts):
+        def forward(self, x):
+            x = self.relu(self.bn(x))
+            torch._dynamo.graph_break()
+            return self.silu(self.other_bn(x))
+
+    original, counter, x = (
+        nn.Sequential(Model(), nn.BatchNorm1d(4), nn.ReLU()),
+        CompileCounter(),
+        example(),
+    )
+    fused = converted_copy(original.double(), fuse=True)
+    torch._dynamo.reset()
+    assert_close(torch.compile(fused, backend=counter)(x), original(x))
+    assert counter.frame_count >= 2

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import importlib.util
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -140,6 +142,24 @@ def test_a_reloaded_file_is_read_again(tmp_path):
     assert fused_calls(converted_copy(original, fuse=True), example()) == ["leaky"]
 
 
+def test_a_class_that_autoreload_replaces_is_followed(monkeypatch):
+    ipython = mock.Mock()
+    monkeypatch.setitem(sys.modules, "IPython", ipython)
+    (old, *_), (new, base, edited) = new_class(), new_class()
+    original = old()
+    fused = converted_copy(original, fuse=True)
+    base.forward = edited
+    for each in gc.get_referrers(old):  # as autoreload does
+        if type(each) is old:
+            each.__class__ = new
+    event, callback = ipython.get_ipython().events.register.call_args.args
+    assert event == "post_run_cell"
+    callback(None)
+    assert isinstance(fused, new)
+    assert_same(fused, original)
+    assert fused_calls(convert_quietly(fused, fuse=True), example()) == ["silu"]
+
+
 def negated(function):
     return functools.wraps(function)(lambda *arguments, **options: -function(*arguments, **options))
 
@@ -162,6 +182,17 @@ def test_a_patch_of_torch_runs(monkeypatch, holder, name, is_earlier):
     monkeypatch.setattr(holder, name, patch)
     assert len(fused_calls(fused, example())) == 1
     assert_same(fused, original)
+
+
+@pytest.mark.parametrize("whose", ["torch's", "ours", "derived"])
+def test_a_patch_of_a_norms_class_runs(monkeypatch, whose):
+    cls = type("Derived", (nn.BatchNorm1d,), {}) if whose == "derived" else nn.BatchNorm1d
+    model, x = convert_quietly(nn.Sequential(cls(4), nn.ReLU()).double(), fuse=True), example()
+    expected = F.relu(-model[0](x))
+    assert fused_calls(model, x) == ["relu"]
+    cls = syncnorm.SyncBatchNorm if whose == "ours" else cls
+    monkeypatch.setattr(cls, "forward", negated(cls.forward))
+    assert_close(model(x), expected)
 
 
 def test_new_code_in_an_activations_forward_runs(monkeypatch):

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..._common.known_forward import library_forward
 from ..refusal import UnconvertibleError
 from ..subclassing import subclass
-from ..torch_patches import is_torchs_method
 from .metaclass import stand_in
 from .overrides import Override, override_in
 from .patterns import REPLACED_METHODS, Finding
+from .reloads import follow_reloads
 from .rewrite import rewritten
 from .roles import NORM_ROLES, Roles
 from .source import names_in
@@ -99,7 +100,7 @@ def _rewriting(
     findings = []
     for owner, name, names in methods_of(recipe.original):
         function: Any = REPLACED_METHODS.get((owner, name))
-        if function and not is_torchs_method(owner, name):
+        if function and not library_forward(owner).is_unchanged():
             function = None
         if not function and (used := [norm for norm in norms if norm in names]):
             try:
@@ -124,6 +125,12 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
             return object.__reduce_ex__(layer, protocol)
         return blank, (original, recipe.roles), layer.__getstate__()
 
+    def remake(reloaded: type[nn.Module]) -> type:
+        try:
+            return fused_class(Recipe(reloaded, recipe.roles))
+        except UnconvertibleError:
+            return reloaded
+
     members, _ = _rewriting(recipe, version)
     try:
         # Each class's new methods come just before it in the MRO, where super() finds them.
@@ -134,6 +141,7 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
         fused: Any = stand_in(original, (*bases,), own)
     except TypeError as error:
         raise UnconvertibleError(f"{original.__name__} can't be subclassed ({error})") from error
+    follow_reloads(fused, original, remake)
     return fused  # type: ignore[no-any-return]
 
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import weakref
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 
@@ -13,10 +13,11 @@ class Override:
 
     def __init__(self, holder: type, owner: type, name: str, rewritten: FunctionType) -> None:
         self.holder, self.owner, self.name, self.rewritten = holder, owner, name, rewritten
-        self.original = original = vars(owner)[name]
+        self.original: FunctionType = vars(owner)[name]
         # IPython's autoreload replaces these in place. The copy shares the closure's cells.
-        self.code, self.defaults = original.__code__, original.__defaults__
-        self.keyword_defaults = original.__kwdefaults__
+        self.code: CodeType | None = self.original.__code__
+        self.defaults = self.original.__defaults__
+        self.keyword_defaults = self.original.__kwdefaults__
 
     def is_current(self) -> bool:
         original = self.original
@@ -30,7 +31,7 @@ class Override:
     def fallback(self, layer: Any) -> Any:
         """What the layer would run without the copy."""
         if self.code is not None and self.holder in type(layer).__mro__:
-            return getattr(super(self.holder, layer), self.name)  # type: ignore[arg-type]
+            return getattr(super(self.holder, layer), self.name)
         return functools.partial(self.original, layer)  # someone has kept the method
 
     def install(self) -> None:
@@ -51,7 +52,7 @@ class Override:
     def reinstall(self) -> None:
         """A patch may then call the method that was installed, and reach the original."""
         copy.copy(self).install()
-        self.code = None
+        self.code = None  # so it is never current again
 
 
 _INSTALLED: "weakref.WeakKeyDictionary[Any, Override]" = weakref.WeakKeyDictionary()
