@@ -58,7 +58,8 @@ class ConvertedBatchNorm(modules.SyncBatchNorm):
     @classmethod
     def _is_plain(cls, layer: nn.Module) -> bool:
         """Whether the layer would run `_normalise` and no more, as an instance of this class."""
-        return getattr(layer, "activation", None) is None and cls._torch_forward.is_unchanged()
+        is_unpatched = cls.forward is _FORWARD and cls._torch_forward.is_unchanged()
+        return is_unpatched and getattr(layer, "activation", None) is None
 
     def _get_name(self) -> str:
         return modules.SyncBatchNorm.__name__
@@ -68,6 +69,9 @@ class ConvertedBatchNorm(modules.SyncBatchNorm):
 
         original = self._torch_forward.cls
         return reduced(self, protocol, (original, modules.SyncBatchNorm, None))
+
+
+_FORWARD = ConvertedBatchNorm.forward
 
 
 class TorchSyncBatchNorm(nn.SyncBatchNorm):

@@ -111,10 +111,15 @@ def _add_forward(adapted: Any, original: Any, base: Any, forward: Any) -> dict[s
         run = base.forward
         if adapted.__call__ is nn.Module.__call__:
             PLAIN_NORMS.add(adapted)
+    own = _as_batch_norm(known, run, kept)
     return {
-        "forward": _as_batch_norm(known, run, kept),
+        "forward": own,
         "_syncnorm_forward": forward,
-        "_is_plain": lambda _: known.is_unchanged() and adapted._torch_forward.is_unchanged(),
+        "_is_plain": lambda _: (
+            adapted.forward is own
+            and known.is_unchanged()
+            and adapted._torch_forward.is_unchanged()
+        ),
     }
 
 

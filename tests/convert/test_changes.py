@@ -195,6 +195,22 @@ def test_a_forward_that_is_replaced_on_the_layer_or_its_new_class(monkeypatch):
     assert why_bypassed(layer) == "its forward has been replaced since"
 
 
+@pytest.mark.parametrize("make", [nn.BatchNorm2d, models.PlainBatchNorm])
+def test_a_fused_call_follows_a_patch_of_the_norm(monkeypatch, make):
+    original = nn.Sequential(make(4), nn.ReLU())
+    fused = converted_copy(original, fuse=True)
+    for cls in make, nn.BatchNorm2d:
+        patch(monkeypatch, cls)
+        assert_agree(fused, original)
+        monkeypatch.undo()
+
+
+def test_a_fused_call_follows_an_activation_that_is_set_later():
+    fused = convert_quietly(nn.Sequential(nn.BatchNorm2d(4), nn.SiLU()), fuse=True)
+    fused[0].activation = "relu"
+    assert_agree(fused, nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), nn.SiLU()))
+
+
 def means_under_a_patch(rank):
     layers = [nn.BatchNorm2d(4), models.PlainBatchNorm(4), norm_act(4)]
     x = torch.full(SHAPE, float(rank.index), device=rank.device)

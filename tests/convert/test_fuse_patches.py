@@ -184,12 +184,13 @@ def test_a_patch_of_torch_runs(monkeypatch, holder, name, is_earlier):
     assert_same(fused, original)
 
 
-@pytest.mark.parametrize("whose", ["torch's", "ours", "derived"])
+@pytest.mark.parametrize("whose", ["torch's", "ours", "converted", "derived", "derived, converted"])
 def test_a_patch_of_a_norms_class_runs(monkeypatch, whose):
-    cls = type("Derived", (nn.BatchNorm1d,), {}) if whose == "derived" else nn.BatchNorm1d
+    cls = type("Derived", (nn.BatchNorm1d,), {}) if "derived" in whose else nn.BatchNorm1d
     model, x = convert_quietly(nn.Sequential(cls(4), nn.ReLU()).double(), fuse=True), example()
     expected = F.relu(-model[0](x))
     assert fused_calls(model, x) == ["relu"]
+    cls = type(model[0]) if "converted" in whose else cls
     cls = syncnorm.SyncBatchNorm if whose == "ours" else cls
     monkeypatch.setattr(cls, "forward", negated(cls.forward))
     assert_close(model(x), expected)
