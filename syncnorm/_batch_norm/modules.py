@@ -9,6 +9,7 @@ from torch.fx.proxy import Proxy, TraceError
 
 from .._common import operators, torch_compat
 from .._common.activations import Activation, activate, is_invertible, kind_and_slope
+from .._common.exporters import refuse_scripting
 from .._common.precision import as_kernel_parameter
 from .._common.weight_check import Affine, ChecksWeight
 from .._exchange.groups import Exchange, held_by, holder_of
@@ -43,6 +44,8 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
     _sync_name: LayerName | None = None
     _sync_group: Any = None
     _tracks_repeats = False
+
+    __prepare_scriptable__ = refuse_scripting
 
     def __init__(
         self,
@@ -144,8 +147,8 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         output: Tensor = op.operator("sync_batch_norm")(
             input,
             residual=residual,
-            weight=self.weight,
-            bias=self.bias,
+            weight=torch_compat.parameter(self, "weight"),
+            bias=torch_compat.parameter(self, "bias"),
             running_mean=running_mean,
             running_var=running_var,
             batches_tracked=self.num_batches_tracked if tracks else None,

@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _native
 from .._build.toolchain import BuildError
-from .torch_compat import arguments_of, run_while_tracing
+from .exporters import refuse_onnx_export
+from .torch_compat import arguments_of, is_jit_tracing, run_while_tracing
 
 Function = Callable[..., Any]
 # What a Python kernel takes: its attributes are the arguments in the operator's schema.
@@ -45,6 +46,8 @@ def callers(general: Function) -> Callable[[str], Function]:
         if is_dynamo_compiling():
             load()
             return functools.partial(general, name)
+        if is_jit_tracing():
+            refuse_onnx_export()
         return fastest(name)
 
     return operator

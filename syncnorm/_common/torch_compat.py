@@ -34,6 +34,7 @@ def _checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
 try:
     from torch._C import DisableTorchFunction as DisableTorchFunction
     from torch._C import _are_functorch_transforms_active, _current_graph_task_id
+    from torch._C import _is_tracing as is_jit_tracing  # noqa: F401
     from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
     from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode as ProxyTorchDispatchMode
     from torch.fx.experimental.proxy_tensor import get_proxy_mode as get_proxy_mode
@@ -235,7 +236,8 @@ def duplicate_group(group: dist.ProcessGroup, store: dist.Store) -> dist.Process
 
     `new_group` may need ranks outside `group`, and it changes the names of the user's later groups.
     """
-    name, rank, size = f"{group.group_name}:syncnorm", group.rank(), group.size()
+    name: Any = f"{group.group_name}:syncnorm"
+    rank, size = group.rank(), group.size()
     duplicate = dist.ProcessGroup(store, rank, size)
     duplicate.bound_device_id = group.bound_device_id
     made: dict[Any, Any] = {}

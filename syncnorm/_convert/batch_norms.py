@@ -12,7 +12,6 @@ from .._batch_norm.functional import sync_batch_norm
 from .._common.activations import activate, kind_and_slope
 from .._common.known_forward import KnownForward, library_forward
 from .._common.torch_compat import BatchNormBase
-from .._row_norm.modules import refuse_scripting
 from .fused_calls import PLAIN_NORMS
 
 
@@ -43,8 +42,6 @@ def run_synchronised(
 
 class ConvertedBatchNorm(modules.SyncBatchNorm):
     _torch_forward: KnownForward
-
-    __prepare_scriptable__ = refuse_scripting
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         known = self._torch_forward

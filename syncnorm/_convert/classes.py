@@ -9,9 +9,10 @@ from torch import nn
 from torch.fx.proxy import Proxy
 
 from .._batch_norm.modules import SyncBatchNorm, as_fx_leaf
+from .._common.exporters import refuse_scripting
 from .._common.known_forward import KnownForward, known_forward, library_forward
 from .._common.torch_compat import PRINTED_NAME_METHOD, let_ddp_take_on_cpu
-from .._row_norm.modules import LayerNorm, RMSNorm, refuse_scripting
+from .._row_norm.modules import LayerNorm, RMSNorm
 from . import forwards
 from .batch_norms import BATCH_NORMS, run_synchronised
 from .fused_calls import PLAIN_NORMS

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from .._common.exporters import refuse_onnx_export
 from .._common.operators import Call, Kernel
 from .reference import DTYPES
 
 
 def _forward(call: Call) -> list[Tensor]:
+    refuse_onnx_export()
     input = call.input
     dtypes = [call.output_dtype, call.second_dtype, call.sum_dtype if call.keep_sum else None]
     results = [input.new_empty(input.shape, dtype=dtype) for dtype in dtypes if dtype is not None]

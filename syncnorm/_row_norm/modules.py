@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._common import operators
+from .._common.exporters import refuse_scripting
 from .._common.known_forward import KnownForward, library_forward
 from .._common.precision import as_kernel_parameter
 from .._common.torch_compat import forward_pre_hooks_of, parameter
@@ -22,14 +23,6 @@ _TORCH_LAYER_NORM, _TORCH_RMS_NORM = library_forward(nn.LayerNorm), library_forw
 
 def _keep_forward(module: nn.Module, arguments: object) -> None:
     """Without a hook, nn.TransformerEncoderLayer's fast path applies a norm's parameters itself."""
-
-
-def refuse_scripting(layer: nn.Module) -> NoReturn:
-    """As `__prepare_scriptable__`, which torch.jit.script calls first."""
-    raise RuntimeError(
-        f"TorchScript can't compile a {type(layer).__name__} that runs on syncnorm's kernels: "
-        f"call syncnorm.revert(model) first"
-    )
 
 
 class _RowNorm(ChecksWeight):

@@ -233,6 +233,17 @@ def test_a_reverted_model_exports(target):
     assert_close(output, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("cls", "dynamo"),
+    [(torch.nn.LayerNorm, True), (torch.nn.LayerNorm, False), (torch.nn.BatchNorm1d, False)],
+)
+def test_onnx_is_told_to_revert(cls, dynamo, tmp_path):
+    model, x = syncnorm.convert(torch.nn.Sequential(cls(4))).eval(), torch.randn(3, 4)
+    with pytest.raises(RuntimeError, match=r"syncnorm\.revert\(model\)"):
+        torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
+
+
 def test_importing_syncnorm_imports_no_optional_library():
     optional = {"lightning", "mmengine", "mpi4py", "timm", "torchvision", "transformers"}
     code = "import sys, syncnorm, syncnorm.lightning; print(*sys.modules)"
