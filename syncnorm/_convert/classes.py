@@ -20,6 +20,7 @@ from .kinds import BATCH, LAYER, torch_class_of
 from .options import check_not_ignored, names_in, names_used_by
 from .recognise import readings
 from .refusal import UnconvertibleError
+from .reloads import follow_reloads
 from .subclassing import subclass
 
 Forward = Callable[..., Any]
@@ -60,7 +61,19 @@ def adapted_class(original: Any, base: Any, forward: Forward | None) -> type[nn.
     for add in _add_forward, _add_options, _add_reading_on_load:
         for name, member in add(adapted, *recipe).items():
             type.__setattr__(adapted, name, member)
+    follow_reloads(adapted, original, _move_to_reloaded)
     return adapted  # type: ignore[no-any-return]
+
+
+def _move_to_reloaded(layer: Any, reloaded: type[nn.Module]) -> None:
+    original, base, forward = layer._syncnorm_recipe
+    if replaces_forward(forward) and known_forward(reloaded).function is None:
+        known_forward(reloaded).function = known_forward(original).function  # what it stands for
+    layer.__class__ = adapted_class(reloaded, base, forward)
+    vars(layer)["_converted_from"] = reloaded
+    if forward in _READERS:
+        vars(layer)["_assumptions"] = None
+        readings.read_again(layer, reloaded, _READERS[forward])
 
 
 def blank(original: type, base: type, forward: Forward | None) -> nn.Module:

@@ -2,8 +2,11 @@
 
 import copy
 import functools
+import gc
 import pickle
+import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -307,3 +310,49 @@ def test_equal_layers_share_a_compiled_graph():
     for layer in *model, converted_copy(models.OffsetRMSNorm(4)):
         torch.compile(layer, fullgraph=True, backend=backend)(torch.randn(SHAPE))
     assert len(graphs) == 1
+
+
+def notebook_classes(factor):
+    class ScaledRMSNorm(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(width))
+
+        def forward(self, x):
+            y = x.float() * (mean_square(x.float()) + 0.01).rsqrt() * self.weight
+            return y if factor == 1 else factor * y
+
+    class ScaledBatchNorm(nn.BatchNorm2d):
+        if factor != 1:
+
+            def forward(self, x):
+                return factor * super().forward(x)
+
+    class Plain(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.width = width
+
+        def forward(self, x):
+            return factor * nn.functional.layer_norm(x, (self.width,))
+
+    if factor == 1:
+        syncnorm.register(Plain, run_registered, kind="layer")
+    return ScaledRMSNorm, ScaledBatchNorm, Plain
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_a_class_that_ipython_replaces(monkeypatch, index):
+    ipython = mock.Mock()
+    monkeypatch.setitem(sys.modules, "IPython", ipython)
+    old, new = (notebook_classes(factor)[index] for factor in (1, 2))
+    converted, original = pair(old)
+    for each in gc.get_referrers(old):  # as autoreload does
+        if type(each) is old:
+            each.__class__ = new
+    _, after_a_cell = ipython.get_ipython().events.register.call_args.args
+    after_a_cell(None)
+    assert type(original) is new
+    assert isinstance(converted, new)
+    assert_agree(converted, original)
+    assert type(syncnorm.revert(converted)) is new

@@ -1,5 +1,6 @@
 """The class that a module takes on to run rewritten methods: a subclass, made at run time."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -10,11 +11,11 @@ from torch import nn
 
 from ..._common.known_forward import library_forward
 from ..refusal import UnconvertibleError
+from ..reloads import follow_reloads
 from ..subclassing import subclass
 from .metaclass import stand_in
 from .overrides import Override, override_in
 from .patterns import REPLACED_METHODS, Finding
-from .reloads import follow_reloads
 from .rewrite import rewritten
 from .roles import NORM_ROLES, Roles
 from .source import names_in
@@ -125,11 +126,10 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
             return object.__reduce_ex__(layer, protocol)
         return blank, (original, recipe.roles), layer.__getstate__()
 
-    def remake(reloaded: type[nn.Module]) -> type:
-        try:
-            return fused_class(Recipe(reloaded, recipe.roles))
-        except UnconvertibleError:
-            return reloaded
+    def move(layer: nn.Module, reloaded: type[nn.Module]) -> None:
+        with contextlib.suppress(UnconvertibleError):
+            reloaded = fused_class(Recipe(reloaded, recipe.roles))
+        object.__setattr__(layer, "__class__", reloaded)
 
     members, _ = _rewriting(recipe, version)
     try:
@@ -141,7 +141,7 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
         fused: Any = stand_in(original, (*bases,), own)
     except TypeError as error:
         raise UnconvertibleError(f"{original.__name__} can't be subclassed ({error})") from error
-    follow_reloads(fused, original, remake)
+    follow_reloads(fused, original, move)
     return fused  # type: ignore[no-any-return]
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 
-def follow_reloads(ours: type, original: type, remake: Callable[[Any], type]) -> None:
-    """After such a reload, the instances of `ours` take on `remake(the new class)`."""
+def follow_reloads(ours: type, original: type, move: Callable[[Any, Any], None]) -> None:
+    """After such a reload, calls `move(instance, the new class)` for each instance of `ours`."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell is None:
         return
@@ -22,7 +22,7 @@ def follow_reloads(ours: type, original: type, remake: Callable[[Any], type]) ->
             object.__setattr__(sample, "__class__", original)
             for each in gc.get_referrers(ours):
                 if type(each) is ours:
-                    object.__setattr__(each, "__class__", remake(reloaded))
+                    move(each, reloaded)
 
     # Reloads come before a cell, in a callback that may follow ours.
     for event in "pre_run_cell", "post_run_cell":
