@@ -8,12 +8,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from .flows import Flows
 from .liveness import Exits, live_before, mentions, reads, writes
 from .patterns import PATTERNS, Finding, Match, Pattern, Step
 from .syntax import Reader, assignment, is_variable, leading_nodes
 
 _SECOND_CONSUMER = "its output has a second consumer"
+_ESCAPES = "its variable is global or used in an inner scope, and may have a second consumer"
 _CODE_BETWEEN = "code that can't be moved runs between it and the activation"
+_STATE_AT_RISK = "code that may use the norm's state can't be moved before it"
 _INPUT_AT_RISK = "a call before the add could overwrite its input"
 
 
@@ -85,10 +88,10 @@ def site_from(reader: Reader, block: list[ast.stmt], start: int, exits: Exits) -
         return None
 
     escaping = exits.escaping
-    if not _is_last_read(result, block[site.end :], exits) or escaping & {
-        *site.statements.values()
-    }:
+    if not _is_last_read(result, block[site.end :], exits):
         site.refuse(_SECOND_CONSUMER)
+    if escaping.intersection(site.statements.values()):
+        site.refuse(_ESCAPES)
     for match in site.matches:
         if match.operand:
             passed.append(match.operand)
@@ -169,11 +172,22 @@ def _is_last_read(variable: str, statements: list[ast.stmt], exits: Exits) -> bo
 
 def _checked(reader: Reader, site: Site, passed: Sequence[ast.AST], made_by: ast.expr) -> Site:
     """Refuses the site if its norm can't move past that code, or if one of its steps says so."""
-    if not all(reader.may_precede(each, site.finding().norm) for each in passed):
+    norm = site.matches[0]
+    if not all(map(reader.is_simple, passed)):
         site.refuse(_CODE_BETWEEN)
+    elif any(_may_use(reader, each, norm) for each in passed):
+        site.refuse(_STATE_AT_RISK)
     elif any(isinstance(node, ast.Call) for each in passed for node in ast.walk(each)):
         site.source = reader.called_layer(made_by, "convolution")
         site.refuse(None if site.source else _INPUT_AT_RISK)
     for match in site.matches:
         site.refuse(match.refusal)
     return site
+
+
+def _may_use(reader: Reader, code: ast.AST, norm: Match) -> bool:
+    if any(reader.attribute(node) == norm.facts["norm"] for node in ast.walk(code)):
+        return True
+    if isinstance(code, ast.keyword) and isinstance(code.value, ast.Name):
+        return False  # only the add reads it
+    return Flows(reader).may_use_norm(code, norm.input)

@@ -1,6 +1,7 @@
 """Recognising layers' calls and harmless code in the syntax tree of a module's method."""
 
 import ast
+import copy
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -22,6 +23,7 @@ class Reader:
     def __init__(self, function: FunctionType, tree: ast.FunctionDef, roles: Roles) -> None:
         self._function = function
         self._roles = dict(roles)
+        self.tree = copy.deepcopy(tree)  # as it was written
         self.helpers: dict[str, Any] = {}  # the objects that new code refers to, by name
         parameters = [*tree.args.posonlyargs, *tree.args.args]
         if not parameters:
@@ -34,6 +36,9 @@ class Reader:
         if _READ_VARIABLES.intersection(mentions(tree)):
             raise UnconvertibleError("can read its variables by name")
         self._local_names = {*bound, *function.__code__.co_varnames, *function.__code__.co_cellvars}
+
+    def is_local(self, name: str) -> bool:
+        return name in self._local_names
 
     def attribute(self, node: ast.AST) -> str | None:
         """The name in `self.name`."""
@@ -73,22 +78,16 @@ class Reader:
             return name if target == variable and is_variable(value.args[0], variable) else None
         return None
 
-    def may_precede(self, node: ast.AST, norm: str) -> bool:
-        """Whether this code, which follows the norm, can neither see nor change the layer."""
-        if isinstance(node, ast.If):
-            return all(self.may_precede(each, norm) for each in ast.iter_child_nodes(node))
-        if isinstance(node, ast.stmt):
+    def is_simple(self, node: ast.AST) -> bool:
+        """Whether it only computes values, with operators, layers and torch's functions."""
+        if isinstance(node, ast.stmt) and not isinstance(node, ast.If):
             _, value = assignment(node)
-            return value is not None and self.may_precede(value, norm)
-        if name := self.attribute(node):
-            return name != norm and self.role(node) not in ("shared norm", "shared layer")
+            return value is not None and self.is_simple(value)
         if isinstance(node, ast.Call) and not (self.role(node.func) or self._is_torchs(node.func)):
             return False
         if isinstance(node, ast.expr) and not isinstance(node, (*_VALUES, *_OPERATIONS)):
             return False
-        return not is_variable(node, self.self_name) and all(
-            self.may_precede(each, norm) for each in ast.iter_child_nodes(node)
-        )
+        return all(map(self.is_simple, ast.iter_child_nodes(node)))
 
     def may_swallow_errors(self, statement: ast.stmt) -> bool:
         """Whether it is a `with` of something other than torch's, such as autocast or no_grad."""
@@ -108,7 +107,7 @@ class Reader:
         if isinstance(node, ast.Attribute):
             owner = self.value_of(node.value)
             return vars(owner).get(node.attr) if isinstance(owner, ModuleType) else None
-        if not isinstance(node, ast.Name) or node.id in self._local_names:
+        if not isinstance(node, ast.Name) or self.is_local(node.id):
             return None
         function = self._function
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
