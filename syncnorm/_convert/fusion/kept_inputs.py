@@ -12,12 +12,13 @@ from .planning import Candidate, Fusion
 # The attribute by which a batch norm shows that convert turned its `memory_efficient` off.
 KEEPS_INPUT = "_keeps_input"
 
+_MOST_NAMED = 3
 _NO_INVERSE = "of the fused activations, backward can invert only a LeakyReLU of positive slope"
 _OVERWRITTEN = "an activation or an add that isn't fused may overwrite the output"
 
 
 def find_kept_inputs(fusion: Fusion, layers: dict[str, nn.Module], asked: bool) -> list[nn.Module]:
-    """Changes nothing, and warns of them by name."""
+    """Changes nothing, and warns with a few of their names."""
     reasons = {each.norm: reason for each in fusion.candidates if (reason := _why_kept(each))}
     found = {
         name or "the model": layer
@@ -27,10 +28,12 @@ def find_kept_inputs(fusion: Fusion, layers: dict[str, nn.Module], asked: bool) 
         and getattr(layer, "memory_efficient", asked)
     }
     if found:
+        names, more = list(found)[:_MOST_NAMED], len(found) - _MOST_NAMED
+        listed = ", ".join(names) + (f" and {more} more" if more > 0 else "")
         why = "; ".join(dict.fromkeys(reasons[layer] for layer in found.values()))
         warnings.warn(
             f"syncnorm.convert: memory_efficient is off in these layers, which keep their input: "
-            f"{', '.join(found)}. Why: {why}.",
+            f"{listed}. Why: {why}.",
             stacklevel=3,
         )
     return list(found.values())
