@@ -4,39 +4,55 @@ from collections import Counter
 
 from torch import nn
 
-from .fusion.notes import fusion_notes
+from .folding import Row, table
+from .fusion.notes import fusion_notes, was_asked_to_fuse
 from .kinds import KINDS, Kind, in_prose
 from .model import check_is_module
-from .plans import Planner, is_ours
+from .other_norms import class_name, why_unknown
+from .plans import Planner, is_ours, why_bypassed
 from .refusal import UnconvertibleError
 from .registry import kind_of
 
+_Notes = dict[nn.Module, tuple[bool, str]]
+
 
 def report(model: nn.Module) -> str:
-    """A table of `model`'s norms: which were converted, fused or skipped, and why."""
+    """A table of `model`'s norms: which were converted, fused or skipped, and why.
+
+    Layers that are alike share a row, such as `layer*.*.bn1 (16)`. For more detail, pass a part of
+    the model.
+    """
     check_is_module("report", model)
-    planner, notes = Planner(), fusion_notes(model)
-    rows = [
-        (name or "(the model)", _class_name(layer), *_status(layer, kind, planner, notes))
-        for name, layer in model.named_modules()
-        if (kind := kind_of(layer))
-    ]
+    notes = fusion_notes(model)
+    rows = rows_of(model, notes)
+    counts = Counter(row.status for row in rows)
+    totals = ", ".join(f"{count} {status}" for status, count in counts.items())
     if not rows:
-        return f"The model has no {in_prose((kind.title for kind in KINDS.values()), 'or')}."
-    counts = Counter(row[2] for row in rows)
-    rows.insert(0, ("layer", "class", "status", "why"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, ", ".join(f"{count} {status}" for status, count in counts.items())])
+        totals = f"The model has no {in_prose((kind.title for kind in KINDS.values()), 'or')}"
+    if was_asked_to_fuse(model) and not any(is_fused for is_fused, _ in notes.values()):
+        totals += "; fuse=True fused nothing"
+        totals += "" if notes else ", since it fuses only batch norms and none was selected"
+    return "\n".join([*table(rows), totals]) if rows else f"{totals}."
 
 
-def _class_name(layer: nn.Module) -> str:
-    return str(vars(layer).get("_converted_from", type(layer)).__name__)
+def rows_of(model: nn.Module, notes: _Notes | None = None) -> list[Row]:
+    """One for each norm, before any are folded."""
+    planner, notes = Planner(), fusion_notes(model) if notes is None else notes
+    rows = []
+    for name, layer in model.named_modules():
+        if kind := kind_of(layer):
+            status, why = _status(layer, kind, planner, notes)
+        elif reason := why_unknown(layer):
+            status, why = "skipped", reason
+        else:
+            continue
+        rows.append(Row(name or "(the model)", class_name(layer), status, why))
+    return rows
 
 
-def _status(
-    layer: nn.Module, kind: Kind, planner: Planner, notes: dict[nn.Module, tuple[bool, str]]
-) -> tuple[str, str]:
+def _status(layer: nn.Module, kind: Kind, planner: Planner, notes: _Notes) -> tuple[str, str]:
+    if is_ours(layer) and (reason := why_bypassed(layer)):
+        return "replaced", reason
     if partner := kind.fused_with(layer):
         return "fused", f"with {partner}"
     if layer in notes:

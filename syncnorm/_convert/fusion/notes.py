@@ -4,34 +4,57 @@ import inspect
 
 from torch import nn
 
+from ..._common.activations import KIND_OF_MODULE
 from ..._common.torch_compat import all_modules_have_hooks, has_hooks_or_own_forward
-from ..fused_calls import is_patched, is_plain_norm
+from ..fused_calls import MAY_FUSE, is_patched, is_plain_norm
 from .classes import recipe_of, rewriting
+from .consumers import Consumers, Step, activation_name, operations_in
 from .kept_inputs import KEEPS_INPUT
+from .patterns import LACKS_ACTIVATION
 from .planning import Candidate, holds_activation, marked_norms, plan_fusion
+
+# The attribute by which a model shows that convert(fuse=True) found no batch norm to select.
+FUSE_ASKED = "_fuse_asked"
+
+_CHANGED = "the model has changed since convert"
+
+
+def was_asked_to_fuse(model: nn.Module) -> bool:
+    return any(MAY_FUSE in vars(each) or FUSE_ASKED in vars(each) for each in model.modules())
 
 
 def fusion_notes(model: nn.Module) -> dict[nn.Module, tuple[bool, str]]:
     """For each selected norm: whether a call of it is fused, and with what or why not."""
-    norms = marked_norms(model)
+    norms, consumers = marked_norms(model), Consumers(model)
     outcomes: dict[nn.Module, list[tuple[bool, str]]] = {norm: [] for norm in norms}
     for candidate in plan_fusion(model, norms, as_it_is=True).candidates:
-        obstacle = candidate.refusal() or _obstacle(candidate)
+        if _is_irrelevant(candidate, consumers):
+            continue
+        obstacle = _refusal(candidate) or _obstacle(candidate)
         outcome = (False, f"not fused: {obstacle}") if obstacle else (True, _describe(candidate))
         outcomes[candidate.norm].append(outcome)
     notes = {}
     for norm, found in outcomes.items():
-        texts = [text for _, text in sorted(set(found), reverse=True)] or [_why_no_candidate(norm)]
+        texts = [text for _, text in sorted(set(found), reverse=True)]
+        texts = texts or [f"not fused: {_why_no_candidate(norm, consumers)}"]
         if KEEPS_INPUT in vars(norm) and not norm.memory_efficient:
             texts.append("it keeps its input despite memory_efficient")
         notes[norm] = any(is_fused for is_fused, _ in found), "; ".join(texts)
     return notes
 
 
+def _is_irrelevant(candidate: Candidate, consumers: Consumers) -> bool:
+    """Whether it tells of a method that couldn't be read, and that a call doesn't run."""
+    parent, finding = candidate
+    method = (finding.refusal or "").partition(" ")[0]
+    is_unread = finding.activation is None and "." in method
+    return is_unread and consumers.is_off_path(parent, method, finding.norm)
+
+
 def _obstacle(candidate: Candidate) -> str | None:
     parent, finding = candidate
     if finding.norm and recipe_of(parent) is None:
-        return "the model has changed since convert"
+        return _CHANGED
     if "forward" in vars(parent) and not finding.norm:
         return "its forward has been replaced"
     if all_modules_have_hooks():
@@ -67,7 +90,67 @@ def _describe(candidate: Candidate) -> str:
     return f"with the add and {activation}" if candidate.finding.add else f"with {activation}"
 
 
-def _why_no_candidate(norm: nn.Module) -> str:
-    if is_plain_norm(norm, type(norm)) or holds_activation(type(norm)):
-        return "not fused: no activation was found to follow it"
-    return "not fused: its class has a forward of its own, or has changed"
+def _refusal(candidate: Candidate) -> str | None:
+    """The rewriter knows layers only by their names, and a reader wants their classes."""
+    activation, finding = candidate.activation, candidate.finding
+    if isinstance(activation, nn.Module) and type(activation) not in KIND_OF_MODULE:
+        return f"{LACKS_ACTIVATION} {activation_name(activation)}"
+    if finding.refusal and finding.refusal.startswith(LACKS_ACTIVATION):
+        return _CHANGED
+    return candidate.refusal()
+
+
+def _why_no_candidate(norm: nn.Module, consumers: Consumers) -> str:
+    if not (is_plain_norm(norm, type(norm)) or holds_activation(type(norm))):
+        return "its class has a forward of its own, or has changed"
+    if holds_activation(type(norm)) and callable(vars(norm).get("act")):
+        return "its activation is a function, and not a layer"
+    steps = consumers.steps_after(norm)
+    if steps and "activation" in steps[-1].kind:
+        return _why_apart(steps)
+    if route := _route(steps):
+        return f"its output {route}"
+    if holder := consumers.holder_of(norm):
+        parent = type(holder.parent).__name__
+        if isinstance(holder.parent, nn.ModuleList | nn.ModuleDict):
+            return f"it is in a {parent}, and only calls of the form self.name(x) are rewritten"
+        return f"convert can't tell where {parent} calls it, or what takes its output"
+    return "it is the whole model"
+
+
+def _why_apart(steps: tuple[Step, ...]) -> str:
+    """The steps end in an activation."""
+    *before, activation = operations_in(steps)
+    if between := [step.name for step in before if step.kind == "operation"]:
+        return f"{between[0]} runs between it and {activation.name}"
+    if activation.kind == "other activation":
+        return f"{LACKS_ACTIVATION} {activation.name}"
+    if len(before) > 1:
+        return f"several adds run between it and {activation.name}"
+    following = f"the add and {activation.name}" if before else activation.name
+    if left := _left(steps):
+        return f"its output leaves {left} before {following}"
+    kinds = {step.kind for step in steps}
+    if "residual" in kinds:
+        return f"it is the residual of the add before {activation.name}"
+    if "identity" in kinds:
+        return f"Identity runs between it and {activation.name}"
+    if "block" in kinds:
+        return f"a branch or a block of code parts it from {following}"
+    return f"convert doesn't rewrite this way to call {following}"
+
+
+def _route(steps: tuple[Step, ...]) -> str:
+    """Its first two stops. Nothing is said of what may follow them."""
+    operations = operations_in(steps)
+    parts = (
+        [f"goes to {', then '.join(step.name for step in operations[:2])}"] if operations else []
+    )
+    last = steps.index(operations[0]) if operations else 0
+    if len(operations) < 2 and (left := _left(steps[last:])):
+        parts.append(f"leaves {left}")
+    return ", then ".join(parts)
+
+
+def _left(steps: tuple[Step, ...]) -> str:
+    return next((step.name for step in steps if step.kind == "return"), "")

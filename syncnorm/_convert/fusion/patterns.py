@@ -11,6 +11,8 @@ from .. import fused_calls
 from .roles import NORM_ROLES
 from .syntax import Reader, load
 
+LACKS_ACTIVATION = "the kernels lack the activation"
+
 
 class Finding(NamedTuple):
     """A pattern that was found. Layers are given by their names in the parent."""
@@ -66,7 +68,7 @@ def _add(reader: Reader, node: Any) -> Iterator[Match]:
 def _activation(reader: Reader, node: Any) -> Iterator[Match]:
     if name := reader.called_layer(node, "activation", "other activation"):
         is_known = reader.role(node.func) == "activation"
-        refusal = None if is_known else f"the kernels lack the activation {name}"
+        refusal = None if is_known else f"{LACKS_ACTIVATION} {name}"
         yield Match(node, node.args[0], node.func, {"activation": name}, refusal=refusal)
     elif isinstance(node, ast.Call) and node.args:
         function = reader.value_of(node.func)

@@ -1,0 +1,242 @@
+"""The reason that the report gives for each norm that isn't fused."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from syncnorm._convert.reporting import rows_of
+from tests.convert.fusing import Parts, reason
+from tests.convert.libraries import timm_model, torchvision_model
+from tests.support.twins import convert_quietly
+
+
+class Swish(nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
+
+
+class Model(Parts):
+    def __init__(self):
+        super().__init__()
+        self.swish, self.drop, self.prelu = Swish(), nn.Dropout(), nn.PReLU()
+        self.own_relu, self.function = type("ReLU", (nn.ReLU,), {})(), F.mish
+        self.is_residual = False
+
+    def normalise(self, x):
+        return self.bn(x)
+
+    @torch.no_grad()
+    def fold(self):
+        return self.bn.weight
+
+
+CASES = []
+
+
+def case(why):
+    def add(forward):
+        CASES.append(pytest.param(forward, why, id=forward.__name__))
+
+    return add
+
+
+@case("the kernels lack the activation PReLU")
+def torchs_class(self, x):
+    return self.prelu(self.bn(x))
+
+
+@case("the kernels lack the activation Swish")
+def a_librarys_class(self, x):
+    x = self.bn(x)
+    x = self.nothing(x)
+    return self.swish(x + 1)
+
+
+@case("the kernels lack the activation tests.ReLU")
+def a_namesake(self, x):
+    return self.own_relu(self.bn(x))
+
+
+@case("the kernels lack the activation hardswish()")
+def a_function(self, x):
+    return F.hardswish(self.bn(x))
+
+
+@case("the kernels lack the activation mish()")
+def a_function_in_an_attribute(self, x):
+    return self.function(self.bn(x))
+
+
+@case("convert doesn't rewrite this way to call relu_()")
+def a_tensors_method(self, x):
+    return self.bn(x).relu_()
+
+
+@case("Dropout runs between it and ReLU")
+def dropout(self, x):
+    y = self.bn(x)
+    y = self.drop(y)
+    y += x
+    return self.relu(y)
+
+
+@case("max_pool1d() runs between it and relu()")
+def pooling(self, x):
+    return F.relu(F.max_pool1d(self.bn(x), 2))
+
+
+@case("several adds run between it and ReLU")
+def two_adds(self, x):
+    return self.relu(self.bn(x) + x + x)
+
+
+@case("it is the residual of the add before ReLU")
+def the_other_term(self, x):
+    return self.relu(self.bn(x) + self.other_bn(x))
+
+
+@case("it is the residual of the add before ReLU")
+def added_in_place_to_another(self, x):
+    x += self.bn(x)
+    return self.relu(x)
+
+
+@case("its output leaves Model.normalise before the add and ReLU")
+def another_method(self, x):
+    return self.relu(self.normalise(x) + x)
+
+
+@case("a branch or a block of code parts it from ReLU")
+def another_block(self, x):
+    if x.dim() == 2:
+        x = self.bn(x)
+    return self.relu(x)
+
+
+@case("a branch or a block of code parts it from ReLU")
+def a_branch_between(self, x):
+    y = self.bn(x)
+    if self.is_residual:
+        y += x
+    return self.relu(y)
+
+
+@case("a branch or a block of code parts it from ReLU")
+def inside_a_try(self, x):
+    try:
+        y = self.bn(x)
+        return self.relu(y)
+    finally:
+        pass
+
+
+@case("its output goes to an add, then leaves Case.forward")
+def an_add_alone(self, x):
+    return self.bn(x) + x
+
+
+@case("its output goes to Linear")
+def a_branch_that_is_not_taken(self, x):
+    x = self.bn(x)
+    if self.is_residual:
+        return self.relu(x)
+    return self.down(x)
+
+
+@case("its output leaves Case.forward")
+def returned_among_others(self, x):
+    y = self.bn(x)
+    return y.shape, y
+
+
+@case("its output goes to layer()")
+def layers_in_a_loop(self, x):
+    x = self.bn(x)
+    for layer in self.relu, self.fc:
+        x = layer(x)
+    return x
+
+
+@case("convert can't tell where Case calls it, or what takes its output")
+def called_by_another_name(self, x):
+    norm = self.bn
+    return self.relu(norm(x))
+
+
+@pytest.mark.parametrize(("forward", "why"), CASES)
+def test_a_forward(forward, why):
+    model = convert_quietly(type("Case", (Model,), {"forward": forward})(), fuse=True)
+    assert reason(model, "bn") == f"not fused: {why}"
+
+
+def test_norms_in_containers():
+    inner = nn.Sequential(nn.BatchNorm1d(4))
+    model = nn.Sequential(
+        *(inner, nn.Sequential(nn.ReLU()), nn.BatchNorm1d(4), nn.Identity(), nn.ReLU()),
+        *(nn.ModuleList([nn.BatchNorm1d(4)]), nn.BatchNorm1d(4)),
+    )
+    assert [
+        row.why.removeprefix("not fused: ") for row in rows_of(convert_quietly(model, fuse=True))
+    ] == [
+        "its output leaves a Sequential before ReLU",
+        "Identity runs between it and ReLU",
+        "it is in a ModuleList, and only calls of the form self.name(x) are rewritten",
+        "its output leaves a Sequential",
+    ]
+
+
+def test_an_activation_that_could_now_be_fused():
+    class Later(Parts):
+        def forward(self, x):
+            return self.relu(self.other_bn(self.gelu(self.bn(x))))
+
+    model = convert_quietly(Later(), fuse=True)
+    model.gelu = nn.ReLU()
+    assert reason(model, "bn") == "not fused: the model has changed since convert"
+
+
+def hugging_face_resnet(_):
+    from transformers import ResNetConfig, ResNetModel
+
+    return ResNetModel(ResNetConfig(depths=[1, 1, 1, 1]))
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "expected"),
+    [
+        (
+            hugging_face_resnet,
+            "",
+            {
+                "its output leaves ResNetConvLayer.forward before the add and ReLU": 4,
+                "its output leaves ResNetShortCut.forward before the add and ReLU": 4,
+            },
+        ),
+        (
+            torchvision_model,
+            "densenet121",
+            {"its output leaves a Sequential before relu()": 1},
+        ),
+        (
+            torchvision_model,
+            "efficientnet_b0",
+            {
+                "its output goes to StochasticDepth, then an add": 9,
+                "its output goes to MBConv": 6,
+                "its output goes to Conv2dNormActivation": 1,
+            },
+        ),
+        (
+            timm_model,
+            "regnetx_002",
+            {"its output leaves ConvNormAct.forward before the add and ReLU": 17},
+        ),
+    ],
+)
+def test_a_model(make, name, expected):
+    rows = rows_of(convert_quietly(make(name), fuse=True))
+    unfused = [row.why.removeprefix("not fused: ") for row in rows if row.status != "fused"]
+    assert Counter(unfused) == expected
