@@ -1,6 +1,6 @@
 """Laying out the report's rows so that they fit a screen: layers that are alike share a row."""
 
-import os
+import itertools
 import re
 import textwrap
 from collections import Counter
@@ -92,9 +92,14 @@ def _pattern(names: list[str]) -> str:
     split = [re.findall(r"\d+|\.|[^\d.]+", name) for name in names]
     if len({re.sub(r"\d+", "0", name) for name in names}) == 1:
         return "".join(each[0] if len(set(each)) == 1 else "*" for each in zip(*split, strict=True))
-    start = os.path.commonprefix(split)
-    end = os.path.commonprefix([each[len(start) :][::-1] for each in split])[::-1]
+    start = _common_start(split)
+    end = _common_start([each[len(start) :][::-1] for each in split])[::-1]
     return "".join([*start, "*", *end])
+
+
+def _common_start(lists: list[list[str]]) -> list[str]:
+    columns = zip(*lists, strict=False)
+    return [each[0] for each in itertools.takewhile(lambda each: len(set(each)) == 1, columns)]
 
 
 def _shortened(pattern: str) -> str:

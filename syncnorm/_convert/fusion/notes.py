@@ -7,7 +7,7 @@ from torch import nn
 from ..._common.activations import KIND_OF_MODULE
 from ..._common.torch_compat import all_modules_have_hooks, has_hooks_or_own_forward
 from ..fused_calls import MAY_FUSE, is_patched, is_plain_norm
-from .classes import recipe_of, rewriting
+from .classes import recipe_of, rewriting, runs_rewritten
 from .consumers import Consumers, Step, activation_name, operations_in
 from .kept_inputs import KEEPS_INPUT
 from .patterns import LACKS_ACTIVATION
@@ -67,10 +67,18 @@ def _obstacle(candidate: Candidate) -> str | None:
             return f"{name} has {'a replaced forward' if 'forward' in vars(layer) else 'hooks'}"
         if is_patched(layer):
             return f"the class of {name} has a replaced forward"
-    if "forward" in vars(parent):
-        return "the forward of the module around it has been replaced, and may bypass the fusion"
+    if finding.norm and (replaced := _replaced_method(parent)):
+        return replaced
     if name := _stale_method(parent):
         return f"the attribute {name} holds a method from before convert, and may bypass the fusion"
+    return None
+
+
+def _replaced_method(parent: nn.Module) -> str | None:
+    if "forward" in vars(parent):
+        return "the forward of the module around it has been replaced, and may bypass the fusion"
+    if recipe_of(parent) and not runs_rewritten(parent):
+        return f"a method of {type(parent).__name__} has been replaced since convert"
     return None
 
 
@@ -105,17 +113,19 @@ def _why_no_candidate(norm: nn.Module, consumers: Consumers) -> str:
         return "its class has a forward of its own, or has changed"
     if holds_activation(type(norm)) and callable(vars(norm).get("act")):
         return "its activation is a function, and not a layer"
+    if (holder := consumers.holder_of(norm)) is None:
+        return "it is the whole model"
+    if replaced := _replaced_method(holder.parent):
+        return replaced
     steps = consumers.steps_after(norm)
     if steps and "activation" in steps[-1].kind:
         return _why_apart(steps)
     if route := _route(steps):
         return f"its output {route}"
-    if holder := consumers.holder_of(norm):
-        parent = type(holder.parent).__name__
-        if isinstance(holder.parent, nn.ModuleList | nn.ModuleDict):
-            return f"it is in a {parent}, and only calls of the form self.name(x) are rewritten"
-        return f"convert can't tell where {parent} calls it, or what takes its output"
-    return "it is the whole model"
+    parent = type(holder.parent).__name__
+    if isinstance(holder.parent, nn.ModuleList | nn.ModuleDict):
+        return f"it is in a {parent}, and only calls of the form self.name(x) are rewritten"
+    return f"convert can't tell where {parent} calls it, or what takes its output"
 
 
 def _why_apart(steps: tuple[Step, ...]) -> str:
