@@ -31,7 +31,7 @@ def report(model: nn.Module) -> str:
         totals = f"The model has no {in_prose((kind.title for kind in KINDS.values()), 'or')}"
     if was_asked_to_fuse(model) and not any(is_fused for is_fused, _ in notes.values()):
         totals += "; fuse=True fused nothing"
-        totals += "" if notes else ", since it fuses only batch norms and none was selected"
+        totals += "" if notes else ": it selected no batch norm"
     return "\n".join([*table(rows), totals]) if rows else f"{totals}."
 
 

@@ -28,6 +28,9 @@ class Model(Parts):
     def normalise(self, x):
         return self.bn(x)
 
+    def activate(self, x):
+        return self.relu(x)
+
     @torch.no_grad()
     def fold(self):
         return self.bn.weight
@@ -152,6 +155,11 @@ def returned_among_others(self, x):
     return y.shape, y
 
 
+@case("its output goes to activate()")
+def a_method_that_is_not_followed(self, x):
+    return self.gelu(self.activate(self.bn(x)))
+
+
 @case("its output goes to layer()")
 def layers_in_a_loop(self, x):
     x = self.bn(x)
@@ -183,7 +191,7 @@ def test_norms_in_containers():
     ] == [
         "its output leaves a Sequential before ReLU",
         "Identity runs between it and ReLU",
-        "it is in a ModuleList, and only calls of the form self.name(x) are rewritten",
+        "it is in a ModuleList, and only calls such as self.name(x) are rewritten",
         "its output leaves a Sequential",
     ]
 

@@ -20,7 +20,7 @@ from .source import definition_of
 from .uses import Body
 
 _ACTIVATION_NAME = re.compile(
-    r"elu|silu|swish|mish|sigmoid|tanh|soft(plus|sign|max)|shrink|glu$|^act|act(ivation)?$", re.I
+    r"elu|silu|swish|mish|sigmoid|tanh|soft(plus|sign|max)|shrink|glu$|activation$", re.I
 )
 _MOST_OPERATIONS = 3  # that are followed from one norm
 
@@ -167,13 +167,17 @@ class Consumers:
             case _, ast.Call(function):
                 if isinstance(callee := body.attribute(function), nn.Module):
                     yield _into(callee, result)
-                elif isinstance(function, ast.Name | ast.Attribute) and not body.stores_of(
-                    function
-                ):
-                    written = ast.unparse(function).rpartition(".")[2]
+                    return
+                written = ast.unparse(function).rpartition(".")[2]
+                is_named = isinstance(function, ast.Name | ast.Attribute)
+                if is_named and not body.stores_of(function) and not _is_method(body, written):
                     yield _into_function(getattr(callee, "__name__", written), result)
                 else:
-                    yield (Step("operation", f"{ast.unparse(function)}()"),), None
+                    yield (Step("operation", f"{written}()"),), None
+
+
+def _is_method(body: Body, name: str) -> bool:
+    return hasattr(type(body.module), name) and any(body.calls_of(name))
 
 
 def _is_residual(body: Body, term: ast.AST, add: ast.BinOp | ast.AugAssign) -> bool:

@@ -122,9 +122,10 @@ def _why_no_candidate(norm: nn.Module, consumers: Consumers) -> str:
         return _why_apart(steps)
     if route := _route(steps):
         return f"its output {route}"
+    for cls in nn.ModuleList, nn.ModuleDict:
+        if isinstance(holder.parent, cls):
+            return f"it is in a {cls.__name__}, and only calls such as self.name(x) are rewritten"
     parent = type(holder.parent).__name__
-    if isinstance(holder.parent, nn.ModuleList | nn.ModuleDict):
-        return f"it is in a {parent}, and only calls of the form self.name(x) are rewritten"
     return f"convert can't tell where {parent} calls it, or what takes its output"
 
 
