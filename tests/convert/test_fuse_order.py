@@ -177,7 +177,13 @@ def with_tied_buffer(block):
 
 
 def with_class_attribute(block):
-    return type("Bound", (Scaled,), {"norms": [block.bn]})([], lambda _: torch.ones(4))
+    class Bound(nn.Module):
+        norms = (block.bn,)
+
+        def forward(self, x):
+            return x * self.norms[0].running_mean.clone()
+
+    return Bound()
 
 
 def with_global(block):
