@@ -30,7 +30,7 @@ class Flows:
         runs_in_order = not any(isinstance(node, ast.FunctionDef | ast.Lambda) for node in inner)
         self._assigned = writes(tree)
         parameters = (node.arg for node in ast.walk(tree) if isinstance(node, ast.arg))
-        self._parameters = [name for name in parameters if name != reader.self_name]
+        self._arguments = [name for name in parameters if name != reader.self_name]
         self._flows = [
             flow
             for statement in tree.body
@@ -43,9 +43,9 @@ class Flows:
         flows = [flow for flow in self._flows if flow.line <= line]
         sources = _closure(set(mentions(input)), [(f.targets, f.made_from) for f in flows])
         # The data comes in one parameter. In any other, a caller may pass the norm's statistics.
-        data = next((name for name in self._parameters if name in sources), None)
+        data = next((name for name in self._arguments if name in sources), None)
         used = _closure(self._held(code, is_run=True), [(f.targets, f.may_hold) for f in flows])
-        return not used.isdisjoint({_NORM, *self._parameters} - {data})
+        return not used.isdisjoint({_NORM, *self._arguments} - {data})
 
     def _flows_in(self, node: ast.AST, line: int) -> Iterator[_Flow]:
         match node:
@@ -92,7 +92,7 @@ class Flows:
             case ast.Name(ctx=ast.Store()):
                 return set()
             case ast.Name(name) if reader.is_local(name):
-                return {name if name in self._assigned or name in self._parameters else _NORM}
+                return {name if name in self._assigned or name in self._arguments else _NORM}
             case ast.Name() | ast.Attribute() if _is_inert(reader.value_of(node)):
                 return set()
             case ast.Name(name):
