@@ -4,10 +4,10 @@ import argparse
 import importlib
 import inspect
 import pkgutil
-import re
 from unittest import mock
 
 import syncnorm
+from syncnorm._convert.reporting import rows_of
 
 _MODULES = ("syncnorm", "syncnorm.functional", "syncnorm.lightning")
 _METHODS = ("forward", "reset_parameters")
@@ -18,9 +18,8 @@ _OPTIONS = (
 
 
 def statuses(model):
-    """The class and the status of each row of the report."""
-    rows = [re.split(r"\s{2,}", line) for line in syncnorm.report(model).splitlines()[1:-1]]
-    return {row[0]: f"{row[1]}, {row[2]}" for row in rows}
+    """The class and the status that the report gives each norm."""
+    return {row.layer: f"{row.cls}, {row.status}" for row in rows_of(model)}
 
 
 def options(model):

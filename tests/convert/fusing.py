@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 from torch import nn
 
-import syncnorm
 from syncnorm._batch_norm import op
+from syncnorm._convert.reporting import rows_of
 from tests.support.twins import assert_same_function, perturb_vectors
 
 
@@ -33,8 +33,7 @@ def fused_calls(model, x):
 
 
 def reason(model, name):
-    row = next(row for row in syncnorm.report(model).splitlines() if row.startswith(f"{name} "))
-    return row.split("  ")[-1].strip()
+    return next(row.why for row in rows_of(model) if row.layer == name)
 
 
 def example(device="cpu"):

@@ -262,7 +262,7 @@ def test_odd_classes_are_named_and_left():
     )
     with pytest.warns(UserWarning, match=r"0 \(Own.*can't be subclassed \(sealed\); it is lazy"):
         syncnorm.convert(model)
-    assert statuses(model) == dict.fromkeys("012", "skipped")
+    assert statuses(model) == dict.fromkeys("0123", "skipped")
 
 
 def test_a_hand_written_norm_in_every_pair_of_dtypes(device):

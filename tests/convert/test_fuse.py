@@ -291,7 +291,7 @@ def optional_layer_is_present(self, x):
     return F.relu(y + self.down(x))
 
 
-@case(why="the kernels lack the activation gelu")
+@case(why="the kernels lack the activation GELU")
 def other_activation(self, x):
     return self.gelu(self.bn(x))
 

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import syncnorm
+from syncnorm._convert.reporting import rows_of
 
 
 def convert_quietly(model, *arguments, **options):
@@ -22,9 +23,7 @@ def converted_copy(model, **options):
 
 def statuses(model):
     """Of the report's layers, by name."""
-    header, *rows, _ = syncnorm.report(model).splitlines()
-    name_end, start = header.index("class"), header.index("status")
-    return {row[:name_end].strip(): row[start:].split()[0] for row in rows}
+    return {row.layer: row.status for row in rows_of(model)}
 
 
 def output_and_gradients(model, run):
