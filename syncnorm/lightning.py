@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import nn
 
 from ._cluster.groups import new_sync_group
+from ._convert.fusion.notes import FUSE_ASKED
 from ._convert.model import convert, revert_layers
 from ._convert.plans import is_ours
 
@@ -45,6 +46,7 @@ class SyncNorm:
     def revert(self, model: nn.Module) -> nn.Module:
         layers = _our_layers(model).items()
         revert_layers({name: layer for name, layer in layers if id(layer) in self._converted})
+        vars(model).pop(FUSE_ASKED, None)
         return model
 
 

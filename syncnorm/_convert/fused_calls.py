@@ -140,6 +140,8 @@ def _adds_alike(norm: nn.Module, input: Tensor, residual: Any, add: Add) -> bool
         and residual.shape == input.shape
         # A frozen norm would gain a backward, and so an exchange that unfused ranks lack.
         and (input.requires_grad or not residual.requires_grad or _learns(norm))
+        # A broadcast may be of the running statistics, which the add reads after the norm.
+        and (residual.requires_grad or 0 not in residual.stride())
         # A sum has the layout of its left term.
         and (add != "residual + norm" or residual.stride() == input.stride())
     )

@@ -15,6 +15,7 @@ from .._exchange.groups import Exchange, MissingGroup, held_by, holder_of, route
 from .fused_calls import FUSING_NORMS, MAY_FUSE
 from .fusion.classes import recipe_of
 from .fusion.kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
+from .fusion.notes import FUSE_ASKED
 from .fusion.planning import apply_fusion, marked_norms, plan_fusion, unfused_class
 from .kinds import BATCH, KINDS, Kind
 from .plans import Plan, Planner, is_ours
@@ -115,6 +116,8 @@ def convert(
     if fusion:
         apply_fusion(fusion)
         keep_inputs(keeping_input)
+    if fuse and not (fusion and fusion.norms):
+        vars(model)[FUSE_ASKED] = True
     for name, layer, _ in plans:
         if isinstance(layer, ChecksWeight):
             layer._check_new_weight(f"{name or 'the model'}, a")
@@ -152,6 +155,8 @@ def revert(model: _Model) -> _Model:
     """
     check_is_module("revert", model)
     revert_layers({name: layer for name, layer in model.named_modules() if is_ours(layer)})
+    for layer in model.modules():
+        vars(layer).pop(FUSE_ASKED, None)
     return model
 
 

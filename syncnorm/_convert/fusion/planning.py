@@ -84,6 +84,8 @@ def plan_fusion(model: nn.Module, norms: Norms, *, as_it_is: bool = False) -> Fu
                     fusion.classes[parent] = fused_class(recipe)
                 except UnconvertibleError as refusal:
                     findings = [each._replace(refusal=str(refusal)) for each in findings]
+            elif earlier and recipe != earlier and _has_fused_class(parent):
+                fusion.classes[parent] = earlier.original  # what was fused no longer may be
             fusion.candidates.extend(Candidate(parent, finding) for finding in findings)
     return fusion
 

@@ -3,38 +3,55 @@
 Hooks have no part in it, so ranks that differ in them still get the same code.
 """
 
-from collections import Counter
+import inspect
 from typing import Literal, TypeAlias, get_args
 
 from torch import nn
 
 from ..._common.activations import KIND_OF_MODULE
-from ..._common.torch_compat import children_of
+from ..._common.torch_compat import children_of, parameters_of
 from ..fused_calls import makes_new_tensor
+from .aliases import leading_to_norms
 
-# Pickled models hold these words. A shared layer is, or holds, a norm that has another name too.
+# Pickled models hold these words. A shared layer leads to a norm that has another name, or to its
+# tensors. A value is a constant or a parameter that leads to none.
 NormRole: TypeAlias = Literal["norm", "shared norm"]
 Role: TypeAlias = Literal[
-    NormRole, "activation", "other activation", "identity", "convolution", "layer", "shared layer"
+    NormRole,
+    "activation",
+    "other activation",
+    "identity",
+    "convolution",
+    "layer",
+    "shared layer",
+    "value",
 ]
 NORM_ROLES: tuple[Role, ...] = get_args(NormRole)
 Roles: TypeAlias = tuple[tuple[str, Role], ...]
 
 
 def roles_in(parent: nn.Module, norms: set[nn.Module], names: set[str]) -> Roles:
-    """For those attributes among `names` that are layers, or None in place of one."""
+    """For those attributes among `names` that are layers, None in place of one, or values."""
     layers = {name: None for name, value in vars(parent).items() if value is None}
     layers |= children_of(parent)
-    own_norms = norms & set(parent.children())
-    held = {
-        name: own_norms.intersection(layer.modules() if layer is not None else ())
-        for name, layer in layers.items()
-    }
-    holders = Counter(norm for each in held.values() for norm in each)
-    return tuple(
-        (name, _role(layers[name], own_norms, any(holders[norm] > 1 for norm in held[name])))
-        for name in sorted(names & layers.keys())
-    )
+    layers = {name: layer for name, layer in layers.items() if name in names}
+    values = {name: value for name in names if _is_value(value := _stored(parent, name))}
+    own_norms = {name: layer for name, layer in children_of(parent).items() if layer in norms}
+    shared = leading_to_norms(layers | values, own_norms)
+    roles = {name: _role(layer, norms, name in shared) for name, layer in layers.items()}
+    roles |= dict.fromkeys(values.keys() - shared, "value")
+    return tuple(sorted(roles.items()))
+
+
+def _stored(parent: nn.Module, name: str) -> object:
+    """Without running a property."""
+    return inspect.getattr_static(parent, name, parameters_of(parent).get(name))
+
+
+def _is_value(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_value, value))
+    return isinstance(value, int | float | str | nn.Parameter)
 
 
 def _role(layer: nn.Module | None, norms: set[nn.Module], is_shared: bool) -> Role:
