@@ -57,6 +57,7 @@ def open_mpi():
         pytest.skip("needs Open MPI")
     return on_loopback() | {
         "MPIRUN": f"{program} --allow-run-as-root --oversubscribe",
+        "MPI4PY_LIBMPI": "libmpi.so.40",  # with both installed, libmpi.so may be MPICH's
         "OMPI_MCA_oob_tcp_if_include": "lo",
         "OMPI_MCA_pml": "ob1",
         "OMPI_MCA_btl": "self,vader",  # shared memory
