@@ -4,13 +4,27 @@ A collective could neither time out by itself nor say who is missing, and might 
 size.
 """
 
+import itertools
 import json
 import math
 import os
 import time
-from typing import Any
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+
+# For each group and topic: a number that no other user of the store has had, and the turns to come.
+_sessions: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, tuple[int, Iterator[int]]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class _Greeting(NamedTuple):
+    ticket: int
+    seen: int  # the latest ticket that any rank had drawn
+    value: Any
 
 
 def seconds_from(variable: str) -> float | None:
@@ -29,28 +43,71 @@ def seconds_from(variable: str) -> float | None:
 
 def gather(group: dist.ProcessGroup, topic: str, own: Any, seconds: float) -> dict[int, Any]:
     """By global rank; None for a rank that didn't come in time. Values travel as JSON."""
-    # torchrun's store outlives a restart, with whatever the failed attempt left in it.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"syncnorm/{topic}/{attempt}", group.get_group_store())
-    own_rank = dist.get_rank()
-    turn = store.add(f"turns/{own_rank}", 1)
-    keys = {rank: f"{turn}/{rank}" for rank in dist.get_process_group_ranks(group)}
-    store.set(keys[own_rank], json.dumps(own))
-    store.delete_key(f"{turn - 2}/{own_rank}")  # every rank has since come to the next
+    store = dist.PrefixStore(f"syncnorm/{topic}", group.get_group_store())
+    ranks, own_rank = dist.get_process_group_ranks(group), dist.get_rank()
+    sessions, start = _sessions.setdefault(group, {}), time.monotonic()
+    if topic not in sessions:
+        greetings = _handshake(store, ranks, own, _polls(start, seconds))
+        if len(greetings) < len(ranks):
+            return {rank: greetings[rank].value if rank in greetings else None for rank in ranks}
+        # Go on to a turn all the same: nobody then leaves while its greeting is still needed.
+        sessions[topic] = (max(each.ticket for each in greetings.values()), itertools.count())
 
-    # Polled, since a store's wait logs its timeout and holds the connection meanwhile.
-    start = time.monotonic()
-    while not store.check(list(keys.values())):
-        waited = time.monotonic() - start
-        if waited > seconds:
+    session, turns = sessions[topic]
+    turn = next(turns)
+    keys = {rank: f"{session}/{turn}/{rank}" for rank in ranks}
+    store.set(keys[own_rank], json.dumps(own))
+    store.delete_key(f"{session}/{turn - 2}/{own_rank}")  # every rank has since come to the next
+    for is_last in _polls(start, seconds):
+        if values := _read(store, keys, partly=is_last):
             break
+    return {rank: values.get(rank) for rank in ranks}
+
+
+def _handshake(
+    store: dist.Store, ranks: list[int], own: Any, polls: Iterator[bool]
+) -> dict[int, _Greeting]:
+    """The greetings of the ranks that are here now.
+
+    The store may hold those of an attempt before torchrun's restart, or of a destroyed group. The
+    restart count can't tell, since each node counts only the failures that it saw itself. So each
+    rank draws a ticket, and writes its greeting anew whenever a later one has been drawn. A
+    greeting that has seen our ticket was written after we came.
+    """
+    keys = {rank: f"greeting/{rank}" for rank in ranks}
+    ticket = seen = store.add("tickets", 1)
+
+    def greet() -> None:
+        store.set(keys[dist.get_rank()], json.dumps(_Greeting(ticket, seen, own)))
+
+    greet()
+    for is_last in polls:
+        found = _read(store, keys, partly=is_last)
+        greetings = {rank: _Greeting(*fields) for rank, fields in found.items()}
+        if (drawn := store.add("tickets", 0)) > seen:  # after reading, to cover all that was read
+            seen = drawn
+            greet()
+        fresh = {rank: each for rank, each in greetings.items() if each.seen >= ticket}
+        if len(fresh) == len(ranks):
+            break
+    return fresh
+
+
+def _polls(start: float, seconds: float) -> Iterator[bool]:
+    """Whether each poll is the last. A store's own wait logs its timeout, and blocks the store."""
+    while (waited := time.monotonic() - start) <= seconds:
+        yield False
         time.sleep(min(waited / 10, 0.1))
-    else:
-        return dict(zip(keys, map(json.loads, store.multi_get(list(keys.values()))), strict=True))
-    return {
-        rank: json.loads(store.get(key)) if store.check([key]) else None
-        for rank, key in keys.items()
-    }
+    yield True
+
+
+def _read(store: dist.Store, keys: dict[int, str], *, partly: bool) -> dict[int, Any]:
+    """Every rank's value, or none. `partly` gives whichever are there, at a request for each."""
+    if partly:
+        keys = {rank: key for rank, key in keys.items() if store.check([key])}
+    elif not store.check(list(keys.values())):
+        return {}
+    return dict(zip(keys, map(json.loads, store.multi_get(list(keys.values()))), strict=True))
 
 
 def listed(ranks: list[int]) -> str:
