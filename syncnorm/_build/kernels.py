@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 from .sources import CSRC, digest, files_in
-from .toolchain import BuildError, build_library, cxx_command
+from .toolchain import BuildError, build_library, cxx_command, nvcc_version
 
 SOURCES = CSRC / "kernels"
 
@@ -63,8 +63,27 @@ def _wanted_gencode_flags(nvcc: Path) -> list[str]:
     return [flag for flag in flags if any(f"arch={name}," in flag for name in known)]
 
 
+def nvcc_problem(nvcc: Path) -> str | None:
+    """Why this nvcc is too old for the wanted GPUs, if it is."""
+    version = nvcc_version(nvcc)
+    if version is None or version >= (12, 1):
+        return None
+    problem = (
+        f"{nvcc} is version {version[0]}.{version[1]}, but syncnorm's kernels need nvcc 12.1 or "
+        f"newer. Install a newer CUDA toolkit, and point CUDA_HOME at it."
+    )
+    if version < (12, 0):
+        return problem
+    # From sm_90 on the kernels use st.async, which came with 12.1.
+    if all("arch=compute_8" in flag for flag in _wanted_gencode_flags(nvcc)):
+        return None
+    return f"{problem} Or build only for GPUs before 9.0, with TORCH_CUDA_ARCH_LIST=8.0."
+
+
 def build(nvcc: Path, folder: Path) -> Path:
     """Build the kernel library in `folder`, and return its path."""
+    if problem := nvcc_problem(nvcc):
+        raise BuildError(problem)
     name = library_name()
     # nvcc takes one program: not CXX's flags, nor a wrapper such as ccache before it.
     host_compiler = [word for word in cxx_command() if shutil.which(word)][-1]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -25,6 +26,13 @@ def find_nvcc() -> Path | None:
     for folder in (nvidia and nvidia.submodule_search_locations) or []:
         candidates += sorted(Path(folder).glob("cu*/bin/nvcc"), reverse=True)
     return next((path for path in candidates if path.is_file()), None)
+
+
+def nvcc_version(nvcc: Path) -> tuple[int, int] | None:
+    """None if it doesn't tell."""
+    output = subprocess.run([nvcc, "--version"], capture_output=True, text=True, timeout=60).stdout
+    release = re.search(r"release (\d+)\.(\d+)", output)
+    return (int(release[1]), int(release[2])) if release else None
 
 
 def cxx_command() -> list[str]:

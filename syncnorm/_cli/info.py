@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 
 from .. import _native
-from .._build import __version__, operators
+from .._build import __version__, kernels, operators
 from .._build.cache import cache_folder
 from .._build.sources import CSRC, PACKAGE, files_in
-from .._build.toolchain import cxx_command, find_nvcc
+from .._build.toolchain import cxx_command, find_nvcc, nvcc_version
 from .._cluster.launchers import find_launch
 from . import fatbin
 
@@ -138,8 +138,11 @@ def _compiler() -> str:
 def _nvcc() -> str:
     if (nvcc := find_nvcc()) is None:
         return "not found; only building the kernels needs it"
-    release = re.search(r"release ([\d.]+)", _output(nvcc, "--version"))
-    return f"{release[1] if release else 'unknown version'} at {nvcc}"
+    version = nvcc_version(nvcc)
+    finding = f"{'.'.join(map(str, version)) if version else 'unknown version'} at {nvcc}"
+    if _capabilities() and not _native.find_kernels() and (problem := kernels.nvcc_problem(nvcc)):
+        raise Problem(finding, problem)
+    return finding
 
 
 def _cache() -> str:

@@ -118,6 +118,34 @@ def test_a_missing_nvcc_says_how_to_mend_it(empty_cache, monkeypatch):
         _native.build_kernels()
 
 
+@pytest.mark.parametrize(
+    ("version", "architectures", "message"),
+    [
+        ("11.8", "8.0", r"is version 11\.8, .* need nvcc 12\.1 or newer\..* at it\.$"),
+        ("12.0", "", r"is version 12\.0, .* need nvcc 12\.1 .*TORCH_CUDA_ARCH_LIST=8\.0"),
+        ("12.0", "8.6 9.0", "need nvcc 12.1"),
+        ("12.0", "8.0 8.9+PTX", "the compiler ran"),
+        ("12.1", "", "the compiler ran"),
+        ("12.10", "9.0", "the compiler ran"),
+        ("unknown", "9.0", "the compiler ran"),
+    ],
+)
+def test_an_old_nvcc_is_named_before_it_compiles(
+    version, architectures, message, tmp_path, monkeypatch
+):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f"""#!/bin/sh
+case $1 in
+  --version) echo "Cuda compilation tools, release {version}, V{version}.76" ;;
+  --list-gpu-arch) echo compute_80 compute_90 ;;
+  *) echo "the compiler" ran; exit 1 ;;
+esac""")
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", architectures)
+    with pytest.raises(BuildError, match=message):
+        kernels.build(nvcc, tmp_path / "build")
+
+
 def test_a_moved_cache_needs_no_compiler(tmp_path):
     _native.load()
     moved = shutil.copytree(cache.cache_folder(), tmp_path / "moved")

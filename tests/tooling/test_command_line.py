@@ -120,6 +120,18 @@ def test_info_builds_nothing_and_says_how_to_mend(own_cache, monkeypatch, capsys
     assert "WORLD_SIZE must be a whole number" in remedies
 
 
+def test_info_names_an_old_nvcc_where_kernels_are_needed(monkeypatch, capsys):
+    monkeypatch.setattr(info, "_LINES", {"nvcc": info._nvcc})
+    monkeypatch.setattr(info, "find_nvcc", lambda: "nvcc")
+    for module in (info, kernels):
+        monkeypatch.setattr(module, "nvcc_version", lambda nvcc: (11, 8))
+    monkeypatch.setattr(_native, "find_kernels", lambda: None)
+    for gpus in ([], [(9, 0)]):
+        monkeypatch.setattr(info, "_capabilities", gpus.copy)
+        assert info.run() == (not gpus)
+        assert ("need nvcc 12.1 or newer" in capsys.readouterr().out) == bool(gpus)
+
+
 def test_info_survives_a_damaged_library(own_cache, capsys):
     shutil.copytree(own_cache[1], own_cache[0], ignore=shutil.ignore_patterns("*.build-*"))
     library = _native.build_operators(_native.find_kernels())
