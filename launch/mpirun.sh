@@ -14,6 +14,17 @@ read -ra mpirun <<<"${MPIRUN:-mpirun}"
 # mpi4py's runner ends the whole job when one rank calls sys.exit with an error.
 runner=()
 if "$python" -c 'import mpi4py' 2>/dev/null; then runner=(-m mpi4py); fi
+# Open MPI takes no variable to other machines unasked. Left out are those that describe this
+# machine, and those that MPIRUN names itself.
+forwarded=()
+for name in $(compgen -e); do
+  case $name in
+    CUDA_VISIBLE_DEVICES | NCCL_HOSTID) ;;
+    MASTER_* | SYNCNORM_* | NCCL_* | GLOO_* | CUDA_* | CUBLAS_* | CUDNN_* | TORCH* | PYTORCH_* | \
+      PYTHON* | MPI4PY_* | OMP_NUM_THREADS | PATH | LD_LIBRARY_PATH | CXX)
+      [[ ${mpirun[*]} =~ [\ \;]${name}[\ =] ]] || forwarded+=("$name=${!name}") ;;
+  esac
+done
 # Bound to one core, as Open MPI would have it, a rank starves its data loaders.
 exec "${mpirun[@]}" -n "${RANKS:?set it to the number of ranks}" --bind-to none \
-  "$python" "${runner[@]}" "$@"
+  env "${forwarded[@]}" "$python" "${runner[@]}" "$@"

@@ -65,7 +65,7 @@ def _read(
             for epoch, indices in batches
         ),
         num_workers=config.workers,
-        pin_memory="nccl" in dist.get_backend(),
+        pin_memory=torch.cuda.is_initialized(),
     )
     for images, labels, problems in loader:
         # The other ranks await this step's gradients, so take it. Its result is never saved.

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.distributed as dist
 
-from . import collect, devices, mpi, rendezvous
+from . import backends, collect, devices, mpi, rendezvous, switches
 from .launchers import Launch, LaunchError, find_launch
 
 
@@ -46,7 +46,7 @@ def init_distributed(
     wanted, timeout = devices.wanted_device(device), _as_timedelta(timeout)
     if dist.is_initialized():
         return _adopt_group(backend, None if device is None else wanted)
-    backend = _checked_backend(backend, wanted)
+    backend = backends.checked(backend, wanted)
 
     launch = find_launch()
     if launch.is_mpi:
@@ -54,8 +54,8 @@ def init_distributed(
     store = rendezvous.meet(launch, timeout or dist.default_pg_timeout)
     host = socket.gethostname()
     places = rendezvous.gather(store, launch, "places", (host, launch.node or host, backend))
-    hosts, nodes, backends = zip(*places, strict=True)
-    _check_same_backend(backends)
+    hosts, nodes, chosen = zip(*places, strict=True)
+    _refuse_together(store, launch, backends.refusal(chosen))
     node = nodes[launch.rank]
     local_rank = launch.local_rank
     if local_rank is None:
@@ -63,10 +63,12 @@ def init_distributed(
 
     own_device = devices.take(wanted, local_rank)
     taken = rendezvous.gather(store, launch, "devices", devices.identity(own_device))
-    if "nccl" in backend and (refusal := devices.sharing_refusal(taken, hosts)):
-        with contextlib.suppress(LaunchError):  # rank 0's store must last until all know the cause
-            rendezvous.gather(store, launch, "refused", None)
-        raise LaunchError(refusal)
+    if backends.needs_gpu(backend):
+        _refuse_together(store, launch, devices.sharing_refusal(taken, hosts))
+    switches_of_ranks = rendezvous.gather(store, launch, "switches", switches.own())
+    _refuse_together(store, launch, switches.refusal(switches_of_ranks))
+
+    switches.adopt(switches_of_ranks)
     on_this_host = [each for each, where in zip(taken, hosts, strict=True) if where == host]
     if own_device.type == "cuda" and (notice := devices.sharing_notice(on_this_host)):
         devices.share_gpu_between_nccl_ranks(launch.rank)
@@ -75,6 +77,8 @@ def init_distributed(
     if launch.one_machine:  # nothing needs to listen on its network
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # NCCL_LAUNCH_ORDER_IMPLICIT stays off on purpose. It would hold an exchange until DDP's last
+    # bucket has started, which costs overlap, and deadlocks ranks with different unused parameters.
 
     dist.init_process_group(
         backend,
@@ -82,7 +86,7 @@ def init_distributed(
         rank=launch.rank,
         world_size=launch.size,
         timeout=timeout,
-        device_id=own_device if "nccl" in backend else None,
+        device_id=own_device if backends.needs_gpu(backend) else None,
     )
     _memberships[dist.group.WORLD] = _Membership(own_device, node, timeout)
     _export(local_rank, nodes.count(node))
@@ -136,39 +140,20 @@ def _as_timedelta(timeout: timedelta | float | None) -> timedelta | None:
     return timedelta(seconds=seconds)
 
 
-def _checked_backend(backend: str | None, device: torch.device) -> str:
-    if backend is None:
-        return "nccl" if device.type == "cuda" else "gloo"
-    if not isinstance(backend, str):
-        raise TypeError(f"backend must be a name such as 'nccl' or 'gloo', but got {backend!r}")
-    backend = backend.lower()
-    for name in _backend_names(backend):
-        if name == "nccl" and device.type != "cuda":
-            raise ValueError("backend 'nccl' needs a GPU, but this rank's device is the CPU")
-        if not dist.is_backend_available(name):
-            raise ValueError(f"this torch has no backend {name!r}; use 'nccl' or 'gloo'")
-    return backend
-
-
-def _backend_names(backend: str) -> set[str]:
-    """Of either form: "nccl", or "cpu:gloo,cuda:nccl"."""
-    return {part.split(":")[-1] for part in backend.lower().split(",")}
-
-
-def _check_same_backend(backends: tuple[str, ...]) -> None:
-    for rank, backend in enumerate(backends):
-        if backend != backends[0]:
-            raise LaunchError(
-                f"rank 0 would use {backends[0]}, but rank {rank} {backend}. Does each see a GPU? "
-                f"`python -m syncnorm info` tells."
-            )
+def _refuse_together(store: dist.Store, launch: Launch, refusal: str | None) -> None:
+    """Every rank has the same `refusal`. Rank 0's store must last until all know it."""
+    if refusal:
+        with contextlib.suppress(LaunchError):
+            rendezvous.gather(store, launch, "refused", None)
+        raise LaunchError(refusal)
 
 
 def _adopt_group(backend: str | None, wanted: torch.device | None) -> torch.device:
     """The device for a default group that exists already, whoever made it."""
-    world, running = dist.group.WORLD, _backend_names(dist.get_backend_config())
+    world, config = dist.group.WORLD, dist.get_backend_config()
+    running = backends.names(config)
     assert world is not None
-    if backend is not None and not _backend_names(backend) <= running:
+    if backend is not None and not backends.names(backend) <= running:
         raise ValueError(
             f"backend {backend!r} was asked for, but the process group exists already, "
             f"on {' and '.join(sorted(running))}"
@@ -184,7 +169,8 @@ def _adopt_group(backend: str | None, wanted: torch.device | None) -> torch.devi
 
     launch = _launch_of_group()
     local_rank = launch.local_rank if launch else None
-    device = settled or wanted or devices.wanted_device(None if "nccl" in running else "cpu")
+    device = settled or wanted
+    device = device or devices.wanted_device(None if backends.is_meant_for_gpus(config) else "cpu")
     if device == torch.device("cuda") and torch.cuda.current_device() != 0:
         device = torch.device("cuda", torch.cuda.current_device())  # the program has chosen
     device = devices.take(device, dist.get_rank() if local_rank is None else local_rank)

@@ -38,6 +38,7 @@ class Launch:
     port: int | None = None
     job: str = ""  # keeps apart two jobs that chose one port
     is_mpi: bool = False
+    is_open_mpi: bool = False  # whose ranks on other machines may lack our variables
 
     def __post_init__(self) -> None:
         if self.rank >= self.size:
@@ -92,7 +93,7 @@ def _checked_against_launcher(launch: Launch) -> Launch:
             f"{launch.size} ranks. A RANK that is exported before srun or mpirun is the same in "
             f"every process: leave it unset, or set it in each process."
         )
-    return replace(launch, is_mpi=is_mpi)
+    return replace(launch, is_mpi=is_mpi, is_open_mpi=_is_set("OMPI_COMM_WORLD_RANK"))
 
 
 def _from_torch_variables(launcher: str) -> Launch:
@@ -120,6 +121,7 @@ def _from_mpi(launcher: str, rank: str, size: str, local_rank: str, local_size: 
         address=address,
         port=_master_port(),
         is_mpi=True,
+        is_open_mpi=launcher == "Open MPI",
     )
 
 

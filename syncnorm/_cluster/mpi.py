@@ -8,7 +8,10 @@ from typing import Any
 
 from .launchers import Launch, LaunchError
 
-_WAY_AROUND = "Or give every rank MASTER_ADDR and MASTER_PORT, and mpi4py isn't needed."
+_WAY_AROUND = (
+    "Or give every rank MASTER_ADDR and MASTER_PORT, and mpi4py isn't needed. Open MPI takes them "
+    "to other machines only with `-x MASTER_ADDR -x MASTER_PORT`."
+)
 
 
 def world(launch: Launch) -> Any:

@@ -51,8 +51,8 @@ def _connect(launch: Launch, timeout: timedelta) -> dist.Store:
     address, port = launch.address, launch.port
     if address and port and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return _client(launch, address, port, timeout)
-    if launch.is_mpi and not (address and port):
-        return _connect_through_mpi(launch, timeout)
+    if (world := _mpi_world(launch)) is not None:
+        return _connect_through_mpi(world, launch, timeout)
     if launch.one_machine:
         address = _own_address(launch)
     if not (address and port):
@@ -66,19 +66,41 @@ def _connect(launch: Launch, timeout: timedelta) -> dist.Store:
     return _client(launch, address, port, timeout)
 
 
-def _connect_through_mpi(launch: Launch, timeout: timedelta) -> dist.Store:
-    server, answer = None, None
-    with waiting.noticed(launch, "other ranks to start MPI, which doesn't tell which"):
-        world = mpi.world(launch)
-        if launch.rank == 0:
-            try:
-                server = _server(launch, launch.port or 0, timeout)
-                answer = (_own_address(launch), server.port, "")
-            except LaunchError as error:  # the others are waiting for an answer
-                answer = ("", 0, str(error))
-        address, port, failure = world.bcast(answer)
+def _mpi_world(launch: Launch) -> Any:
+    """MPI's world communicator, or None if the ranks are to meet without it.
+
+    Under Open MPI, an address here doesn't show that other ranks have one, so use MPI if it works.
+    If it doesn't, a rank without an address raises, which ends the job.
+    """
+    has_address = launch.address and launch.port
+    if not launch.is_mpi or (has_address and not launch.is_open_mpi):
+        return None
+    try:
+        with waiting.noticed(launch, "other ranks to start MPI, which doesn't tell which"):
+            return mpi.world(launch)
+    except LaunchError:
+        if has_address:
+            return None
+        raise
+
+
+def _connect_through_mpi(world: Any, launch: Launch, timeout: timedelta) -> dist.Store:
+    server, answer, own_host = None, None, socket.gethostname()
+    if launch.rank == 0:
+        try:
+            server = _server(launch, launch.port or 0, timeout)
+            answer = (_own_address(launch), server.port, own_host, "")
+        except LaunchError as error:  # the others are waiting for an answer
+            answer = ("", 0, own_host, str(error))
+    with waiting.noticed(launch, "rank 0"):
+        address, port, host, failure = world.bcast(answer)
     if failure:
         raise LaunchError(failure)
+    if address == _LOOPBACK and host != own_host and not launch.one_machine:
+        raise LaunchError(
+            f"rank 0 runs on {host}, where MASTER_ADDR makes it listen only on loopback, but rank "
+            f"{launch.rank} on {own_host}. Unset MASTER_ADDR, or set it to rank 0's machine."
+        )
     return server or _client(launch, address, port, timeout)
 
 

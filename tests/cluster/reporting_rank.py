@@ -48,6 +48,7 @@ def main():
     parser.add_argument("--again", action="store_true", help="end the group and start another")
     parser.add_argument("--own-group", action="store_true", help="start the group without syncnorm")
     parser.add_argument("--no-mpi4py", action="store_true")
+    parser.add_argument("--train", action="store_true", help="exchange a layer's statistics")
     arguments = parser.parse_args()
     crashed = arguments.folder / "crashed"
     if arguments.no_mpi4py:
@@ -71,10 +72,13 @@ def main():
         "variables": [os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")],
         "world": members_heard(None, device),
         "restarted": restarted,
+        "switches": [os.environ.get(f"SYNCNORM_{name}") for name in ("DEBUG", "DEBUG_TIMEOUT")],
         "failures counted": os.environ.get("TORCHELASTIC_RESTART_COUNT"),
     }
     for name, size in sizes.items():
         report[name] = members_heard(syncnorm.new_sync_group(size), device)
+    if arguments.train:
+        syncnorm.SyncBatchNorm(2, device=device)(torch.randn(3, 2, device=device)).sum().backward()
     report["listening"] = listening_addresses()
 
     members_heard(None, device)

@@ -238,6 +238,95 @@ def test_plain_python_is_a_group_of_one():
             syncnorm.new_sync_group(size)
 
 
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", mock.Mock())
+
+
+@pytest.fixture
+def later_backends(monkeypatch):
+    """As torch registers them, for the versions that lack some."""
+    for name in ("nccl2", "nccl-legacy", "unheard-of"):
+        monkeypatch.setitem(dist.Backend.backend_capability, name, ["cuda"])
+    monkeypatch.setattr(dist, "is_backend_available", lambda name: True)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ("cuda:nccl", "cuda:0"),
+        ("cuda:nccl2", "cuda:0"),
+        ("cuda:nccl-legacy", "cuda:0"),
+        ("cpu:gloo,cuda:nccl2", "cuda:0"),
+        ("cpu:gloo,cuda:unheard-of", "cuda:0"),
+        ("cuda:gloo", "cuda:0"),
+        ("cpu:gloo,cuda:gloo", "cpu"),
+        ("cpu:gloo", "cpu"),
+    ],
+)
+@pytest.mark.usefixtures("two_gpus", "later_backends")
+def test_the_device_of_an_adopted_group(config, expected, monkeypatch):
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+    monkeypatch.setattr(dist, "get_backend_config", lambda: config)
+    assert syncnorm.init_distributed() == torch.device(expected)
+
+
+@pytest.mark.parametrize("backend", ["nccl2", "nccl-legacy", "cpu:gloo,cuda:unheard-of"])
+@pytest.mark.usefixtures("later_backends")
+def test_any_backend_for_gpus_alone_refuses_the_cpu(backend):
+    with pytest.raises(ValueError, match=f"'{backend.split(':')[-1]}' needs a GPU"):
+        syncnorm.init_distributed(device="cpu", backend=backend)
+
+
+def test_torch_is_asked_about_a_backend_that_it_registers_at_first_use():
+    if torch.__version__ < "2.14":
+        pytest.skip("needs nccl2")
+    with pytest.raises(ValueError, match="'nccl2' needs a GPU"):
+        syncnorm.init_distributed(device="cpu", backend="nccl2")
+
+
+@pytest.mark.parametrize("value", [None, "1"])
+@pytest.mark.usefixtures("two_gpus", "later_backends")
+def test_nccl_s_launch_order_is_left_to_the_user(value, monkeypatch):
+    """On, it deadlocks ranks that launch two buckets and an exchange in different orders."""
+    monkeypatch.setattr(devices, "identity", lambda device: "A")
+    monkeypatch.setattr(dist, "init_process_group", started := mock.Mock())
+    monkeypatch.setattr(groups, "_memberships", {})
+    monkeypatch.setattr(groups, "_export", mock.Mock())
+    os.environ.pop("NCCL_LAUNCH_ORDER_IMPLICIT", None)
+    export(dict(NCCL_LAUNCH_ORDER_IMPLICIT=value) if value else {})
+    assert syncnorm.init_distributed(backend="unheard-of") == started.call_args.kwargs["device_id"]
+    assert os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") == value
+
+
+def test_a_rank_s_own_switches_stay(monkeypatch):
+    first = dict(SYNCNORM_DEBUG="yes", SYNCNORM_DEBUG_TIMEOUT="5", SYNCNORM_PEER_TIMEOUT="7")
+    own = dict(SYNCNORM_DEBUG="1", SYNCNORM_DEBUG_TIMEOUT="9", SYNCNORM_PEER_TIMEOUT="")
+    export(own)
+    gather = rendezvous.gather
+    monkeypatch.setattr(
+        rendezvous,
+        "gather",
+        lambda store, launch, topic, value: (
+            [first] * (topic == "switches") + gather(store, launch, topic, value)
+        ),
+    )
+    syncnorm.init_distributed(device="cpu")
+    assert {name: os.environ[name] for name in own} == own | dict(SYNCNORM_PEER_TIMEOUT="7")
+
+
+def test_a_loopback_address_on_another_machine_is_named(monkeypatch):
+    world = mock.Mock(bcast=lambda answer: ("127.0.0.1", jobs.free_port(), "another", ""))
+    monkeypatch.setattr(mpi, "world", lambda launch: world)
+    export(OPEN_MPI)
+    with pytest.raises(LaunchError, match=r"rank 0 runs on another, .* only on loopback"):
+        syncnorm.init_distributed(device="cpu", timeout=1)
+
+
 def group_or_error(rank, sizes):
     try:
         return dist.get_process_group_ranks(syncnorm.new_sync_group(sizes[rank.index]))

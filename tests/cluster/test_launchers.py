@@ -85,6 +85,66 @@ def test_mpi_with_an_address_needs_no_mpi4py(tmp_path):
     )
 
 
+def open_mpi_job(program, *environments):
+    """A bare mpirun whose ranks have variables of their own, as on different machines."""
+    variables = jobs.open_mpi()
+    command = variables["MPIRUN"].split()
+    for environment in environments:
+        assignments = [f"{name}={value}" for name, value in environment.items()]
+        command += ["-n", "1", "env", *assignments, sys.executable, *program, ":"]
+    return jobs.run(command[:-1], **variables)
+
+
+def exported():
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port()}
+    return variables | {"SYNCNORM_DEBUG": 1, "SYNCNORM_DEBUG_TIMEOUT": 50}
+
+
+@pytest.mark.parametrize(
+    ("rank", "more"), [(0, {}), (1, {}), (0, {"RANK": 0, "WORLD_SIZE": 2, "LOCAL_RANK": 0})]
+)
+def test_open_mpi_with_variables_that_reach_one_rank(tmp_path, rank, more):
+    environments = [exported() | more if each == rank else {} for each in range(2)]
+    found = reports(tmp_path, [open_mpi_job([RANK, tmp_path, "--train"], *environments)], 2)
+    assert [each["switches"] for each in found] == [["1", "50"]] * 2
+
+
+def test_open_mpi_without_mpi4py_names_an_address_that_reaches_one_rank(tmp_path):
+    status, output = open_mpi_job([RANK, tmp_path, "--no-mpi4py"], exported(), {})
+    assert status != 0
+    assert "-x MASTER_ADDR -x MASTER_PORT" in output
+
+
+def test_open_mpi_with_an_address_passes_over_the_mpi4py_of_another_mpi(tmp_path):
+    mpich = jobs.mpich(with_its_library=True)
+    variables = {name: mpich[name] for name in ("MPI4PY_LIBMPI", "LD_LIBRARY_PATH", "UCX_TLS")}
+    variables |= exported()
+    assert len(reports(tmp_path, [open_mpi_job([RANK, tmp_path], variables, variables)], 2)) == 2
+
+
+def test_ranks_that_set_the_debug_switch_differently_all_stop(tmp_path):
+    launches = jobs.by_hand([sys.executable, RANK, tmp_path, "--train"], 2)
+    for (_, variables), text in zip(launches, "01", strict=True):
+        variables["SYNCNORM_DEBUG"] = text
+    for status, output in jobs.run_together(launches):
+        assert status != 0
+        assert "SYNCNORM_DEBUG is on for rank 1, but off for rank 0" in output
+
+
+def test_the_script_brings_its_variables_to_other_machines(tmp_path):
+    mpirun = tmp_path / "mpirun"  # starts one rank, in an empty environment
+    mpirun.write_text('while [ "$1" != none ]; do shift; done; shift; exec env -i "$@"')
+    names = ("MASTER_ADDR", "MASTER_PORT", "SYNCNORM_DEBUG", "NCCL_DEBUG", "CUDA_MODULE_LOADING")
+    wanted = dict.fromkeys(names, "two words") | {"OMP_NUM_THREADS": "1"}
+    left = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "NCCL_HOSTID", "NCCL_ALGO", "OTHER"), "0")
+    command = [MPIRUN_SH, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
+    result = jobs.run(command, RANKS=1, MPIRUN=f"sh {mpirun} -x NCCL_ALGO=Ring", **wanted, **left)
+    found = json.loads(result.output)
+    assert {name: found.get(name) for name in wanted} == wanted
+    assert str(ROOT) in found["PYTHONPATH"]
+    assert not found.keys() & left.keys()
+
+
 def mpi_variables(name):
     return jobs.open_mpi() if name == "Open MPI" else jobs.mpich(with_its_library=True)
 
