@@ -18,7 +18,7 @@ from .._common.torch_compat import (
     has_hooks_or_own_forward,
     others_see_output,
 )
-from .torch_patches import IDENTITY_FORWARD, is_torchs_function, runs_torchs_activation
+from .torch_patches import IDENTITY_FORWARD, runs_torchs_activation
 
 # The attribute by which a batch norm shows that convert(fuse=True) selected it.
 MAY_FUSE = "_may_fuse"
@@ -47,7 +47,7 @@ class ActivationFunction:
     ) -> None:
         self.function, self.arguments, self.keywords = function, arguments, keywords
         self.inplace = getattr(twin, "inplace", False)
-        self.twin = twin if is_torchs_function(function, type(twin)) else None
+        self.twin = twin
 
     def __call__(self, input: Any) -> Any:
         return self.function(input, *self.arguments, **self.keywords)

@@ -19,7 +19,7 @@ from .fusion.notes import FUSE_ASKED
 from .fusion.planning import apply_fusion, marked_norms, plan_fusion, unfused_class
 from .kinds import BATCH, KINDS, Kind
 from .plans import Plan, Planner, is_ours
-from .refusal import CLASS_HAS_CHANGED, UnconvertibleError
+from .refusal import CLASS_HAS_CHANGED, UnconvertibleError, a_few
 from .registry import is_frozen, kind_of
 from .selection import Names, selected_kinds, selected_layers
 
@@ -29,7 +29,6 @@ _Left = dict[str, list[tuple[str, nn.Module]]]  # by the reason, with their name
 _KIND_OF_OURS: dict[type, Kind] = {
     cls: kind for kind in KINDS.values() for cls in (kind.ours, *kind.subclasses.values())
 }
-_MOST_NAMED = 5  # layers, and reasons, in a warning
 _OWN_STATE = ["_converted_from", "_assumptions", "_weight_is_checked", KEEPS_INPUT]
 _OWN_STATE += [name for kind in KINDS.values() for name in kind.state]
 
@@ -229,12 +228,7 @@ def _warn_of(function: str, left: _Left, stacklevel: int) -> None:
     layers = itertools.chain(*left.values())
     if labels := [f"{name or 'the model'} ({type(layer).__name__})" for name, layer in layers]:
         warnings.warn(
-            f"syncnorm.{function} left these layers as they were: {_a_few(labels, ', ')}. "
-            f"Why: {_a_few(list(left), '; ')}.",
+            f"syncnorm.{function} left these layers as they were: {a_few(labels, ', ')}. "
+            f"Why: {a_few(list(left), '; ')}.",
             stacklevel=stacklevel,
         )
-
-
-def _a_few(texts: list[str], separator: str) -> str:
-    others = len(texts) - _MOST_NAMED
-    return separator.join(texts[:_MOST_NAMED] + ([f"and {others} more"] if others > 0 else []))

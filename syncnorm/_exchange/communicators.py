@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from .._common import torch_compat
 from .group_hooks import ENDING_METHODS, before_method
+from .store import fresh_store
 
 communicators: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
     weakref.WeakKeyDictionary()
@@ -43,7 +44,3 @@ def _pass_on(method: str, group: dist.ProcessGroup, *arguments: Any, **keywords:
     find = communicators.pop if method in ENDING_METHODS else communicators.get
     if communicator := find(group, None):
         getattr(communicator, method)(*arguments, **keywords)
-
-
-def fresh_store(group: dist.ProcessGroup, seconds: float) -> dist.Store:
-    return dist.PrefixStore("syncnorm/communicator", group.get_group_store())

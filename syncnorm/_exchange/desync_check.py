@@ -67,7 +67,7 @@ def check_desync(
         )
         advice = (
             "A rank may have skipped a layer or its backward, have the layer in eval mode or at "
-            "another width, have run out of data, or have died."
+            "another width, have run out of data, lack SYNCNORM_DEBUG, or have died."
         )
     elif not _are_one_model(present.values(), _met.setdefault(group, {}).setdefault(tag, set())):
         lines = {

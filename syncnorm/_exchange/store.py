@@ -1,4 +1,4 @@
-"""Every rank's small value, through the group's store.
+"""Ranks agreeing through the group's store, which may still hold an earlier job's keys.
 
 A collective could neither time out by itself nor say who is missing, and might meet one of another
 size.
@@ -9,6 +9,7 @@ import json
 import math
 import os
 import time
+import uuid
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -62,6 +63,35 @@ def gather(group: dist.ProcessGroup, topic: str, own: Any, seconds: float) -> di
         if values := _read(store, keys, partly=is_last):
             break
     return {rank: values.get(rank) for rank in ranks}
+
+
+def fresh_store(group: dist.ProcessGroup, seconds: float) -> dist.Store:
+    """A part of the group's store that is empty, the same for all its ranks.
+
+    The first rank names it. Unlike `gather`, this reads a few keys a rank, so it suits large jobs.
+    """
+    store = dist.PrefixStore("syncnorm/fresh", group.get_group_store())
+    first, *others = dist.get_process_group_ranks(group)
+    polls = _polls(time.monotonic(), seconds)
+    if group.rank() > 0:
+        key = f"answer/{store.add('tickets', 1)}"  # no earlier job can have answered this ticket
+        if not any(store.check([key]) for _ in polls):
+            raise RuntimeError(f"{listed([first])} did not come within {seconds:g} s")
+        name = store.get(key).decode()
+        store.set(f"{name}/has/{dist.get_rank()}", "")
+        store.add(f"{name}/ranks", 1)
+        return dist.PrefixStore(name, store)
+
+    name, answered = uuid.uuid4().hex, max(store.add("tickets", 0) - len(others), 0)
+    for _ in polls:
+        drawn = store.add("tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"answer/{ticket}", name)
+        answered = drawn
+        if store.add(f"{name}/ranks", 0) == len(others):
+            return dist.PrefixStore(name, store)
+    missing = [rank for rank in others if not store.check([f"{name}/has/{rank}"])]
+    raise RuntimeError(f"{listed(missing)} did not come within {seconds:g} s")
 
 
 def _handshake(

@@ -4,7 +4,6 @@ import copy
 import functools
 import gc
 import importlib.util
-import subprocess
 import sys
 from unittest import mock
 
@@ -17,6 +16,7 @@ from torch.testing import assert_close
 import syncnorm
 from syncnorm._convert.fusion.classes import runs_rewritten
 from tests.convert.fusing import Block, Parts, assert_same, example, fused_calls, stack
+from tests.support import jobs
 from tests.support.twins import convert_quietly, converted_copy, statuses
 
 
@@ -239,4 +239,5 @@ torch.testing.assert_close(fused(x), original(x))
 def test_patches_of_torch_from_before_the_import_run(tmp_path):
     path = tmp_path / "patched.py"
     path.write_text(PATCHED_BEFORE_THE_IMPORT)
-    subprocess.run([sys.executable, path], check=True)
+    status, output = jobs.run([sys.executable, path])
+    assert status == 0, output

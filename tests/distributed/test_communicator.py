@@ -4,6 +4,7 @@ import copy
 import datetime
 import gc
 import sys
+import time
 import weakref
 
 import pytest
@@ -16,6 +17,7 @@ from torch.testing import assert_close
 import syncnorm
 from syncnorm._common import torch_compat
 from syncnorm._exchange.communicators import communicators
+from syncnorm._exchange.store import fresh_store
 from tests.batch_norm.loops import assert_follows, loss_of, outcome
 from tests.support import jobs
 
@@ -152,3 +154,28 @@ def test_a_job_that_starts_again_keeps_no_dead_group(device, debug):
         assert status == 0, output
         assert "finished" in output
         assert "destroy_process_group() was not called" not in output
+
+
+def connect_after_a_failed_attempt(rank, absent):
+    group, message = dist.new_group(backend="gloo"), None
+    dist.barrier(group)
+    if rank.index != absent:
+        try:
+            fresh_store(group, seconds=5).set("address", "stale")
+        except RuntimeError as error:
+            message = str(error)
+    dist.barrier(group)
+    time.sleep(0.3 * (rank.index == 0))  # the others come first, and meet only the old keys
+    store = fresh_store(group, seconds=60)
+    was_empty = not store.check(["address"])
+    store.add("arrivals", 1)
+    dist.barrier(group)
+    return message, was_empty, store.add("arrivals", 0)
+
+
+@pytest.mark.parametrize("ranks", ["cpu"], indirect=True)
+@pytest.mark.parametrize(("absent", "told"), [(0, [1, 2, 3]), (2, [0])])
+def test_the_set_up_names_a_missing_rank_and_ignores_old_keys(ranks, absent, told):
+    missing = f"rank {absent} did not come within 5 s"
+    expected = [(missing if index in told else None, True, 4) for index in range(4)]
+    assert ranks.run(connect_after_a_failed_attempt, absent) == expected

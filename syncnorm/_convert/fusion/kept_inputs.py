@@ -7,12 +7,12 @@ from torch import nn
 
 from ..._common.activations import is_invertible, kind_and_slope
 from ..fused_calls import MAY_FUSE
+from ..refusal import a_few
 from .planning import Candidate, Fusion
 
 # The attribute by which a batch norm shows that convert turned its `memory_efficient` off.
 KEEPS_INPUT = "_keeps_input"
 
-_MOST_NAMED = 3
 _NO_INVERSE = "of the fused activations, backward can invert only a LeakyReLU of positive slope"
 _OVERWRITTEN = "an activation or an add that isn't fused may overwrite the output"
 
@@ -28,12 +28,10 @@ def find_kept_inputs(fusion: Fusion, layers: dict[str, nn.Module], asked: bool) 
         and getattr(layer, "memory_efficient", asked)
     }
     if found:
-        names, more = list(found)[:_MOST_NAMED], len(found) - _MOST_NAMED
-        listed = ", ".join(names) + (f" and {more} more" if more > 0 else "")
         why = "; ".join(dict.fromkeys(reasons[layer] for layer in found.values()))
         warnings.warn(
             f"syncnorm.convert: memory_efficient is off in these layers, which keep their input: "
-            f"{listed}. Why: {why}.",
+            f"{a_few(list(found), ', ')}. Why: {why}.",
             stacklevel=3,
         )
     return list(found.values())

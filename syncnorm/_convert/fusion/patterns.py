@@ -8,6 +8,7 @@ from torch import nn
 
 from ..._common.activations import TABLE
 from .. import fused_calls
+from ..torch_patches import is_torchs_function
 from .roles import NORM_ROLES
 from .syntax import Reader, load
 
@@ -86,6 +87,8 @@ def _activation_function(reader: Reader, node: ast.Call, function: Any, make_twi
     except (TypeError, ValueError):
         refusal = "the activation's options aren't written as constants"
         return Match(node, input, node.func, {}, refusal=refusal)
+    if not is_torchs_function(function, type(twin)):
+        return Match(node, input, node.func, {}, refusal="the activation's function is patched")
     # The function's name may come to mean another.
     is_unchanged = ast.Compare(node.func, [ast.Is()], [reader.name_for(function)])
     known = reader.name_for(fused_calls.ActivationFunction(function, twin, arguments, keywords))
