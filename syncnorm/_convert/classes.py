@@ -65,7 +65,7 @@ def adapted_class(original: Any, base: Any, forward: Forward | None) -> type[nn.
     return adapted  # type: ignore[no-any-return]
 
 
-def _move_to_reloaded(layer: Any, reloaded: type[nn.Module]) -> None:
+def _move_to_reloaded(layer: Any, reloaded: Any) -> None:
     original, base, forward = layer._syncnorm_recipe
     if replaces_forward(forward) and known_forward(reloaded).function is None:
         known_forward(reloaded).function = known_forward(original).function  # what it stands for

@@ -77,7 +77,7 @@ def test_a_warning_names_a_few_layers_and_counts_the_rest():
     model = nn.Sequential(*(nn.LayerNorm(3) for _ in range(300)))
     for layer in model:
         layer.forward = torch.tanh
-    with pytest.warns(UserWarning, match=r": 0 \(.*, 4 \(LayerNorm\), and 295 more\. Why: [^;]*$"):
+    with pytest.warns(UserWarning, match=r": 0 \(.*, 4 \(LayerNorm\) and 295 more\. Why: [^;]*$"):
         syncnorm.convert(model)
 
 

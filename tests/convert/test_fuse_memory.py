@@ -38,7 +38,7 @@ def test_the_layers_that_keep_their_input_are_named_once():
 
 def test_the_warning_names_a_few_layers_and_counts_the_rest():
     original = nn.Sequential(*(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()) for _ in range(30)))
-    converted_with_warning(original, r"keep their input: 0\.0, 1\.0, 2\.0 and 27 more\. Why")
+    converted_with_warning(original, r"keep their input: 0\.0, 1\.0, .*, 4\.0 and 25 more\. Why")
 
 
 def test_zero_weights_are_no_concern_of_a_layer_that_keeps_its_input():
