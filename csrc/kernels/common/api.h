@@ -60,6 +60,9 @@ struct DeviceLimits {
 struct Queue {
   void* stream;  // a cudaStream_t of the current device
   DeviceLimits limits;
+  // The handle may mean another stream in a later call: its owner may destroy the stream, and
+  // cudaStreamPerThread is one handle for every thread's own.
+  bool is_external = false;
 };
 
 // `device` must be current. Throws std::runtime_error, with the remedy, if the kernels can't run.

@@ -37,9 +37,9 @@ void check_tags(const Call& call) {
 
 void peer_exchange(const Call& call) {
   const CudaScope scope(*call.message);
+  const native::Lease lease = peer_workspace(*call.group, *call.message, scope);
   native::exchange_with_peers(doubles_or_null(call.message), call.message_channels(),
-                              call.tag.expect_int(),
-                              peer_workspace(*call.group, *call.message, scope), scope.queue);
+                              call.tag.expect_int(), lease.workspace, scope.queue);
 }
 
 Tensor statistics(const Call& call) {

@@ -7,6 +7,11 @@
 
 namespace syncnorm::batch_norm::one_launch {
 
+inline native::Lease lease(const Call& call, const CudaScope& scope) {
+  return call.group ? peer_workspace(*call.group, call.input, scope)
+                    : native::local_workspace(call.input.get_device(), scope.queue);
+}
+
 // Returns nothing if the call needs the stages, and otherwise what `launch` does.
 template <typename Results, typename Launch>
 std::optional<Results> run(const Call& call, Launch launch) {
@@ -22,24 +27,23 @@ std::optional<Results> run(const Call& call, Launch launch) {
   raise_earlier_mismatch(flag, scope);
   // This and the peers' set-up both wait for other ranks, so they keep their order in the stages.
   if (call.group) check_desync_if_debugging(call, call.input.size(1));
-  const auto workspace = call.group ? peer_workspace(*call.group, call.input, scope)
-                                    : native::local_workspace(call.input.get_device(), scope.queue);
-  return launch(*plan, workspace, flag, scope);
+  return launch(*plan, flag, scope);
 }
 
 inline std::optional<Output> forward(const Call& call) {
-  return run<Output>(call, [&](auto& plan, auto& workspace, auto& flag, auto& scope) {
+  return run<Output>(call, [&](auto& plan, auto& flag, auto& scope) {
     const BoundOutput bound = bind_output(call, flag, scope);
-    native::on_chip::forward(bound.args, plan, workspace, scope.queue);
+    native::on_chip::forward(bound.args, plan, lease(call, scope).workspace, scope.queue);
     return Output{bound.output, bound.moments};
   });
 }
 
 inline std::optional<Gradients> backward(const Call& call) {
-  return run<Gradients>(call, [&](auto& plan, auto& workspace, auto& flag, auto& scope) {
+  return run<Gradients>(call, [&](auto& plan, auto& flag, auto& scope) {
     const BoundGradients bound = bind_gradients(call, scope);
     const Tensor result = scope.empty_like(call.input);
-    native::on_chip::backward({bound.args, flag, result.data_ptr()}, plan, workspace, scope.queue);
+    native::on_chip::backward({bound.args, flag, result.data_ptr()}, plan,
+                              lease(call, scope).workspace, scope.queue);
     return Gradients{result, bound.grad_weight, bound.grad_bias, bound.grad_residual};
   });
 }

@@ -95,8 +95,8 @@ inline PeerGroup connect_group(const c10::intrusive_ptr<c10d::ProcessGroup>& gro
 }
 
 // The first call for a group sets it up with the other ranks. Raises once an exchange has failed.
-inline native::Workspace peer_workspace(const std::string& name, const Tensor& like,
-                                        const CudaScope& scope) {
+inline native::Lease peer_workspace(const std::string& name, const Tensor& like,
+                                    const CudaScope& scope) {
   // Never freed: backward's threads and the watchdog may outlive the statics.
   static auto& known = *new std::map<const c10d::ProcessGroup*, PeerGroup>;
   static auto& mutex = *new std::mutex;
@@ -111,16 +111,17 @@ inline native::Workspace peer_workspace(const std::string& name, const Tensor& l
     found = known.emplace(group.get(), std::move(connected)).first;
   }
   PeerGroup& peers = found->second;
+  lock.unlock();
   TORCH_CHECK(peers.device == like.device(), "syncnorm: exchange='peer' was set up on ",
               peers.device, " for this group, but the input is on ", like.device());
   const auto failure = peers.comm->failure();
   TORCH_CHECK(!failure, peers.explain(*failure));
-  const native::Workspace workspace = peers.comm->workspace_for(scope.queue);
-  if (workspace.ranks > 1 && peers.comm->was_captured() &&
+  native::Lease lease = peers.comm->workspace_for(scope.queue);
+  if (lease.workspace.ranks > 1 && peers.comm->was_captured() &&
       !std::exchange(peers.has_watchdog, true)) {
     Watchdog::instance().add(peers);
   }
-  return workspace;
+  return lease;
 }
 
 }  // namespace syncnorm::batch_norm

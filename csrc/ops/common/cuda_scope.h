@@ -14,9 +14,7 @@ namespace syncnorm {
 class CudaScope {
  public:
   explicit CudaScope(const Tensor& tensor)
-      : guard_(tensor.device()),
-        queue{torch_compat::current_stream(tensor.device()),
-              kernels::device_limits(tensor.get_device())} {}
+      : guard_(tensor.device()), queue(queue_on(tensor.device())) {}
 
   Tensor empty(at::IntArrayRef sizes, ScalarType dtype) const {
     return torch_compat::empty_cuda(sizes, dtype);
@@ -28,6 +26,11 @@ class CudaScope {
   }
 
  private:
+  static kernels::Queue queue_on(c10::Device device) {
+    const auto stream = torch_compat::current_stream(device);
+    return {stream.handle, kernels::device_limits(device.index()), stream.is_external};
+  }
+
   const c10::DeviceGuard guard_;
 
  public:

@@ -39,9 +39,16 @@ inline Tensor empty_cuda_like(const Tensor& dense) {
                                            c10::DispatchKeySet(Key::CUDA), dense.scalar_type());
 }
 
-// A cudaStream_t, found without a CUDA header.
-inline void* current_stream(c10::Device device) {
-  return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).native_handle();
+struct CudaStream {
+  void* handle;      // a cudaStream_t, found without a CUDA header
+  bool is_external;  // not from torch's pool, nor the default stream
+};
+
+inline CudaStream current_stream(c10::Device device) {
+  const c10::Stream stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device);
+  void* const handle = stream.native_handle();
+  // torch numbers its own streams, and takes any other's handle for its id.
+  return {handle, handle && stream.id() == reinterpret_cast<intptr_t>(handle)};
 }
 
 inline c10::intrusive_ptr<c10d::ProcessGroup> group_named(const std::string& name) {

@@ -1,5 +1,7 @@
 #include <map>
 #include <mutex>
+#include <thread>
+#include <tuple>
 #include <vector>
 
 #include "batch_norm/comm/workspace.h"
@@ -40,11 +42,33 @@ class LocalWorkspaces {
     return *all;
   }
 
-  WorkspaceLayout* find(int device, cudaStream_t stream) {
-    const Capture capture = capture_of(stream);
+  Lease lease(int device, const Queue& queue) {
+    const auto stream = static_cast<cudaStream_t>(queue.stream);
+    const auto thread =
+        stream == cudaStreamPerThread ? std::this_thread::get_id() : std::thread::id();
     std::unique_lock lock(mutex_);
-    Use& use = streams_[{device, stream}];
+    Use& use = streams_[{device, stream, thread}];
     lock.unlock();  // CUDA may call give_back meanwhile; only the stream's own thread has `use`
+    // A new stream or thread may inherit the key of one whose kernels are still running.
+    return {workspace_in(find(use, device, stream)),
+            queue.is_external ? use.order.next_turn(queue) : LaunchOrder::Turn()};
+  }
+
+ private:
+  struct Use {
+    std::once_flag allocated;
+    WorkspaceLayout* eager = nullptr;
+    WorkspaceLayout* captured = nullptr;
+    unsigned long long capture = 0;
+    LaunchOrder order;
+  };
+  struct Loan {
+    int device;
+    WorkspaceLayout* memory;
+  };
+
+  WorkspaceLayout* find(Use& use, int device, cudaStream_t stream) {
+    const Capture capture = capture_of(stream);
     if (!capture.graph) {
       std::call_once(use.allocated, [&] { use.eager = take(device); });
       return use.eager;
@@ -55,18 +79,6 @@ class LocalWorkspaces {
     }
     return use.captured;
   }
-
- private:
-  struct Use {
-    std::once_flag allocated;
-    WorkspaceLayout* eager = nullptr;
-    WorkspaceLayout* captured = nullptr;
-    unsigned long long capture = 0;
-  };
-  struct Loan {
-    int device;
-    WorkspaceLayout* memory;
-  };
 
   WorkspaceLayout* take(int device) {
     std::unique_lock lock(mutex_);
@@ -95,15 +107,14 @@ class LocalWorkspaces {
   }
 
   std::mutex mutex_;
-  std::map<std::pair<int, cudaStream_t>, Use> streams_;
+  std::map<std::tuple<int, cudaStream_t, std::thread::id>, Use> streams_;
   std::map<int, std::vector<WorkspaceLayout*>> spare_;
 };
 
 }  // namespace
 
-Workspace local_workspace(int device, const Queue& queue) {
-  const auto stream = static_cast<cudaStream_t>(queue.stream);
-  return workspace_in(LocalWorkspaces::instance().find(device, stream));
+Lease local_workspace(int device, const Queue& queue) {
+  return LocalWorkspaces::instance().lease(device, queue);
 }
 
 // Nothing is ever freed: a CUDA graph may hold these addresses.
@@ -118,25 +129,6 @@ PeerComm::PeerComm(int rank, int ranks, void* const* receive_buffers, double tim
   const RelaxedCapture relaxed;
   check_cuda(cudaHostAlloc(&workspace_.failure, sizeof(PeerFailure), cudaHostAllocMapped));
   *workspace_.failure = {};
-}
-
-const Workspace& PeerComm::workspace_for(const Queue& queue) {
-  const auto stream = static_cast<cudaStream_t>(queue.stream);
-  const unsigned long long capture = capture_of(stream).id;
-  // No event can cross a capture's edge. Whoever replays a graph orders it.
-  std::optional<LastUse>& last = capture ? last_captured_ : last_eager_;
-  if (last && last->stream != stream && last->capture == capture) {
-    const auto earlier = static_cast<cudaStream_t>(last->stream);
-    if (capture_of(earlier).id == capture) {
-      cudaEvent_t done;
-      check_cuda(cudaEventCreateWithFlags(&done, cudaEventDisableTiming));
-      check_cuda(cudaEventRecord(done, earlier));
-      check_cuda(cudaStreamWaitEvent(stream, done));
-      check_cuda(cudaEventDestroy(done));
-    }
-  }
-  last = {stream, capture};
-  return workspace_;
 }
 
 std::optional<PeerFailure> PeerComm::failure() const {

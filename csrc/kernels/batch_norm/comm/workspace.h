@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "common/api.h"
+#include "common/launch_order.h"
 
 namespace syncnorm::kernels::batch_norm {
 
@@ -64,8 +64,14 @@ struct Workspace {
   PeerFailure* failure;  // in pinned host memory; null for a lone rank
 };
 
-// For launches on this queue that have no peers. `device` must be current.
-SYNCNORM_API Workspace local_workspace(int device, const Queue& queue);
+// A workspace for one launch. Keep it until that has been queued, and no longer.
+struct Lease {
+  Workspace workspace;
+  LaunchOrder::Turn turn;
+};
+
+// For a launch on this queue that has no peers. `device` must be current.
+SYNCNORM_API Lease local_workspace(int device, const Queue& queue);
 
 // One rank's end of a peer exchange. The device must be current in every call.
 class SYNCNORM_API PeerComm {
@@ -75,21 +81,17 @@ class SYNCNORM_API PeerComm {
   PeerComm(const PeerComm&) = delete;
 
   // Also orders the queue's next launch after the last one, if that went to another stream.
-  const Workspace& workspace_for(const Queue& queue);
+  Lease workspace_for(const Queue& queue) { return {workspace_, order_.next_turn(queue)}; }
 
-  bool was_captured() const { return last_captured_.has_value(); }
+  // Ask while holding a lease.
+  bool was_captured() const { return order_.was_captured(); }
 
   // A failure is permanent, because the ranks' epochs no longer match after one.
   std::optional<PeerFailure> failure() const;
 
  private:
-  struct LastUse {
-    void* stream;
-    unsigned long long capture;
-  };
-
   Workspace workspace_;
-  std::optional<LastUse> last_eager_, last_captured_;
+  LaunchOrder order_;
 };
 
 // Replaces a stage's message with its sum over the ranks, or with NaN after a failure.
