@@ -19,7 +19,7 @@ std::string dotted(int major, int minor) {
 
 std::string cuda_version(int encoded) { return dotted(encoded / 1000, encoded % 1000 / 10); }
 
-void check_driver() {
+int checked_driver_version() {
   int driver = 0;
   check_cuda(cudaDriverGetVersion(&driver));
   if (driver / 1000 < CUDART_VERSION / 1000) {
@@ -29,6 +29,7 @@ void check_driver() {
         ". Update the driver, or point CUDA_HOME at a toolkit that it supports "
         "and run `python -m syncnorm build --kernels`.");
   }
+  return driver;
 }
 
 int attribute(cudaDeviceAttr which, int device) {
@@ -56,7 +57,7 @@ int resident_clusters(int size, int shared_bytes) {
 }
 
 DeviceLimits query_limits(int device) {
-  check_driver();
+  const int driver = checked_driver_version();
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
   const std::string capability =
       dotted(major, attribute(cudaDevAttrComputeCapabilityMinor, device));
@@ -73,9 +74,9 @@ DeviceLimits query_limits(int device) {
         " python -m syncnorm build --kernels`.");
   }
   // Code compiled from sm_80's PTX has no wait for the previous kernel, even on a newer GPU.
-  // CUDA graphs can hold dependent launches from 12.3 on.
+  // A driver captures dependent launches from CUDA 12.3 on, and it may be older than the toolkit.
   DeviceLimits limits{attribute(cudaDevAttrMultiProcessorCount, device),
-                      probe.ptxVersion >= 90 && CUDART_VERSION >= 12030,
+                      probe.ptxVersion >= 90 && driver >= 12030,
                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
                       {}};
   limits.resident_clusters[1] = limits.multiprocessors;
