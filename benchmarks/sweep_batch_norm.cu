@@ -1,9 +1,10 @@
 // Times batch norm's staged kernels under many launch plans, to tune batch_norm/staged/plan.cpp.
 //
-//   sweep_batch_norm [--chosen] ROWS,CHANNELS,PLANE ...
+//   sweep_batch_norm [--chosen] [--fused] ROWS,CHANNELS,PLANE ...
 //
 // Prints CSV: a row for the plans that the library chooses, then (unless --chosen) a row for each
 // other reduction with the chosen map, and for each other map with the chosen reduction. bfloat16.
+// The chosen row describes backward's reduction. --fused adds a residual and a ReLU from there on.
 #include "sweep_layer.cuh"
 
 using namespace syncnorm::kernels;
@@ -11,11 +12,11 @@ using namespace syncnorm::kernels::batch_norm;
 
 namespace {
 
-// Microseconds for one layer's forward pass, and its backward pass too if asked.
-float time_layer(Layer& layer, const Plan& reduction, const Plan& map, bool backward) {
+// Microseconds for one layer's forward pass, and its backward pass too if that has a reduction.
+float time_layer(Layer& layer, const Plan& forward, const Plan* backward, const Plan& map) {
   return layer.microseconds(map.shape.elements(), [&](int64_t offset) {
-    layer.staged_forward(reduction, map, offset);
-    if (backward) layer.staged_backward(reduction, map, offset);
+    layer.staged_forward(forward, map, offset);
+    if (backward) layer.staged_backward(*backward, map, offset);
   });
 }
 
@@ -69,25 +70,28 @@ std::vector<Choice> maps_to_try(const Plan& chosen) {
 }
 
 void sweep(Layer& layer, const std::string& argument) {
+  layer.fused |= argument == "--fused";
+  if (argument == "--fused") return;
   const Shape shape = parse_shape(argument);
   const Problem problem{shape, DType::kBFloat16, true};
-  const Plan reduction = layer.chosen_reduction(problem), map = layer.chosen_map(problem);
+  const Plan statistics = layer.chosen_reduction(problem, false);
+  const Plan reduction = layer.chosen_reduction(problem, true), map = layer.chosen_map(problem);
   const auto report = [&](const char* kind, const Plan& varied, const Plan& first,
-                          const Plan& second) {
-    const float forward = time_layer(layer, first, second, false);
+                          const Plan& gradients, const Plan& second) {
+    const float forward = time_layer(layer, first, nullptr, second);
     std::printf("%ld,%ld,%ld,%s,%d,%d,%ld,%ld,%d,%.2f,%.2f\n", shape.rows, shape.channels,
                 shape.plane, kind, varied.threads(), varied.team, varied.tiles, varied.splits,
-                varied.batch, forward, time_layer(layer, first, second, true));
+                varied.batch, forward, time_layer(layer, first, &gradients, second));
   };
-  report("chosen", reduction, reduction, map);
+  report("chosen", reduction, statistics, reduction, map);
   if (layer.chosen_only) return;
   for (const Choice& choice : reductions_to_try(problem, reduction, layer.limits())) {
     const Plan plan = plan_reduction(problem, choice);
-    report(choice.clustered ? "cluster" : "reduction", plan, plan, map);
+    report(choice.clustered ? "cluster" : "reduction", plan, plan, plan, map);
   }
   for (const Choice& choice : maps_to_try(map)) {
     const Plan plan = plan_map(problem, choice);
-    report("map", plan, reduction, plan);
+    report("map", plan, statistics, reduction, plan);
   }
 }
 

@@ -20,8 +20,9 @@ class Layer : public GraphTimer {
  public:
   bool fused = false;  // with a residual and a ReLU
 
-  Plan chosen_reduction(const Problem& problem) const {
-    return plan_reduction(problem, choose_reduction(problem, limits()));
+  Plan chosen_reduction(const Problem& problem, bool backward) const {
+    return backward ? plan_parameter_gradients(gradient_args(0), problem, limits())
+                    : plan_statistics(problem, limits());
   }
   Plan chosen_map(const Problem& problem) const {
     return plan_map(problem, choose_map(problem, limits()));

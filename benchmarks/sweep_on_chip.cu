@@ -56,12 +56,12 @@ class Bench : public Layer {
 
  private:
   void run_forward(const Problem& problem, const std::optional<on_chip::Plan>& plan, int64_t at) {
-    if (!plan) return staged_forward(chosen_reduction(problem), chosen_map(problem), at);
+    if (!plan) return staged_forward(chosen_reduction(problem, false), chosen_map(problem), at);
     on_chip::forward(output_args(at), *plan, local_workspace(0, queue_).workspace, queue_);
   }
 
   void run_backward(const Problem& problem, const std::optional<on_chip::Plan>& plan, int64_t at) {
-    if (!plan) return staged_backward(chosen_reduction(problem), chosen_map(problem), at);
+    if (!plan) return staged_backward(chosen_reduction(problem, true), chosen_map(problem), at);
     const on_chip::BackwardArgs args{gradient_args(at), mismatch_flag_, arenas_[3] + at};
     on_chip::backward(args, *plan, local_workspace(0, queue_).workspace, queue_);
   }

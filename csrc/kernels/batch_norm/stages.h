@@ -77,7 +77,12 @@ struct DataGradientArgs {
   const void* residual;  // null unless `from_output`
 };
 
-// These take a plan from plan_reduction.
+// The best plans for the kernels as they were built. The device must be current.
+SYNCNORM_API Plan plan_statistics(const Problem& problem, const DeviceLimits& limits);
+SYNCNORM_API Plan plan_parameter_gradients(const ParameterGradientArgs& args,
+                                           const Problem& problem, const DeviceLimits& limits);
+
+// These take one of those, or any other from plan_reduction.
 SYNCNORM_API void statistics(const StatisticsArgs& args, const Plan& plan, const Queue& queue);
 SYNCNORM_API void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan,
                                       const Queue& queue);

@@ -55,6 +55,7 @@ struct DeviceLimits {
   int shared_bytes;       // the most that one block can have
   // By cluster size, a power of two: how many run at once if each block fills a multiprocessor.
   int resident_clusters[kMaxCluster + 1];
+  int device;  // its index
 };
 
 struct Queue {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "common/arithmetic.h"
-#include "common/launch.cuh"
+#include "common/capture.cuh"
 
 namespace syncnorm::kernels {
 namespace {
@@ -78,7 +78,8 @@ DeviceLimits query_limits(int device) {
   DeviceLimits limits{attribute(cudaDevAttrMultiProcessorCount, device),
                       probe.ptxVersion >= 90 && driver >= 12030,
                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-                      {}};
+                      {},
+                      device};
   limits.resident_clusters[1] = limits.multiprocessors;
   if (probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, device)) {
     for (int size = 2; size <= kMaxCluster; size *= 2) {
@@ -100,6 +101,13 @@ void allow_shared_bytes(const void* kernel, int bytes) {
   if (allowed >= bytes) return;
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
   allowed = bytes;
+}
+
+int resident_blocks(const void* kernel, int threads) {
+  const RelaxedCapture relaxed;  // this may load the kernel
+  int blocks = 0;
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, 0));
+  return blocks;
 }
 
 DeviceLimits device_limits(int device) { return once_per_device<query_limits>(device); }

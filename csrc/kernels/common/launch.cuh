@@ -2,8 +2,9 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
+#include <atomic>
 #include <limits>
-#include <map>
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -61,18 +62,27 @@ __device__ void warm_up(const Arguments&... arguments) {
 #endif
 }
 
-// Calls `Make(device)` the first time, and returns that result from then on.
+constexpr int kMaxDevices = 128;  // torch numbers them in a signed byte
+
+// Calls `Make(device)` the first time, and returns that result from then on, with no lock.
 template <auto Make>
 auto once_per_device(int device) {
   static std::mutex mutex;
-  static std::map<int, decltype(Make(device))> known;
-  const std::lock_guard lock(mutex);
-  if (!known.count(device)) known.emplace(device, Make(device));
-  return known.at(device);
+  using Result = decltype(Make(device));
+  static std::array<std::atomic<const Result*>, kMaxDevices> results;
+  std::atomic<const Result*>& result = results.at(device);
+  if (!result) {
+    const std::lock_guard lock(mutex);
+    if (!result) result = new Result(Make(device));
+  }
+  return *result;
 }
 
 // A kernel gets more than 48 KiB of shared memory only if it asks, once on each device.
 void allow_shared_bytes(const void* kernel, int bytes);
+
+// How many fit a multiprocessor of the current device, with no dynamic shared memory.
+int resident_blocks(const void* kernel, int threads);
 
 inline cudaLaunchAttribute cluster_attribute(int size) {
   cudaLaunchAttribute attribute{};

@@ -8,11 +8,6 @@ namespace {
 // The reference stages are registered for the CPU, and serve float64 on any device.
 constexpr auto kReference = c10::DispatchKey::CPU;
 
-native::Plan reduction_plan(const Call& call, const CudaScope& scope) {
-  const native::Problem problem = problem_of(call);
-  return native::plan_reduction(problem, native::choose_reduction(problem, scope.queue.limits));
-}
-
 native::Plan map_plan(const Call& call, const CudaScope& scope) {
   const native::Problem problem = problem_of(call);
   return native::plan_map(problem, native::choose_map(problem, scope.queue.limits));
@@ -47,7 +42,7 @@ Tensor statistics(const Call& call) {
   raise_earlier_mismatch(native::mismatch_flag_of(call.input.get_device()), scope);
   if (is_float64(call.input)) return ops::statistics(call, kReference);
   const Tensor message = new_message(call.input, scope);
-  const auto plan = reduction_plan(call, scope);
+  const auto plan = native::plan_statistics(problem_of(call), scope.queue.limits);
   const MaybeTensor partials = new_partials(plan, scope);
   native::statistics({.input = call.input.const_data_ptr(),
                       .tag = static_cast<int>(call.tag.expect_int()),
@@ -80,7 +75,7 @@ Gradients parameter_gradients(const Call& call) {
   if (is_float64(call.input)) return ops::parameter_gradients(call, kReference);
   const Tensor message = new_message(call.input, scope);
   auto [grad_weight, grad_bias, grad_residual, args] = bind_gradients(call, scope);
-  const auto plan = reduction_plan(call, scope);
+  const auto plan = native::plan_parameter_gradients(args, problem_of(call), scope.queue.limits);
   const MaybeTensor partials = new_partials(plan, scope);
   args.message = message.data_ptr<double>();
   args.partials = doubles_or_null(partials);

@@ -54,12 +54,27 @@ struct ParameterGradientPass : ParameterGradientArgs {
   }
 };
 
+bool is_fused(const ParameterGradientArgs& args) {
+  return args.activation.is_present() || args.from_output;
+}
+
 }  // namespace
+
+Plan plan_parameter_gradients(const ParameterGradientArgs& args, const Problem& problem,
+                              const DeviceLimits& limits) {
+  Plan plan;
+  with_element_type(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    plan = is_fused(args) ? plan_reduction_of<ParameterGradientPass<T, true>>(problem, limits)
+                          : plan_reduction_of<ParameterGradientPass<T, false>>(problem, limits);
+  });
+  return plan;
+}
 
 void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan, const Queue& queue) {
   with_element_type(plan.dtype, [&](auto element) {
     using T = decltype(element);
-    const bool fused = args.activation.is_present() || args.from_output;
+    const bool fused = is_fused(args);
     if (fused) return reduce(ParameterGradientPass<T, true>{args}, plan, args.partials, queue);
     reduce(ParameterGradientPass<T, false>{args}, plan, args.partials, queue);
   });

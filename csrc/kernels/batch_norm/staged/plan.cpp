@@ -71,8 +71,6 @@ Choice split_to_fill(const Plan& layout, Choice choice, int64_t blocks, int64_t 
 // A split's sums need merging, so it pays only where each thread is left with this many vectors.
 constexpr int kVectorsWorthAThread = 4;
 
-constexpr int kResidentColumnBlocks = 2;  // what the kernels' registers allow a multiprocessor
-
 // A cluster spares the second kernel. But it has few blocks, which the GPU spreads unevenly, so it
 // pays only where each has little to read.
 std::optional<Choice> choose_cluster(const Plan& layout, const DeviceLimits& limits) {
@@ -101,33 +99,39 @@ Choice choose_column_reduction(const Plan& layout, const DeviceLimits& limits) {
   return choose_cluster(layout, limits).value_or(split_to_fill(layout, whole, blocks, steps / 2));
 }
 
-Choice choose_plane_reduction(const Plan& layout, int multiprocessors) {
-  constexpr int kResidentThreads = 1024;  // what the kernels' registers allow a multiprocessor
+Choice choose_plane_reduction(const Plan& layout, int multiprocessors, int resident_threads) {
+  constexpr int kMostThreads = 1024;  // on a multiprocessor, as the rules below were tuned
   const Shape& shape = layout.shape;
-  const int64_t gpu_threads = int64_t{kResidentThreads} * multiprocessors;
-  const int64_t available = gpu_threads / shape.channels;
+  const auto gpu_threads = [&](int block) {
+    return int64_t{std::min(resident_threads, kMostThreads) / block * block} * multiprocessors;
+  };
   const int64_t useful = ceil_div(shape.rows * layout.plane_vectors, kVectorsWorthAThread);
 
-  if (available >= 2 * kMaxThreads && useful > kMaxThreads) {
+  if (shape.channels <= multiprocessors && useful > kMaxThreads) {
     // Several channels a block make fewer tiles, whose splits can match the GPU more closely.
     constexpr int kThreads = 256;
     const int team = kThreads / std::gcd<int64_t>(shape.channels, 4);
-    return split_to_fill(layout, {kThreads, team, 1}, gpu_threads / kThreads,
+    return split_to_fill(layout, {kThreads, team, 1}, gpu_threads(kThreads) / kThreads,
                          ceil_div(useful, team));
   }
+  const auto fits_one_wave = [&](int team) {
+    return team * shape.channels <= gpu_threads(std::max(team, kMinPlaneThreads));
+  };
   int team = kWarpSize;
-  while (team < std::min<int64_t>(useful, kMaxThreads) && 2 * team <= available) team *= 2;
+  while (team < std::min<int64_t>(useful, kMaxThreads) && fits_one_wave(2 * team)) team *= 2;
   // Small blocks leave every multiprocessor equally full, so the next kernel's spread evenly too.
-  return {std::max(team, 128), team, 1};
+  return {std::max(team, kMinPlaneThreads), team, 1};
 }
 
 }  // namespace
 
-Choice choose_reduction(const Problem& problem, const DeviceLimits& limits) {
+Choice choose_reduction(const Problem& problem, const DeviceLimits& limits,
+                        ResidentThreads resident_threads) {
   const Plan layout = lay_out(problem);
   return layout.traversal == Traversal::kColumns
              ? choose_column_reduction(layout, limits)
-             : choose_plane_reduction(layout, limits.multiprocessors);
+             : choose_plane_reduction(layout, limits.multiprocessors,
+                                      resident_threads(layout, limits.device));
 }
 
 // Small blocks that do one batch each beat large or persistent ones: they free their registers, and

@@ -20,6 +20,8 @@ struct Choice {
 
 constexpr int kMaxThreads = 512;
 constexpr int kMaxColumnReductionThreads = 256;  // more would outgrow 48 KiB of shared memory
+constexpr int kResidentColumnBlocks = 2;  // the kernel's launch bounds hold its registers to that
+constexpr int kMinPlaneThreads = 128;     // in a reduction's block
 constexpr int kMaxColumnTeam = 32;
 constexpr int kMaxClusteredTeam = 8;
 constexpr int kMaxRaggedPlane = 1 << 30;  // a vectorised ragged plane is indexed in 32 bits
@@ -61,8 +63,14 @@ struct Plan {
   }
 };
 
+// How many threads of the reduction over these planes fit a multiprocessor, in blocks of
+// kMinPlaneThreads. Its registers decide that, and they vary with the pass and the architecture.
+// `layout` has only what the problem settles, such as `lanes` and `ragged()`.
+using ResidentThreads = int (*)(const Plan& layout, int device);
+
 // A reduction sums over each channel; a map writes one element for each that it reads.
-SYNCNORM_API Choice choose_reduction(const Problem& problem, const DeviceLimits& limits);
+Choice choose_reduction(const Problem& problem, const DeviceLimits& limits,
+                        ResidentThreads resident_threads);
 SYNCNORM_API Choice choose_map(const Problem& problem, const DeviceLimits& limits);
 SYNCNORM_API Plan plan_reduction(const Problem& problem, const Choice& choice);
 SYNCNORM_API Plan plan_map(const Problem& problem, const Choice& choice);

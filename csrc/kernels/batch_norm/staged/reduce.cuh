@@ -12,6 +12,8 @@
 // them through global memory, as on_chip/ does, takes longer than that kernel.
 #pragma once
 
+#include <algorithm>
+
 #include "batch_norm/staged/reduce_columns.cuh"
 #include "batch_norm/staged/reduce_planes.cuh"
 
@@ -85,6 +87,31 @@ auto reduction_kernel(const Plan& plan) {
   if (!plan.ragged()) return reduce_planes_kernel<Pass, PlaneCursor<kLanes, false>>;
   return RowCursor<kLanes>::suits(plan) ? reduce_planes_kernel<Pass, RowCursor<kLanes>>
                                         : reduce_planes_kernel<Pass, PlaneCursor<kLanes, true>>;
+}
+
+// The fewest for any of these cursors.
+template <typename Pass, typename... Cursors>
+int query_resident_threads(int /*device*/) {
+  return kMinPlaneThreads * std::min({resident_blocks(
+                                reinterpret_cast<const void*>(reduce_planes_kernel<Pass, Cursors>),
+                                kMinPlaneThreads)...});
+}
+
+// Either cursor may get ragged planes, since that depends on the plan.
+template <typename Pass>
+int resident_threads(const Plan& layout, int device) {
+  constexpr int kLanes = kVectorLanes<typename Pass::Element>;
+  using Scalar = PlaneCursor<1, false>;
+  using Whole = PlaneCursor<kLanes, false>;
+  using Ragged = PlaneCursor<kLanes, true>;
+  if (layout.lanes == 1) return once_per_device<query_resident_threads<Pass, Scalar>>(device);
+  if (!layout.ragged()) return once_per_device<query_resident_threads<Pass, Whole>>(device);
+  return once_per_device<query_resident_threads<Pass, Ragged, RowCursor<kLanes>>>(device);
+}
+
+template <typename Pass>
+Plan plan_reduction_of(const Problem& problem, const DeviceLimits& limits) {
+  return plan_reduction(problem, choose_reduction(problem, limits, resident_threads<Pass>));
 }
 
 template <typename Pass>

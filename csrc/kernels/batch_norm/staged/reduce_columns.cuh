@@ -128,7 +128,7 @@ __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
 
 // `partials` is [channel][the channel's columns][split], or null to publish from here.
 template <typename Pass, int Lanes>
-__global__ void __launch_bounds__(kMaxColumnReductionThreads, 2)
+__global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlocks)
     reduce_columns_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
                           double2* const partials) {
   using Accumulator = typename Pass::Accumulator;

@@ -39,6 +39,14 @@ struct StatisticsPass : StatisticsArgs {
 
 }  // namespace
 
+Plan plan_statistics(const Problem& problem, const DeviceLimits& limits) {
+  Plan plan;
+  with_element_type(problem.dtype, [&](auto element) {
+    plan = plan_reduction_of<StatisticsPass<decltype(element)>>(problem, limits);
+  });
+  return plan;
+}
+
 void statistics(const StatisticsArgs& args, const Plan& plan, const Queue& queue) {
   with_element_type(plan.dtype, [&](auto element) {
     reduce(StatisticsPass<decltype(element)>{args}, plan, args.partials, queue);
