@@ -39,16 +39,19 @@ class Transport {
   // Packets carry this. Only one left untouched for exactly 2^32 launches could pass for new.
   __device__ uint32_t short_epoch() const { return static_cast<uint32_t>(epoch_); }
 
-  __device__ void write(Packet* target, double2 values) const {
+  template <typename AnyPacket>
+  __device__ void write(AnyPacket* target, double2 values) const {
     uint32_t words[4];
     memcpy(words, &values, sizeof(words));
     auto* const halves = reinterpret_cast<uint4*>(target);
     store_volatile(halves, {words[0], short_epoch(), words[1], short_epoch()});
-    store_volatile(halves + 1, {words[2], short_epoch(), words[3], short_epoch()});
+    store_volatile(halves + AnyPacket::kSecondHalf,
+                   {words[2], short_epoch(), words[3], short_epoch()});
   }
 
   // Adds up `count` packets, `stride` apart, in order. False if one is missing after `tries` polls.
-  __device__ bool sum(const Packet* packets, int stride, int count, int tries,
+  template <typename AnyPacket>
+  __device__ bool sum(const AnyPacket* packets, int stride, int count, int tries,
                       double2& total) const {
     total = {};
     for (int first = 0; first < count; first += kPacketBatch) {
@@ -57,7 +60,8 @@ class Transport {
         unrolled<kPacketBatch>([&](int i) {
           if (first + i >= count) return;
           const auto* const source = reinterpret_cast<const uint4*>(packets + (first + i) * stride);
-          halves[i][0] = load_volatile(source), halves[i][1] = load_volatile(source + 1);
+          halves[i][0] = load_volatile(source);
+          halves[i][1] = load_volatile(source + AnyPacket::kSecondHalf);
         });
         arrived = true;
         unrolled<kPacketBatch>([&](int i) {
@@ -93,7 +97,7 @@ class Transport {
 
   // In the order of the ranks, so that all of them get the same bits.
   __device__ bool receive_channel(int channel, int tries, double2& total) const {
-    return sum(&slot(workspace_.rank, 0).channels[channel], sizeof(Slot) / sizeof(Packet),
+    return sum(&slot(workspace_.rank, 0).channels[channel], sizeof(Slot) / sizeof(SplitPacket),
                workspace_.ranks, tries, total);
   }
 
@@ -153,9 +157,11 @@ class Transport {
     return (half.y == short_epoch()) & (half.w == short_epoch());
   }
 
-  __device__ bool has_arrived(const Packet& packet) const {
+  template <typename AnyPacket>
+  __device__ bool has_arrived(const AnyPacket& packet) const {
     const auto* const halves = reinterpret_cast<const uint4*>(&packet);
-    return is_current(load_volatile(halves)) && is_current(load_volatile(halves + 1));
+    return is_current(load_volatile(halves)) &&
+           is_current(load_volatile(halves + AnyPacket::kSecondHalf));
   }
 
   __device__ void fail(PeerFailure failure) const {

@@ -21,7 +21,15 @@ using Epoch = unsigned long long;
 // Two doubles, flagged as in NCCL's LL protocol: each 8 bytes hold half of one and the low bits of
 // the epoch. A reader can tell from those that the data has arrived, so no fence is needed.
 struct alignas(32) Packet {
+  static constexpr int kSecondHalf = 1;  // its distance from the first, in vectors
   uint32_t words[8];
+};
+
+// The first half of a packet whose second lies in another array. A warp's store then fills whole
+// lines, as in NCCL, where one with gaps would cross the link between GPUs in many small writes.
+struct alignas(16) SplitPacket {
+  static constexpr int kSecondHalf = kWorkspaceChannels;
+  uint32_t words[4];
 };
 
 // Two floats, flagged likewise.
@@ -30,9 +38,9 @@ struct alignas(16) FloatPacket {
 };
 
 // What one rank sends in one launch. The header holds its count, its tag and its channel count.
-struct Slot {
+struct alignas(128) Slot {
+  SplitPacket channels[kWorkspaceChannels], second_halves[kWorkspaceChannels];
   Packet header;
-  Packet channels[kWorkspaceChannels];
 };
 
 // A rank's receive buffer is Slot[2][ranks], and launches alternate between its halves. Two are
