@@ -16,6 +16,20 @@ struct HeaderSums {
   TagSums tags;
 };
 
+// The time since its first reading. The GPU's clock may be set back, and a reading from before the
+// start then becomes the start.
+class Stopwatch {
+ public:
+  __device__ uint64_t elapsed_ns() {
+    const uint64_t now = nanoseconds();
+    if (now < start_) start_ = now;
+    return now - start_;
+  }
+
+ private:
+  uint64_t start_ = ~uint64_t{0};
+};
+
 // One launch's use of a workspace.
 class Transport {
  public:

@@ -31,7 +31,6 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) epoch = Transport::epoch_from(Transport::arrive(workspace));
   __syncthreads();
   const Transport transport(workspace, epoch);
-  const uint64_t start = nanoseconds();
 
   if (threadIdx.x == kThreads - 1) transport.send_header(own_count, tag, channels);
   for (int channel = threadIdx.x; channel < count; channel += kThreads) {
@@ -41,6 +40,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   HeaderSums headers{};
+  Stopwatch stopwatch;
   bool failed = false;
   while (!failed) {
     // The last warp takes the headers, since it is the likeliest to have no channels.
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     if (__syncthreads_and(complete)) break;
     failed = __syncthreads_or(threadIdx.x == 0 &&
-                              transport.gives_up(nanoseconds() - start, tag, channels, 0, count));
+                              transport.gives_up(stopwatch.elapsed_ns(), tag, channels, 0, count));
   }
   for (int channel = threadIdx.x; failed && channel < count; channel += kThreads) {
     sums[0][channel] = sums[1][channel] = NAN;

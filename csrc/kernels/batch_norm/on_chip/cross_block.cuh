@@ -113,7 +113,7 @@ class CrossBlockSum {
     }
     if (plan_.parts > 1 && lanes.owns()) transport().write(partials(lanes.channel) + part, sums);
     bool published = is_finalizer_, failed = false;  // the same throughout a warp
-    for (uint64_t start = 0;;) {
+    for (Stopwatch stopwatch;;) {
       published = published || gather_and_publish(lanes, sums, tag, publish);
       double2 total = failed ? double2{NAN, NAN} : sums;
       HeaderSums headers = alone;
@@ -123,8 +123,7 @@ class CrossBlockSum {
       if (__builtin_expect(__syncthreads_and(complete), true)) return kDone;
       if (!SlowPath) return kStalled;
 
-      if (start == 0) start = nanoseconds();
-      const uint64_t waited = nanoseconds() - start;
+      const uint64_t waited = stopwatch.elapsed_ns();
       if (is_finalizer_) {
         const int first = first_channel();
         failed = __syncthreads_or(
