@@ -84,6 +84,13 @@ void allow_shared_bytes(const void* kernel, int bytes);
 // How many fit a multiprocessor of the current device, with no dynamic shared memory.
 int resident_blocks(const void* kernel, int threads);
 
+// Loads these onto the current device, as their first launches otherwise would.
+template <typename... Kernels>
+void load_kernels(Kernels... kernels) {
+  cudaFuncAttributes attributes;
+  (check_cuda(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernels))), ...);
+}
+
 inline cudaLaunchAttribute cluster_attribute(int size) {
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeClusterDimension;

@@ -41,6 +41,7 @@ Tensor statistics(const Call& call) {
   const CudaScope scope(call.input);
   raise_earlier_mismatch(native::mismatch_flag_of(call.input.get_device()), scope);
   if (is_float64(call.input)) return ops::statistics(call, kReference);
+  native::preload_backward_stages(dtype_of(call.input), scope.queue);  // an exchange may follow
   const Tensor message = new_message(call.input, scope);
   const auto plan = native::plan_statistics(problem_of(call), scope.queue.limits);
   const MaybeTensor partials = new_partials(plan, scope);

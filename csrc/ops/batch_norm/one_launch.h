@@ -32,6 +32,7 @@ std::optional<Results> run(const Call& call, Launch launch) {
 
 inline std::optional<Output> forward(const Call& call) {
   return run<Output>(call, [&](auto& plan, auto& flag, auto& scope) {
+    if (call.group) native::preload_backward_stages(plan.dtype, scope.queue);
     const BoundOutput bound = bind_output(call, flag, scope);
     native::on_chip::forward(bound.args, plan, lease(call, scope).workspace, scope.queue);
     return Output{bound.output, bound.moments};

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "batch_norm/comm/workspace.h"
+#include "batch_norm/preload.h"
 #include "ops/batch_norm/rendezvous.h"
 #include "ops/common/cuda_scope.h"
 
@@ -101,6 +102,7 @@ inline native::Lease peer_workspace(const std::string& name, const Tensor& like,
   static auto& known = *new std::map<const c10d::ProcessGroup*, PeerGroup>;
   static auto& mutex = *new std::mutex;
 
+  native::preload_peer_kernels(scope.queue);  // before the set-up, whose test exchange is timed
   const auto group = torch_compat::group_named(name);
   std::unique_lock lock(mutex);
   auto found = known.find(group.get());

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <set>
 #include <utility>
 
 #define __host__
@@ -97,6 +98,14 @@ void* static_shared_memory(size_t bytes);
 enum cudaError_t { cudaSuccess };
 inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
 using cudaStream_t = void*;
+
+struct cudaFuncAttributes {};
+inline std::set<const void*> loaded_kernels;
+
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* kernel) {
+  loaded_kernels.insert(kernel);
+  return cudaSuccess;
+}
 
 enum cudaLaunchAttributeID {
   cudaLaunchAttributeProgrammaticStreamSerialization,

@@ -1,4 +1,5 @@
 #include "batch_norm/comm/mismatch.cuh"
+#include "batch_norm/preload.h"
 #include "common/capture.cuh"
 
 namespace syncnorm::kernels::batch_norm {
@@ -40,5 +41,7 @@ std::optional<Mismatch> take_mismatch(const MismatchFlag& flag, const Queue& que
 void check_tags(TagSums* sums, int own_tag, const MismatchFlag& flag, const Queue& queue) {
   launch(check_tags_kernel, 1, 1, 0, queue, sums, own_tag, flag);
 }
+
+void load_tag_check() { load_kernels(check_tags_kernel); }
 
 }  // namespace syncnorm::kernels::batch_norm

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "batch_norm/comm/packets.cuh"
+#include "batch_norm/preload.h"
 #include "common/launch.cuh"
 
 namespace syncnorm::kernels::batch_norm {
@@ -73,5 +74,7 @@ void exchange_with_peers(double* message, int channels, int tag, const Workspace
            std::min(channels - first, kWorkspaceChannels), tag, workspace);
   }
 }
+
+void load_peer_exchange() { load_kernels(peer_exchange_kernel); }
 
 }  // namespace syncnorm::kernels::batch_norm

@@ -1,6 +1,7 @@
 #include "batch_norm/backward.cuh"
 #include "batch_norm/on_chip/kernel.cuh"
 #include "batch_norm/on_chip/launches.h"
+#include "batch_norm/preload.h"
 
 namespace syncnorm::kernels::batch_norm::on_chip {
 namespace {
@@ -90,6 +91,10 @@ void backward(const BackwardArgs& args, const Plan& plan, const Workspace& works
   with_element_type(plan.dtype, [&](auto element) {
     run(Backward<decltype(element)>{args}, plan, workspace, queue);
   });
+}
+
+void load_backward(DType dtype) {
+  with_element_type(dtype, [](auto element) { load_direction<Backward<decltype(element)>>(); });
 }
 
 }  // namespace syncnorm::kernels::batch_norm::on_chip

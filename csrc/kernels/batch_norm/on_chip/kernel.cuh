@@ -259,6 +259,14 @@ __global__ void __launch_bounds__(kResidentThreads, 1)
 }
 
 template <typename Direction>
+void load_direction() {
+  constexpr int kLanes = kVectorLanes<typename Direction::Element>;
+  load_kernels(on_chip_kernel<Direction, ColumnTraverser<kLanes>>,
+               on_chip_kernel<Direction, PlaneTraverser<kLanes, false>>,
+               on_chip_kernel<Direction, PlaneTraverser<kLanes, true>>);
+}
+
+template <typename Direction>
 void run(const Direction& direction, const Plan& plan, const Workspace& workspace,
          const Queue& queue) {
   constexpr int kLanes = kVectorLanes<typename Direction::Element>;

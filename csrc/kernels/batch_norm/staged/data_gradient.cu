@@ -1,4 +1,5 @@
 #include "batch_norm/backward.cuh"
+#include "batch_norm/preload.h"
 #include "batch_norm/staged/map.cuh"
 
 namespace syncnorm::kernels::batch_norm {
@@ -68,6 +69,14 @@ void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& 
     if (args.from_output) return map(DataGradientPass<T, Form::kFromOutput>{args}, plan, queue);
     if (fused) return map(DataGradientPass<T, Form::kFused>{args}, plan, queue);
     map(DataGradientPass<T, Form::kPlain>{args}, plan, queue);
+  });
+}
+
+void load_data_gradient(DType dtype) {
+  with_element_type(dtype, [](auto element) {
+    load_map<DataGradientPass<decltype(element), Form::kFromOutput>>();
+    load_map<DataGradientPass<decltype(element), Form::kFused>>();
+    load_map<DataGradientPass<decltype(element), Form::kPlain>>();
   });
 }
 

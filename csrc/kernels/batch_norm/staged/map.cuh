@@ -145,6 +145,14 @@ auto map_kernel(const Plan& plan) {
 }
 
 template <typename Pass>
+void load_map() {
+  constexpr int kLanes = kVectorLanes<typename Pass::Element>;
+  load_kernels(map_columns_kernel<Pass, 1>, map_columns_kernel<Pass, kLanes>,
+               map_planes_kernel<Pass, 1, false>, map_planes_kernel<Pass, kLanes, true>,
+               map_planes_kernel<Pass, kLanes, false>);
+}
+
+template <typename Pass>
 void map(const Pass& pass, const Plan& plan, const Queue& queue) {
   const int64_t recording_blocks = ceil_div(pass.record_threads(plan.shape), plan.threads());
   const int64_t tail_blocks =

@@ -1,4 +1,5 @@
 #include "batch_norm/backward.cuh"
+#include "batch_norm/preload.h"
 #include "batch_norm/staged/reduce.cuh"
 
 namespace syncnorm::kernels::batch_norm {
@@ -77,6 +78,13 @@ void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan, co
     const bool fused = is_fused(args);
     if (fused) return reduce(ParameterGradientPass<T, true>{args}, plan, args.partials, queue);
     reduce(ParameterGradientPass<T, false>{args}, plan, args.partials, queue);
+  });
+}
+
+void load_parameter_gradients(DType dtype) {
+  with_element_type(dtype, [](auto element) {
+    load_reduction<ParameterGradientPass<decltype(element), true>>();
+    load_reduction<ParameterGradientPass<decltype(element), false>>();
   });
 }
 

@@ -89,6 +89,16 @@ auto reduction_kernel(const Plan& plan) {
                                         : reduce_planes_kernel<Pass, PlaneCursor<kLanes, true>>;
 }
 
+template <typename Pass>
+void load_reduction() {
+  constexpr int kLanes = kVectorLanes<typename Pass::Element>;
+  load_kernels(reduce_columns_kernel<Pass, 1>, reduce_columns_kernel<Pass, kLanes>,
+               reduce_planes_kernel<Pass, PlaneCursor<1, false>>,
+               reduce_planes_kernel<Pass, PlaneCursor<kLanes, false>>,
+               reduce_planes_kernel<Pass, PlaneCursor<kLanes, true>>,
+               reduce_planes_kernel<Pass, RowCursor<kLanes>>, finish_kernel<Pass>);
+}
+
 // The fewest for any of these cursors.
 template <typename Pass, typename... Cursors>
 int query_resident_threads(int /*device*/) {
