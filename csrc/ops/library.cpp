@@ -51,6 +51,7 @@ TORCH_LIBRARY(syncnorm, m) {
          gradients)
             .c_str());
   m.def("batch_norm_receive_buffer_bytes(int ranks) -> int");
+  m.def("batch_norm_test_peers(Tensor like, int[] addresses, int rank, float seconds) -> int?");
   m.def("batch_norm_exchange(Tensor(a!) message, str group, int tag, Tensor? moments=None) -> ()");
 
   // These are written in Python for every device.

@@ -4,9 +4,12 @@ The operators call this at a group's first exchange. After each step the ranks t
 it went, so that all of them go on or all refuse.
 """
 
+import ctypes
 import os
 import socket
 import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +23,7 @@ from .store import gather, listed, seconds_from
 MOST_RANKS = 16  # kMaxPeers in csrc/kernels/batch_norm/comm/workspace.h
 TIMEOUT_VARIABLE = "SYNCNORM_PEER_TIMEOUT"
 SHARING_VARIABLE = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
+TEST_SECONDS = 10.0  # the ranks start the test together, but may have to take turns on one GPU
 
 
 class PeersUnavailableError(RuntimeError):
@@ -61,21 +65,31 @@ class _Setup:
         if self.group.size() == 1:
             return []
 
-        def allocate() -> Tensor:
-            length = torch.ops.syncnorm.batch_norm_receive_buffer_bytes(self.group.size())
-            buffer = torch_compat.empty_symmetric_bytes(length, self.device).zero_()
-            torch.cuda.current_stream(self.device).synchronize()
-            return buffer
-
-        buffer = self._together(allocate)
+        length = torch.ops.syncnorm.batch_norm_receive_buffer_bytes(self.group.size())
+        buffer = self._together(
+            lambda: _zeroed(torch_compat.empty_symmetric_bytes(length, self.device))
+        )
         handle, addresses = self._together(lambda: torch_compat.map_symmetric(buffer, self.group))
         _mapped.append((buffer, handle))
+        self._together(lambda: self._send_test_packets(buffer, addresses), "a test exchange failed")
+        self._together(lambda: _zeroed(buffer))  # or the test's packets would pass for a layer's
         return list(addresses)
+
+    def _send_test_packets(self, buffer: Tensor, addresses: list[int]) -> None:
+        test = torch.ops.syncnorm.batch_norm_test_peers
+        missing = test(buffer, addresses, self.group.rank(), TEST_SECONDS)
+        if missing is not None:
+            raise RuntimeError(
+                f"rank {dist.get_process_group_ranks(self.group)[missing]}'s packets did not "
+                f"arrive within {TEST_SECONDS:g} s, although the driver allows peer access"
+            )
 
     def _check_places(self, has_kernels: bool) -> None:
         problem, gpu = None, None
         if self.group.size() > MOST_RANKS:
             problem = f"the group has more than {MOST_RANKS} ranks"
+        elif self.group.size() > 1 and (setting := setting_against_p2p()):
+            problem = f"{setting} forbids peer access"
         elif self.device.type != "cuda":
             problem = "the input is not on a GPU"
         elif not has_kernels:
@@ -95,11 +109,20 @@ class _Setup:
                 return f"the GPU can't access the memory of rank {rank}'s"
         return None
 
-    def _together(self, step: Any) -> Any:
+    def _together(
+        self, step: Callable[[], Any], preface: str = "torch's symmetric memory says"
+    ) -> Any:
+        def on_device() -> Any:
+            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+                return step()
+
         try:
-            result, problem = step(), None
+            # While Inductor warms up a CUDA graph, this thread allocates from the graph's pool.
+            # Nothing there may outlive the call, as the mapping's tables of pointers do.
+            with ThreadPoolExecutor(1) as other_thread:
+                result, problem = other_thread.submit(on_device).result(), None
         except RuntimeError as error:
-            result, problem = None, f"torch's symmetric memory says: {error}".splitlines()[0]
+            result, problem = None, f"{preface}: {error}".splitlines()[0]
         self._agree(problem)
         return result
 
@@ -130,6 +153,24 @@ def placement_problem(places: dict[int, Any]) -> str | None:
     if len(histories) > 1 and torch.__version__ < "2.16":
         return "before torch 2.16, its ranks must have set up equally many other groups"
     return None
+
+
+def setting_against_p2p() -> str | None:
+    """Read as NCCL does, from C's environment, to which NCCL adds its configuration files."""
+    libc = ctypes.CDLL(None)
+    libc.getenv.restype = ctypes.c_char_p
+    disable, level = (libc.getenv(name) or b"" for name in (b"NCCL_P2P_DISABLE", b"NCCL_P2P_LEVEL"))
+    if libc.strtol(disable, None, 0) == 1:
+        return f"NCCL_P2P_DISABLE={os.fsdecode(disable)}"
+    if level == b"LOC" or (level[:1].isdigit() and libc.strtol(level, None, 0) == 0):
+        return f"NCCL_P2P_LEVEL={os.fsdecode(level)}"
+    return None
+
+
+def _zeroed(buffer: Tensor) -> Tensor:
+    buffer.zero_()
+    torch.cuda.current_stream(buffer.device).synchronize()
+    return buffer
 
 
 def _machine() -> str:

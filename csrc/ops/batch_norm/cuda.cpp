@@ -1,6 +1,7 @@
 // The stages' CUDA kernels: allocate the results, plan the launch, and call the kernel library.
 // Their arguments are those that op.cpp has checked and made dense.
 #include "ops/batch_norm/one_launch.h"
+#include "ops/batch_norm/test_exchange.h"
 
 namespace syncnorm::batch_norm {
 namespace {
@@ -115,6 +116,7 @@ TORCH_LIBRARY_IMPL(syncnorm, CUDA, m) {
   m.impl("batch_norm_data_gradient", by_name(data_gradient));
   m.impl("batch_norm_check_tags", by_name(check_tags));
   m.impl("batch_norm_peer_exchange", by_name(peer_exchange));
+  m.impl("batch_norm_test_peers", test_peers);
   forward_in_one_launch = one_launch::forward;
   backward_in_one_launch = one_launch::backward;
 }

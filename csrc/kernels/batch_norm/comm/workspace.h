@@ -69,7 +69,7 @@ struct Workspace {
   int rank, ranks;
   Slot* receive_buffers[kMaxPeers];
   uint64_t timeout_ns;
-  PeerFailure* failure;  // in pinned host memory; null for a lone rank
+  PeerFailure* failure;  // a PeerComm's is in pinned host memory; null with no group
 };
 
 // A workspace for one launch. Keep it until that has been queued, and no longer.
