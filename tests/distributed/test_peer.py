@@ -2,14 +2,17 @@
 
 import os
 import re
+import threading
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 from torch.nn.parallel import DistributedDataParallel
 
 import syncnorm
+from syncnorm._common import torch_compat
 from syncnorm._exchange import peers
 from tests.batch_norm import loops
 from tests.batch_norm.across_ranks import CASES
@@ -192,6 +195,102 @@ def set_up_with_a_fault_on_one_rank(rank):
 def test_one_ranks_fault_in_mapping_reaches_all(ranks):
     (message,) = set(ranks.run(set_up_with_a_fault_on_one_rank))
     assert "on rank 1, torch's symmetric memory says: out of handles" in message
+
+
+def set_up_elsewhere(rank):
+    setup = peers._Setup(dist.group.WORLD, rank.device, 1)
+    return setup._together(threading.get_ident) != threading.get_ident()
+
+
+def test_the_set_up_allocates_on_another_thread(ranks):
+    """Inductor's warm-up of a CUDA graph takes over the calling thread's allocations."""
+    assert ranks.run(set_up_elsewhere) == [True] * 4
+
+
+def train_fresh_group_with_cuda_graphs(rank):
+    model = syncnorm.convert(loops.torch_model(), dist.new_group(), exchange="peer").to(rank.device)
+    torch.compiler.reset()
+    counters.clear()
+    forward = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    for step in range(4):
+        model.zero_grad()
+        x = loops.batch(rank.index, step, (3, 2, 4, 2)).to(rank.device)
+        loops.loss_of(forward(x)).backward()
+    results = loops.outcome(model)
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    torch.compiler.reset()
+    return results
+
+
+@on_gpus
+def test_a_fresh_group_sets_up_under_reduce_overhead(ranks):
+    reference = loops.torch_model().double()
+    for step in range(4):
+        reference.zero_grad()
+        loops.loss_of(reference(loops.joined_batch(step, (3, 2, 4, 2)))).backward()
+    loops.assert_follows(ranks.run(train_fresh_group_with_cuda_graphs), reference)
+
+
+def set_up_with_a_dead_link(rank):
+    """Rank 1's writes to rank 2 go astray."""
+    map_symmetric = torch_compat.map_symmetric
+    astray = []
+
+    def mapped(buffer, group):
+        handle, addresses = map_symmetric(buffer, group)
+        if rank.index == 1:
+            astray.append(torch.empty_like(buffer))
+            addresses[2] = astray[0].data_ptr()
+        return handle, addresses
+
+    layer = syncnorm.SyncBatchNorm(3, process_group=dist.new_group(), exchange="peer")
+    layer.to(rank.device)
+    with (
+        mock.patch.object(torch_compat, "map_symmetric", mapped),
+        mock.patch.object(peers, "TEST_SECONDS", 3),
+        pytest.raises(RuntimeError) as error,
+    ):
+        layer(torch.randn(4, 3, device=rank.device))
+    assert layer.num_batches_tracked == 0
+    return str(error.value)
+
+
+@on_gpus
+def test_all_ranks_refuse_a_link_that_loses_packets(ranks):
+    (message,) = set(ranks.run(set_up_with_a_dead_link))
+    assert "on rank 2, a test exchange failed: rank 1's packets did not arrive" in message
+
+
+def set_up_with_p2p_disabled_on_one_rank(rank):
+    group = dist.new_group(backend="gloo")
+    layer = syncnorm.SyncBatchNorm(3, process_group=group, exchange="peer", device=rank.device)
+    with (
+        mock.patch.dict(os.environ, NCCL_P2P_DISABLE=str(int(rank.index == 3))),
+        pytest.raises(RuntimeError) as error,
+    ):
+        layer(torch.randn(4, 3, device=rank.device))
+    return str(error.value)
+
+
+def test_all_ranks_refuse_if_one_has_p2p_disabled(ranks):
+    (message,) = set(ranks.run(set_up_with_p2p_disabled_on_one_rank))
+    assert "on rank 3, NCCL_P2P_DISABLE=1 forbids peer access" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "forbidding", "allowing"),
+    [
+        ("NCCL_P2P_DISABLE", ["1", " 1", "01", "0x1", "1 # why"], ["", "0", "2", "10", "true"]),
+        ("NCCL_P2P_LEVEL", ["LOC", "0"], ["", "NVL", "SYS", "2", "loc"]),
+    ],
+)
+def test_nccls_variables_are_read_as_nccl_does(monkeypatch, name, forbidding, allowing):
+    monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
+    monkeypatch.delenv("NCCL_P2P_LEVEL", raising=False)
+    assert peers.setting_against_p2p() is None
+    for value in forbidding + allowing:
+        monkeypatch.setenv(name, value)
+        assert peers.setting_against_p2p() == (f"{name}={value}" if value in forbidding else None)
 
 
 def default_wait(rank):

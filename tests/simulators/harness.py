@@ -46,7 +46,7 @@ DEVICES = {
 
 
 class Simulator:
-    """The programs of one simulator, `plans` or `on_chip`, built in `folder`."""
+    """The programs of one simulator, `plans`, `on_chip` or `streams`, built in `folder`."""
 
     def __init__(self, name, folder):
         self.folder = folder
@@ -74,7 +74,9 @@ class Simulator:
 
         with ThreadPoolExecutor(4) as pool:
             objects = list(pool.map(compiled, ["checker.cpp", *sources]))
-        subprocess.run([*cxx_command(), *objects, "-o", self._path(program)], check=True)
+        subprocess.run(
+            [*cxx_command(), *objects, "-pthread", "-o", self._path(program)], check=True
+        )
 
     def sweep(self, program, name, gpu):
         """Runs one of a program's sweeps, and returns the paths of the kernels that it reached."""

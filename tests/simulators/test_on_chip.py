@@ -60,6 +60,14 @@ def test_a_fault_shows_and_leaves_the_running_statistics(sweep, fault):
     assert sweep(fault) >= {"one part", "all gather"}
 
 
+def test_a_step_back_of_the_clock_neither_ends_a_wait_nor_makes_it_endless(sweep):
+    assert sweep("clock step") >= {"staged rank"}
+
+
+def test_a_warp_writes_its_packets_without_gaps(sweep):
+    assert sweep("contiguous packets") == {"any"}
+
+
 def test_a_message_may_be_wider_than_a_workspace(sweep):
     assert sweep("wide exchange") == {"any"}
 

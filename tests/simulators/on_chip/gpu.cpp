@@ -15,6 +15,7 @@ constexpr int64_t kTurnsOfAHang = 50'000'000;
 std::list<Gpu*> gpus;
 std::map<const void*, size_t> shared_bytes_asked_for;
 uint64_t clock_ns = 1;
+uint64_t clock_origin_ns = uint64_t{1} << 60;  // about what a GPU's clock reads
 
 }  // namespace
 
@@ -58,7 +59,8 @@ void run_gpus(uint64_t turn_ns) {
 }
 
 uint64_t now_ns() { return clock_ns; }
-uint64_t syncnorm::kernels::nanoseconds() { return clock_ns; }
+void set_clock_back(uint64_t ns) { clock_origin_ns -= ns; }
+uint64_t syncnorm::kernels::nanoseconds() { return clock_origin_ns + clock_ns; }
 
 void syncnorm::kernels::allow_shared_bytes(const void* kernel, int bytes) {
   shared_bytes_asked_for[kernel] = bytes;

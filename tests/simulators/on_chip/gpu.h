@@ -37,3 +37,5 @@ class Gpu {
 // Until every stream is empty. The clock moves on by `turn_ns` with each thread's turn.
 void run_gpus(uint64_t turn_ns);
 uint64_t now_ns();
+// Of the clock that the kernels read, and not of `now_ns`.
+void set_clock_back(uint64_t ns);

@@ -180,6 +180,31 @@ void check_missing_rank() {
   }
 }
 
+// The clock is set back while a rank waits. The other then comes in time, or never.
+void check_clock_step() {
+  constexpr uint64_t kTimeoutNs = 40 * kFallbackAfterNs, kStepAfterNs = kTimeoutNs / 4;
+  for (const Route route : {Route::kOnChip, Route::kStaged}) {
+    for (const bool comes : {true, false}) {
+      Ranks ranks(2, kTimeoutNs);
+      Steps steps = draw_steps(tracking_layer(), {route, Route::kStaged}, kSmallBits);
+      const uint64_t start = now_ns();
+      steps[0].enqueue(ranks[0]);
+      ranks[1].gpu.hold_until([=] { return now_ns() - start > kStepAfterNs; });
+      ranks[1].gpu.then([] { set_clock_back(1000 * kTimeoutNs); });
+      ranks[1].gpu.hold_until([=] { return now_ns() - start > 2 * kStepAfterNs; });
+      if (comes) steps[1].enqueue(ranks[1]);
+      run_gpus(kLongTurnNs);
+      if (comes) {
+        require_no_alarm(ranks);
+        require_correct(steps);
+      } else {
+        REQUIRE(ranks[0].failure.kind == PeerFailure::Kind::kMissing);
+        REQUIRE(now_ns() - start >= kTimeoutNs && now_ns() - start < 3 * kTimeoutNs);
+      }
+    }
+  }
+}
+
 void check_other_width() {
   for (int round = 0; round < 10; ++round) {
     Ranks ranks(2);
@@ -259,6 +284,24 @@ void check_wide_exchange() {
   }
 }
 
+// The vectors that a warp's first store writes, and those of its second.
+void check_contiguous_packets() {
+  begin_case("one warp's channels");
+  Ranks ranks(2);
+  std::vector<std::vector<double>> messages(2, std::vector(2 * kWarpSize + kTrailerValues, 1.));
+  for (const int rank : {0, 1}) {
+    exchange_with_peers(messages[rank].data(), kWarpSize, 0, ranks[rank].workspace,
+                        ranks[rank].gpu.queue());
+  }
+  run_gpus(kShortTurnNs);
+  const Slot& from_other = ranks[0].workspace.receive_buffers[0][2 + 1];  // in epoch 1
+  for (const SplitPacket* half : {from_other.channels, from_other.second_halves}) {
+    REQUIRE(reinterpret_cast<uintptr_t>(half) % 128 == 0);
+    const auto* const vectors = reinterpret_cast<const uint4*>(half);
+    for (int i = 0; i <= kWarpSize; ++i) REQUIRE(vectors[i].y == (i < kWarpSize));
+  }
+}
+
 }  // namespace
 
 Sweeps sweeps() {
@@ -267,9 +310,11 @@ Sweeps sweeps() {
           {"peers", check_peers},
           {"late rank", check_late_rank},
           {"missing rank", check_missing_rank},
+          {"clock step", check_clock_step},
           {"other width", check_other_width},
           {"other tag", check_other_tag},
           {"non-finite value", check_non_finite_value},
           {"wide exchange", check_wide_exchange},
+          {"contiguous packets", check_contiguous_packets},
           {"limits", check_limits}};
 }

@@ -64,10 +64,25 @@ std::string traversal_of(const Plan& plan) {
   return plan.lanes == 1 ? "scalar planes" : plan.ragged() ? "ragged planes" : "planes";
 }
 
+// By a device's index: the threads that its registers allow a multiprocessor.
+constexpr int kResidentThreads[] = {512, 640, 768, 1024, 2048};
+int current_device;
+
+// Only more channels than the GPU has warps for may need a second wave.
+void check_one_wave(const Plan& plan, const DeviceLimits& limits) {
+  if (plan.traversal != Traversal::kPlanes || (plan.splits <= 1 && plan.team == kWarpSize)) return;
+  const int resident = kResidentThreads[limits.device] / plan.threads();
+  REQUIRE(plan.blocks() <= int64_t{resident} * limits.multiprocessors);
+}
+
 template <typename T>
 void check_reduction(const Problem& problem, Threads threads) {
   using Pass = ProbePass<T>;
-  const Plan plan = plan_reduction(problem, choose_reduction(problem, queue().limits));
+  DeviceLimits limits = queue().limits;
+  limits.device = current_device = random_below(std::size(kResidentThreads));
+  const Plan plan = plan_reduction_of<Pass>(problem, limits);
+  check_one_wave(plan, limits);
+  load_reduction<Pass>();
   check_reduction_totals(plan);
   const bool by_rows =
       reduction_kernel<Pass>(plan) == reduce_planes_kernel<Pass, RowCursor<kVectorLanes<T>>>;
@@ -77,6 +92,7 @@ void check_reduction(const Problem& problem, Threads threads) {
   if (plan.covered < problem.shape.elements()) reached("uncovered elements");
 
   const auto bounds_of = [&](const void* kernel) -> KernelBounds {
+    REQUIRE(loaded_kernels.contains(kernel));
     if (kernel == reinterpret_cast<const void*>(finish_kernel<Pass>)) {
       return {kFinishWarps * kWarpSize, 0};
     }
@@ -107,7 +123,9 @@ void check_map(const Problem& problem, Threads threads) {
   if (plan.traversal == Traversal::kPlanes)
     reached(plan.batch < kMapBatch ? "short runs" : "long runs");
 
-  const auto bounds_of = [&](const void*) -> KernelBounds {
+  load_map<Pass>();
+  const auto bounds_of = [&](const void* kernel) -> KernelBounds {
+    REQUIRE(loaded_kernels.contains(kernel));
     return {kMaxThreads, plan.traversal == Traversal::kColumns ? kColumnConstantsBytes<Pass> : 0};
   };
   Visits elements(problem.shape.elements(), threads), channels(problem.shape.channels, threads);
@@ -153,6 +171,10 @@ void check_random_shapes(int cases, int bits, int64_t most_elements, Threads thr
 
 using namespace syncnorm::kernels;
 using namespace syncnorm::kernels::batch_norm;
+
+int syncnorm::kernels::resident_blocks(const void*, int threads) {
+  return kResidentThreads[current_device] / threads;
+}
 
 // Runs every thread of each launch.
 void check_coverage() {

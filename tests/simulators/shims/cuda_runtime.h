@@ -9,6 +9,8 @@
 #include <set>
 #include <utility>
 
+#include "cuda_runtime_api.h"
+
 #define __host__
 #define __device__
 #define __global__
@@ -94,10 +96,6 @@ Word atomicMax(Word* target, std::type_identity_t<Word> word) {
 // The running block's. harness.py turns __shared__ declarations into calls of these.
 void* dynamic_shared_memory();
 void* static_shared_memory(size_t bytes);
-
-enum cudaError_t { cudaSuccess };
-inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
-using cudaStream_t = void*;
 
 struct cudaFuncAttributes {};
 inline std::set<const void*> loaded_kernels;
