@@ -113,8 +113,10 @@ class _Setup:
         self, step: Callable[[], Any], preface: str = "torch's symmetric memory says"
     ) -> Any:
         def on_device() -> Any:
-            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-                return step()
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+                torch.cuda.current_stream().synchronize()  # gives the driver's calls a context
+            return step()
 
         try:
             # While Inductor warms up a CUDA graph, this thread allocates from the graph's pool.
