@@ -13,9 +13,7 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
 
 def mean_seen_by(layer, forward=None):
-    (layer if forward is None else forward)(
-        torch.full((2, 4), float(dist.get_rank()), device=device)
-    )
+    (layer if forward is None else forward)(torch.full((2, 4), float(dist.get_rank()), device=device))
     return layer.running_mean.unique().item()
 
 
