@@ -55,11 +55,15 @@ struct DeviceLimits {
   int shared_bytes;       // the most that one block can have
   // By cluster size, a power of two: how many run at once if each block fills a multiprocessor.
   int resident_clusters[kMaxCluster + 1];
+  int device;  // its index
 };
 
 struct Queue {
   void* stream;  // a cudaStream_t of the current device
   DeviceLimits limits;
+  // The handle may mean another stream in a later call: its owner may destroy the stream, and
+  // cudaStreamPerThread is one handle for every thread's own.
+  bool is_external = false;
 };
 
 // `device` must be current. Throws std::runtime_error, with the remedy, if the kernels can't run.

@@ -1,17 +1,13 @@
 // The stages' CUDA kernels: allocate the results, plan the launch, and call the kernel library.
 // Their arguments are those that op.cpp has checked and made dense.
 #include "ops/batch_norm/one_launch.h"
+#include "ops/batch_norm/test_exchange.h"
 
 namespace syncnorm::batch_norm {
 namespace {
 
 // The reference stages are registered for the CPU, and serve float64 on any device.
 constexpr auto kReference = c10::DispatchKey::CPU;
-
-native::Plan reduction_plan(const Call& call, const CudaScope& scope) {
-  const native::Problem problem = problem_of(call);
-  return native::plan_reduction(problem, native::choose_reduction(problem, scope.queue.limits));
-}
 
 native::Plan map_plan(const Call& call, const CudaScope& scope) {
   const native::Problem problem = problem_of(call);
@@ -37,17 +33,18 @@ void check_tags(const Call& call) {
 
 void peer_exchange(const Call& call) {
   const CudaScope scope(*call.message);
+  const native::Lease lease = peer_workspace(*call.group, *call.message, scope);
   native::exchange_with_peers(doubles_or_null(call.message), call.message_channels(),
-                              call.tag.expect_int(),
-                              peer_workspace(*call.group, *call.message, scope), scope.queue);
+                              call.tag.expect_int(), lease.workspace, scope.queue);
 }
 
 Tensor statistics(const Call& call) {
   const CudaScope scope(call.input);
   raise_earlier_mismatch(native::mismatch_flag_of(call.input.get_device()), scope);
   if (is_float64(call.input)) return ops::statistics(call, kReference);
+  native::preload_backward_stages(dtype_of(call.input), scope.queue);  // an exchange may follow
   const Tensor message = new_message(call.input, scope);
-  const auto plan = reduction_plan(call, scope);
+  const auto plan = native::plan_statistics(problem_of(call), scope.queue.limits);
   const MaybeTensor partials = new_partials(plan, scope);
   native::statistics({.input = call.input.const_data_ptr(),
                       .tag = static_cast<int>(call.tag.expect_int()),
@@ -80,7 +77,7 @@ Gradients parameter_gradients(const Call& call) {
   if (is_float64(call.input)) return ops::parameter_gradients(call, kReference);
   const Tensor message = new_message(call.input, scope);
   auto [grad_weight, grad_bias, grad_residual, args] = bind_gradients(call, scope);
-  const auto plan = reduction_plan(call, scope);
+  const auto plan = native::plan_parameter_gradients(args, problem_of(call), scope.queue.limits);
   const MaybeTensor partials = new_partials(plan, scope);
   args.message = message.data_ptr<double>();
   args.partials = doubles_or_null(partials);
@@ -119,6 +116,7 @@ TORCH_LIBRARY_IMPL(syncnorm, CUDA, m) {
   m.impl("batch_norm_data_gradient", by_name(data_gradient));
   m.impl("batch_norm_check_tags", by_name(check_tags));
   m.impl("batch_norm_peer_exchange", by_name(peer_exchange));
+  m.impl("batch_norm_test_peers", test_peers);
   forward_in_one_launch = one_launch::forward;
   backward_in_one_launch = one_launch::backward;
 }

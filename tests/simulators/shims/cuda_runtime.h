@@ -6,7 +6,10 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <set>
 #include <utility>
+
+#include "cuda_runtime_api.h"
 
 #define __host__
 #define __device__
@@ -94,9 +97,13 @@ Word atomicMax(Word* target, std::type_identity_t<Word> word) {
 void* dynamic_shared_memory();
 void* static_shared_memory(size_t bytes);
 
-enum cudaError_t { cudaSuccess };
-inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
-using cudaStream_t = void*;
+struct cudaFuncAttributes {};
+inline std::set<const void*> loaded_kernels;
+
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* kernel) {
+  loaded_kernels.insert(kernel);
+  return cudaSuccess;
+}
 
 enum cudaLaunchAttributeID {
   cudaLaunchAttributeProgrammaticStreamSerialization,

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "batch_norm/comm/packets.cuh"
+#include "batch_norm/preload.h"
 #include "common/launch.cuh"
 
 namespace syncnorm::kernels::batch_norm {
@@ -31,7 +32,6 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) epoch = Transport::epoch_from(Transport::arrive(workspace));
   __syncthreads();
   const Transport transport(workspace, epoch);
-  const uint64_t start = nanoseconds();
 
   if (threadIdx.x == kThreads - 1) transport.send_header(own_count, tag, channels);
   for (int channel = threadIdx.x; channel < count; channel += kThreads) {
@@ -41,6 +41,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   HeaderSums headers{};
+  Stopwatch stopwatch;
   bool failed = false;
   while (!failed) {
     // The last warp takes the headers, since it is the likeliest to have no channels.
@@ -53,7 +54,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     if (__syncthreads_and(complete)) break;
     failed = __syncthreads_or(threadIdx.x == 0 &&
-                              transport.gives_up(nanoseconds() - start, tag, channels, 0, count));
+                              transport.gives_up(stopwatch.elapsed_ns(), tag, channels, 0, count));
   }
   for (int channel = threadIdx.x; failed && channel < count; channel += kThreads) {
     sums[0][channel] = sums[1][channel] = NAN;
@@ -73,5 +74,7 @@ void exchange_with_peers(double* message, int channels, int tag, const Workspace
            std::min(channels - first, kWorkspaceChannels), tag, workspace);
   }
 }
+
+void load_peer_exchange() { load_kernels(peer_exchange_kernel); }
 
 }  // namespace syncnorm::kernels::batch_norm

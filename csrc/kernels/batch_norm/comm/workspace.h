@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "common/api.h"
+#include "common/launch_order.h"
 
 namespace syncnorm::kernels::batch_norm {
 
@@ -21,7 +21,15 @@ using Epoch = unsigned long long;
 // Two doubles, flagged as in NCCL's LL protocol: each 8 bytes hold half of one and the low bits of
 // the epoch. A reader can tell from those that the data has arrived, so no fence is needed.
 struct alignas(32) Packet {
+  static constexpr int kSecondHalf = 1;  // its distance from the first, in vectors
   uint32_t words[8];
+};
+
+// The first half of a packet whose second lies in another array. A warp's store then fills whole
+// lines, as in NCCL, where one with gaps would cross the link between GPUs in many small writes.
+struct alignas(16) SplitPacket {
+  static constexpr int kSecondHalf = kWorkspaceChannels;
+  uint32_t words[4];
 };
 
 // Two floats, flagged likewise.
@@ -30,9 +38,9 @@ struct alignas(16) FloatPacket {
 };
 
 // What one rank sends in one launch. The header holds its count, its tag and its channel count.
-struct Slot {
+struct alignas(128) Slot {
+  SplitPacket channels[kWorkspaceChannels], second_halves[kWorkspaceChannels];
   Packet header;
-  Packet channels[kWorkspaceChannels];
 };
 
 // A rank's receive buffer is Slot[2][ranks], and launches alternate between its halves. Two are
@@ -61,11 +69,17 @@ struct Workspace {
   int rank, ranks;
   Slot* receive_buffers[kMaxPeers];
   uint64_t timeout_ns;
-  PeerFailure* failure;  // in pinned host memory; null for a lone rank
+  PeerFailure* failure;  // a PeerComm's is in pinned host memory; null with no group
 };
 
-// For launches on this queue that have no peers. `device` must be current.
-SYNCNORM_API Workspace local_workspace(int device, const Queue& queue);
+// A workspace for one launch. Keep it until that has been queued, and no longer.
+struct Lease {
+  Workspace workspace;
+  LaunchOrder::Turn turn;
+};
+
+// For a launch on this queue that has no peers. `device` must be current.
+SYNCNORM_API Lease local_workspace(int device, const Queue& queue);
 
 // One rank's end of a peer exchange. The device must be current in every call.
 class SYNCNORM_API PeerComm {
@@ -75,21 +89,17 @@ class SYNCNORM_API PeerComm {
   PeerComm(const PeerComm&) = delete;
 
   // Also orders the queue's next launch after the last one, if that went to another stream.
-  const Workspace& workspace_for(const Queue& queue);
+  Lease workspace_for(const Queue& queue) { return {workspace_, order_.next_turn(queue)}; }
 
-  bool was_captured() const { return last_captured_.has_value(); }
+  // Ask while holding a lease.
+  bool was_captured() const { return order_.was_captured(); }
 
   // A failure is permanent, because the ranks' epochs no longer match after one.
   std::optional<PeerFailure> failure() const;
 
  private:
-  struct LastUse {
-    void* stream;
-    unsigned long long capture;
-  };
-
   Workspace workspace_;
-  std::optional<LastUse> last_eager_, last_captured_;
+  LaunchOrder order_;
 };
 
 // Replaces a stage's message with its sum over the ranks, or with NaN after a failure.
