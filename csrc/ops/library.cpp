@@ -12,7 +12,7 @@ TORCH_LIBRARY(syncnorm, m) {
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
       "bool training, float? momentum, float eps, int activation, float slope, str? group, "
       "int route, bool from_output, SymInt tag=0, bool tracks_repeats=False, "
-      "int instance=0) -> Tensor");
+      "SymInt instance=0) -> Tensor");
   // Only programs exported by release 0.1.0 call this: see syncnorm/_batch_norm/op.py.
   m.def(
       "batch_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
@@ -44,7 +44,7 @@ TORCH_LIBRARY(syncnorm, m) {
   // `after` is never read: see syncnorm/_batch_norm/compile.py.
   m.def(
       "batch_norm_joint_statistics(Tensor input, SymInt tag, str group, int route, *, "
-      "Tensor? after=None, int instance=0) -> Tensor");
+      "Tensor? after=None, SymInt instance=0) -> Tensor");
   m.def(("batch_norm_joint_gradients" + saved +
          ", str group, int route, bool from_output=False, *, Tensor? after=None) -> "
          "(Tensor message, " +

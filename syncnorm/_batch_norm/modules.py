@@ -21,7 +21,7 @@ from . import op
 FX_LEAF = {"__module__": "torch.nn"}
 
 
-# Not a subclass of nn.SyncBatchNorm, which DistributedDataParallel refuses on the CPU.
+# Not an nn.SyncBatchNorm, so that DistributedDataParallel takes it on the CPU unaided.
 class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
     """activation((input - mean) / sqrt(var + eps) * weight + bias + residual)
 
@@ -67,6 +67,7 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         if not bias:
             self.register_parameter("bias", None)  # torch 2.11's base class has no such argument
+        self._sync_name = LayerName("")
         self.process_group = process_group
         self.activation = activation
         self.memory_efficient = memory_efficient
@@ -168,7 +169,7 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         return Affine(self.weight, self.bias, False, None)
 
     def _own_name(self) -> str:
-        return f"{self._sync_name.text}, a" if self._sync_name else ""
+        return f"{self._sync_name.text}, a" if self._sync_name and self._sync_name.text else ""
 
     def _note_which_pass_tracks(self) -> None:
         """Some checkpoint wrappers, such as fairscale's, keep the first pass from tracking."""

@@ -75,6 +75,8 @@ def _register(loaded: _native.Loaded) -> None:
     for name, kernel in transforms.KERNELS.items():
         for key in (composite, "FuncTorchBatchedDecomposition", "Batched"):
             operators.add_kernel(library, name, key, kernel)
+    for name in "sync_batch_norm", "batch_norm_transformable":  # torch.func.functionalize needs it
+        library.impl(name, operators.overload(name).decompose, "Functionalize")
     operators.add_kernel(library, "batch_norm", composite, _run_released)
     library.impl("batch_norm_connect_peers", peers.connect_peers, composite)
     library.impl("batch_norm_connect_communicator", communicators.connect_communicator, composite)

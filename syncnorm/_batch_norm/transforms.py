@@ -54,14 +54,21 @@ def differentiable_backward(call: Call) -> reference.Gradients:
 
 def transformable(call: Call) -> Tensor:
     """The whole of a call that exchanges nothing, with torch's rules for the running statistics."""
-    running, momentum = (call.running_mean, call.running_var), call.momentum
+    running, momentum = [call.running_mean, call.running_var], call.momentum
     if call.training and in_backward() and not call.tracks_repeats:  # a checkpoint's second pass
-        running = None, None
+        running = [None if each is None else each.clone() for each in running]
     elif call.training and call.batches_tracked is not None:
         call.batches_tracked.add_(1)
         momentum = 1 / float(call.batches_tracked) if momentum is None else momentum
     output = torch.nn.functional.batch_norm(
-        call.input, *running, call.weight, call.bias, call.training, momentum or 0.0, call.eps
+        call.input,
+        running[0],
+        running[1],
+        call.weight,
+        call.bias,
+        call.training,
+        momentum or 0.0,
+        call.eps,
     )
     if call.residual is not None:
         output = output + call.residual

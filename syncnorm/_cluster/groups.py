@@ -78,7 +78,7 @@ def init_distributed(
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # NCCL_LAUNCH_ORDER_IMPLICIT stays off on purpose. It would hold an exchange until DDP's last
-    # bucket has started, which costs overlap, and deadlocks ranks with different unused parameters.
+    # bucket has started, which costs overlap, and can deadlock ranks that use other parameters.
 
     dist.init_process_group(
         backend,

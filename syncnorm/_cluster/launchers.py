@@ -38,7 +38,7 @@ class Launch:
     port: int | None = None
     job: str = ""  # keeps apart two jobs that chose one port
     is_mpi: bool = False
-    is_open_mpi: bool = False  # whose ranks on other machines may lack our variables
+    variables_may_differ: bool = False  # other ranks may lack those that were exported here
 
     def __post_init__(self) -> None:
         if self.rank >= self.size:
@@ -93,7 +93,7 @@ def _checked_against_launcher(launch: Launch) -> Launch:
             f"{launch.size} ranks. A RANK that is exported before srun or mpirun is the same in "
             f"every process: leave it unset, or set it in each process."
         )
-    return replace(launch, is_mpi=is_mpi, is_open_mpi=_is_set("OMPI_COMM_WORLD_RANK"))
+    return replace(launch, is_mpi=is_mpi, variables_may_differ=_open_mpi_parts_differ())
 
 
 def _from_torch_variables(launcher: str) -> Launch:
@@ -121,8 +121,16 @@ def _from_mpi(launcher: str, rank: str, size: str, local_rank: str, local_size: 
         address=address,
         port=_master_port(),
         is_mpi=True,
-        is_open_mpi=launcher == "Open MPI",
+        variables_may_differ=_open_mpi_parts_differ(),
     )
+
+
+def _open_mpi_parts_differ() -> bool:
+    """Open MPI takes no variable to other machines, and each of its commands may have its own."""
+    size, local_size = (
+        os.environ.get(f"OMPI_COMM_WORLD_{each}") for each in ("SIZE", "LOCAL_SIZE")
+    )
+    return size != local_size or os.environ.get("OMPI_NUM_APP_CTX", "1") != "1"
 
 
 def _is_hydra_rank() -> bool:

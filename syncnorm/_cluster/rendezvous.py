@@ -5,13 +5,12 @@ import os
 import socket
 import sys
 import time
-import uuid
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from . import mpi, waiting
+from . import fresh_keys, mpi, waiting
 from .launchers import Launch, LaunchError
 
 _LOOPBACK = "127.0.0.1"
@@ -32,7 +31,7 @@ def meet(launch: Launch, timeout: timedelta) -> dist.Store:
     _connections[place].set_timeout(timeout)
     store = dist.PrefixStore(f"syncnorm/{launch.job}", _connections[place])
     agree = _announce_attempt if launch.rank == 0 else _learn_attempt
-    return dist.PrefixStore(agree(store, launch, timeout), store)
+    return agree(store, launch, timeout)
 
 
 def gather(store: dist.Store, launch: Launch, topic: str, value: Any) -> list[Any]:
@@ -69,11 +68,11 @@ def _connect(launch: Launch, timeout: timedelta) -> dist.Store:
 def _mpi_world(launch: Launch) -> Any:
     """MPI's world communicator, or None if the ranks are to meet without it.
 
-    Under Open MPI, an address here doesn't show that other ranks have one, so use MPI if it works.
-    If it doesn't, a rank without an address raises, which ends the job.
+    Where variables may differ, an address here doesn't show that others have one, so use MPI if it
+    works. If it doesn't, a rank without an address raises, which ends the job.
     """
     has_address = launch.address and launch.port
-    if not launch.is_mpi or (has_address and not launch.is_open_mpi):
+    if not launch.is_mpi or (has_address and not launch.variables_may_differ):
         return None
     try:
         with waiting.noticed(launch, "other ranks to start MPI, which doesn't tell which"):
@@ -140,20 +139,11 @@ def _client(launch: Launch, address: str, port: int, timeout: timedelta) -> dist
         ) from error
 
 
-# torchrun's store outlives a restart, and holds the addresses of dead ranks. Its restart count
-# can't tell the attempts apart, since each node counts only the failures that it saw itself. So
-# every rank draws a ticket that was never drawn before, and rank 0 answers it with a fresh name.
-
-
-def _announce_attempt(store: dist.Store, launch: Launch, timeout: timedelta) -> str:
-    attempt, answered = uuid.uuid4().hex, 0
-    arrivals = {rank: f"{attempt}/arrived/{rank}" for rank in range(1, launch.size)}
+def _announce_attempt(store: dist.Store, launch: Launch, timeout: timedelta) -> dist.Store:
     start, is_quiet = time.monotonic(), True
 
-    def missing() -> list[int]:
-        return [rank for rank, key in arrivals.items() if not store.check([key])]
-
-    while not store.check(list(arrivals.values())):
+    def pause(missing: fresh_keys.MissingRanks) -> None:
+        nonlocal is_quiet
         waited = time.monotonic() - start
         if is_quiet and waited > waiting.QUIET_SECONDS:
             print(waiting.notice(launch, f"rank(s) {missing()}"), file=sys.stderr, flush=True)
@@ -163,21 +153,16 @@ def _announce_attempt(store: dist.Store, launch: Launch, timeout: timedelta) -> 
                 f"of the {launch.size} ranks that {launch.launcher} announced, {missing()} "
                 f"did not call init_distributed within {timeout.total_seconds():g} s"
             )
-        drawn = store.add("tickets", 0)
-        for ticket in range(answered + 1, drawn + 1):
-            store.set(f"ticket/{ticket}", attempt)
-        answered = drawn
         time.sleep(_POLL_SECONDS)
-    return attempt
+
+    return fresh_keys.announce(store, launch.size, pause)
 
 
-def _learn_attempt(store: dist.Store, launch: Launch, timeout: timedelta) -> str:
+def _learn_attempt(store: dist.Store, launch: Launch, timeout: timedelta) -> dist.Store:
     try:
         with waiting.noticed(launch, "rank 0"):
-            attempt = store.get(f"ticket/{store.add('tickets', 1)}").decode()
+            return fresh_keys.learn(store, launch.rank, store.get)
     except dist.DistError as error:
         raise LaunchError(
             f"rank 0 ended, or did not call init_distributed within {timeout.total_seconds():g} s"
         ) from error
-    store.set(f"{attempt}/arrived/{launch.rank}", "")
-    return attempt

@@ -72,7 +72,8 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
 def parameter(module: nn.Module, name: str) -> Any:
     """As an attribute, a parameter is found only after a failed lookup, which takes a µs."""
     found = module._parameters.get(name)
-    return getattr(module, name) if found is None else found
+    is_hidden = hasattr(type(module), name)  # by a property, as some sharding libraries set
+    return getattr(module, name) if found is None or is_hidden else found
 
 
 def set_parameters_of(module: nn.Module, parameters: dict[str, Any]) -> None:
@@ -224,10 +225,14 @@ def _is_nccl(backend: Any) -> bool:
 
 @_checked
 def can_duplicate(group: dist.ProcessGroup) -> bool:
-    if type(group) is not dist.ProcessGroup:
+    """Not one that was built by hand, or whose ranks may change."""
+    if type(group) is not dist.ProcessGroup or group not in dist.distributed_c10d._world.pg_map:
         return False
-    backends = _backends_of(group).values()
-    return all(isinstance(each, dist.ProcessGroupGloo) or _is_nccl(each) for each in backends)
+    return all(
+        (isinstance(each, dist.ProcessGroupGloo) or _is_nccl(each))
+        and not getattr(each.options, "enable_reconfigure", False)
+        for each in _backends_of(group).values()
+    )
 
 
 @_checked
@@ -237,25 +242,33 @@ def duplicate_group(group: dist.ProcessGroup, store: dist.Store) -> dist.Process
     `new_group` may need ranks outside `group`, and it changes the names of the user's later groups.
     """
     name: Any = f"{group.group_name}:syncnorm"
-    rank, size = group.rank(), group.size()
-    duplicate = dist.ProcessGroup(store, rank, size)
+    duplicate = dist.ProcessGroup(store, group.rank(), group.size())
     duplicate.bound_device_id = group.bound_device_id
     made: dict[Any, Any] = {}
     for device, backend in _backends_of(group).items():
-        kind, options = group.BackendType.GLOO, backend.options
-        if _is_nccl(backend):
-            # The group's own options may ask for a split of the default group, by all its ranks.
-            kind, options = group.BackendType.NCCL, type(options)()
-            options._timeout, options.config = backend.options._timeout, backend.options.config
-            options.global_ranks_in_group = dist.get_process_group_ranks(group)
-            options.group_name = name
+        kind = group.BackendType.NCCL if _is_nccl(backend) else group.BackendType.GLOO
         if kind not in made:
-            made[kind] = type(backend)(dist.PrefixStore(kind.name, store), rank, size, options)
+            made[kind] = _backend_like(group, device, name, dist.PrefixStore(kind.name, store))
         duplicate._register_backend(device, kind, made[kind])
         duplicate._set_default_backend(kind)
     duplicate._set_group_name(name)
     duplicate._set_group_desc("syncnorm")
     return duplicate
+
+
+def _backend_like(group: dist.ProcessGroup, device: torch.device, name: str, store: Any) -> Any:
+    backend, rank, size = _backends_of(group)[device], group.rank(), group.size()
+    # New options, since NCCL's may ask for a split of the default group, by all its ranks.
+    options = type(backend.options)()
+    for option in ("_timeout", *(["config"] if _is_nccl(backend) else ["_devices", "_threads"])):
+        setattr(options, option, getattr(backend.options, option))
+    options.global_ranks_in_group = dist.get_process_group_ranks(group)
+    options.group_name = name
+    made = type(backend)(store, rank, size, options)
+    if backend is group._get_backend(device):
+        return made
+    wrap = dist.distributed_c10d._create_process_group_wrapper
+    return wrap(made, name, store, rank, size, options._timeout)
 
 
 @_checked

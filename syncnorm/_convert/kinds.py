@@ -58,7 +58,7 @@ def _join_group(layer: SyncBatchNorm, name: str, options: dict[str, Any]) -> Non
         layer.process_group = vars(layer).pop("process_group")
     if options["process_group"] is not None and isinstance(layer.process_group, MissingGroup):
         layer.process_group = options["process_group"]
-    if name and layer._sync_name is None:
+    if layer._sync_name is None or (name and not layer._sync_name.text):
         layer._sync_name = LayerName(name)
 
 

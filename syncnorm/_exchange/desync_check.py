@@ -69,14 +69,14 @@ def check_desync(
             "A rank may have skipped a layer or its backward, have the layer in eval mode or at "
             "another width, have run out of data, lack SYNCNORM_DEBUG, or have died."
         )
-    elif not _are_one_model(present.values(), _met.setdefault(group, {}).setdefault(tag, set())):
+    elif not _are_one_instance(present.values(), _met.setdefault(group, {}).setdefault(tag, set())):
         lines = {
-            rank: f"at {place.description}, in model {place.instance} of {place.instances}"
+            rank: f"at {place.description}, number {place.instance} of {place.instances}"
             for rank, place in present.items()
         }
         advice = (
-            "The models that have a layer of this name are numbered as each rank converted, copied "
-            "or loaded them. Every rank must make them in one order, and call them in one order."
+            "Layers with equal names, or with none, are numbered as each rank made, converted, "
+            "copied or loaded them. Every rank must make them in one order, and call them in one."
         )
     elif len(set((batches := _batch_letters(present)).values())) > 1:
         lines = {
@@ -106,13 +106,14 @@ def _are_one_layer(places: Collection[_Place]) -> bool:
     return len(kinds) == 1 and len(named) <= 1
 
 
-def _are_one_model(places: Collection[_Place], met: set[tuple[int, ...]]) -> bool:
+def _are_one_instance(places: Collection[_Place], met: set[tuple[int, ...]]) -> bool:
     numbers = tuple(place.instance for place in places)
-    if 0 in numbers or numbers in met:
+    if 0 in numbers or numbers in met or len({place.tag for place in places}) > 1:
         return True
-    if len({place.instances for place in places}) == 1 and len(set(numbers)) > 1:
+    # Where a rank has layers of its own the numbers differ, but their order must not. The first
+    # exchange has no order to go by, but there, ranks with equally many must number them alike.
+    if not met and len({place.instances for place in places}) == 1 and len(set(numbers)) > 1:
         return False
-    # Where a rank has models of its own the numbers differ, but their order must not.
     for earlier in met:
         if len({(new > old, new < old) for new, old in zip(numbers, earlier, strict=True)}) > 1:
             return False

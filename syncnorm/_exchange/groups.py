@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .._common.torch_compat import default_group, is_alive, run_while_tracing
-from .group_hooks import ENDING_METHODS, before_method
+from .group_hooks import ENDING_METHODS, add_hook
 
 Exchange: TypeAlias = Literal["auto", "collective", "peer", "local"]
 # The operators take a place here: a value of Route in csrc/ops/batch_norm/call.h.
@@ -104,11 +104,10 @@ def _is_alive(group: dist.ProcessGroup) -> bool:
 
 @run_while_tracing
 def _is_alive_in_job(group: dist.ProcessGroup, job_name: str) -> bool:
-    for method in ENDING_METHODS:
-        before_method(method, _note_end)
+    add_hook(_note_end)
     return is_alive(group)
 
 
-def _note_end(method: str, group: dist.ProcessGroup) -> None:
-    if group is default_group():
+def _note_end(method: str, group: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> None:
+    if method in ENDING_METHODS and group is default_group():
         _job.name = uuid.uuid4().hex

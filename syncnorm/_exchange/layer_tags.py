@@ -25,13 +25,13 @@ instances: Counter[int] = Counter()
 
 class LayerName:
     def __init__(self, text: str) -> None:
-        self.text = text
-        self.tag = FIRST_NAMED_TAG + 2 * (zlib.crc32(text.encode()) % (2**19 - 1))
+        self.text = text  # empty for a layer that has none
+        self.tag = FIRST_NAMED_TAG + 2 * (zlib.crc32(text.encode()) % (2**19 - 1)) if text else 0
         instances[self.tag] += 1
         self.instance = instances[self.tag]
-        # The operators word the errors, so they need every name.
-        tag, quoted = self.tag, repr(text).encode()
-        _native.when_loaded(lambda loaded: loaded.functions.syncnorm_name_layer(tag, quoted))
+        if text:  # the operators word the errors, so they need every name
+            tag, quoted = self.tag, repr(text).encode()
+            _native.when_loaded(lambda loaded: loaded.functions.syncnorm_name_layer(tag, quoted))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LayerName, (self.text,)
@@ -48,10 +48,15 @@ def tag_of(name: LayerName | None) -> int:
 
 
 def instance_of(name: LayerName | None) -> int:
-    """Only the desync check reads it, and as a constant it would have each model compiled anew."""
-    if name is None or (torch.compiler.is_dynamo_compiling() and not _is_debugging()):
+    """Only the desync check reads it, and without that a second model need not be compiled anew."""
+    if name is None:
         return 0
-    return name.instance
+    if not torch.compiler.is_dynamo_compiling():
+        return name.instance
+    if not _is_debugging():
+        return 0
+    with dynamic_module_ints():
+        return name.instance if name.instance > 0 else 0  # the branch has it read in here
 
 
 @run_while_tracing

@@ -9,12 +9,13 @@ import json
 import math
 import os
 import time
-import uuid
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+
+from .._cluster import fresh_keys
 
 # For each group and topic: a number that no other user of the store has had, and the turns to come.
 _sessions: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, tuple[int, Iterator[int]]]] = (
@@ -66,32 +67,23 @@ def gather(group: dist.ProcessGroup, topic: str, own: Any, seconds: float) -> di
 
 
 def fresh_store(group: dist.ProcessGroup, seconds: float) -> dist.Store:
-    """A part of the group's store that is empty, the same for all its ranks.
-
-    The first rank names it. Unlike `gather`, this reads a few keys a rank, so it suits large jobs.
-    """
+    """An empty part of the group's store. Unlike `gather`, this suits a group of any size."""
     store = dist.PrefixStore("syncnorm/fresh", group.get_group_store())
-    first, *others = dist.get_process_group_ranks(group)
-    polls = _polls(time.monotonic(), seconds)
-    if group.rank() > 0:
-        key = f"answer/{store.add('tickets', 1)}"  # no earlier job can have answered this ticket
-        if not any(store.check([key]) for _ in polls):
-            raise RuntimeError(f"{listed([first])} did not come within {seconds:g} s")
-        name = store.get(key).decode()
-        store.set(f"{name}/has/{dist.get_rank()}", "")
-        store.add(f"{name}/ranks", 1)
-        return dist.PrefixStore(name, store)
+    ranks, polls = dist.get_process_group_ranks(group), _polls(time.monotonic(), seconds)
 
-    name, answered = uuid.uuid4().hex, max(store.add("tickets", 0) - len(others), 0)
-    for _ in polls:
-        drawn = store.add("tickets", 0)
-        for ticket in range(answered + 1, drawn + 1):
-            store.set(f"answer/{ticket}", name)
-        answered = drawn
-        if store.add(f"{name}/ranks", 0) == len(others):
-            return dist.PrefixStore(name, store)
-    missing = [rank for rank in others if not store.check([f"{name}/has/{rank}"])]
-    raise RuntimeError(f"{listed(missing)} did not come within {seconds:g} s")
+    def pause(missing: fresh_keys.MissingRanks) -> None:
+        if next(polls):
+            absent = listed([ranks[index] for index in missing()])
+            raise RuntimeError(f"{absent} did not come within {seconds:g} s")
+
+    def await_value(key: str) -> bytes:
+        while not store.check([key]):
+            pause(lambda: [0])
+        return store.get(key)
+
+    if group.rank() == 0:
+        return fresh_keys.announce(store, len(ranks), pause)
+    return fresh_keys.learn(store, group.rank(), await_value)
 
 
 def _handshake(

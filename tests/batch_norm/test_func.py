@@ -8,6 +8,7 @@ from torch import func, nn
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import syncnorm
 
@@ -74,6 +75,7 @@ STATELESS = {
 }
 ANY_MODE = {
     "ensemble": ensemble,
+    "functionalize": lambda layer, x: func.functionalize(of_input(layer))(x),
     "grad": gradient_with_buffers,
     "vectorised jacobian": lambda layer, x: jacobian(of_input(layer), x, vectorize=True),
     "vectorised hessian": lambda layer, x: hessian(
@@ -105,6 +107,15 @@ def test_float32_and_a_cumulative_average(device, name):
     for _ in range(2):
         x = torch.randn(4, 3, 5, device=device)
         assert_close(TRANSFORMS[name](ours, x), TRANSFORMS[name](twin, x))
+    assert_close(ours.state_dict(), twin.state_dict())
+
+
+def test_forward_mode_in_a_checkpoint_tracks_once(device):
+    ours, twin = layers("training", device)
+    x = torch.randn(4, 3, 2, device=device, requires_grad=True)
+    tangent = tangent_of("input")
+    results = checkpoint(tangent, ours, x, use_reentrant=False), tangent(twin, x)
+    assert_close(*(torch.autograd.grad(output.square().sum(), x) for output, _ in results))
     assert_close(ours.state_dict(), twin.state_dict())
 
 

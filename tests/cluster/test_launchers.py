@@ -173,6 +173,13 @@ def test_any_failure_ends_an_mpi_job(mpi, failure, status):
     assert ("ZeroDivisionError" in result.output) == (status == 1)
 
 
+def test_open_mpi_ranks_that_all_have_the_address_leave_mpi_alone():
+    """Or a rank that calls sys.exit would wait for the others in MPI_Finalize."""
+    variables, code = jobs.open_mpi() | exported(), FAILING_RANK.format(failure=7)
+    command = [*variables["MPIRUN"].split(), "-n", "2", sys.executable, "-c", code]
+    assert jobs.run(command, **variables).status == 7
+
+
 UNHURRIED_RANKS = """
 import contextlib, os, pathlib, sys, time, syncnorm
 syncnorm._cluster.waiting.QUIET_SECONDS = 0.1

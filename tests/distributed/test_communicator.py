@@ -4,8 +4,10 @@ import copy
 import datetime
 import gc
 import sys
+import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from torch.testing import assert_close
 
 import syncnorm
 from syncnorm._common import torch_compat
-from syncnorm._exchange.communicators import communicators
+from syncnorm._exchange.communicators import communicators, connect_communicator
 from syncnorm._exchange.store import fresh_store
 from tests.batch_norm.loops import assert_follows, loss_of, outcome
 from tests.support import jobs
@@ -120,13 +122,60 @@ def test_it_ends_with_its_group(alone_on, end):
     layer = syncnorm.SyncBatchNorm(4, process_group=group, exchange="collective", device=alone_on)
     layer(torch.randn(3, 4, device=alone_on))
     own = weakref.ref(communicators[group])
+    threads = set(threading.enumerate())
     end(group)
+    for thread in set(threading.enumerate()) - threads:
+        thread.join()
     gc.collect()
     assert own() is None
 
 
+def test_an_aborted_group_does_not_connect_again(alone):
+    group = dist.new_group()
+    layer = syncnorm.SyncBatchNorm(4, process_group=group, exchange="collective")
+    layer(torch.randn(3, 4))
+    group.abort()
+    assert dist.ProcessGroup.unbox(connect_communicator(group.group_name)) is group
+
+
+def test_a_subclass_can_still_call_its_bases_methods(alone):
+    class Counting(dist.ProcessGroup):
+        calls = 0
+
+        def abort(self):
+            self.calls += 1
+            super().abort()
+
+    syncnorm.SyncBatchNorm(4, exchange="collective")(torch.randn(3, 4))
+    group = Counting(0, 1)
+    group.abort()
+    assert group.calls == 1
+
+
+def test_a_group_that_was_built_by_hand_serves_the_exchange_itself(alone):
+    group = dist.group.WORLD.split_group([0], group_name="by hand")
+    dist.distributed_c10d._register_process_group("by hand", group)
+    x = torch.randn(3, 4)
+    layer = syncnorm.SyncBatchNorm(4, process_group=group, exchange="collective")
+    assert_close(layer(x), nn.BatchNorm1d(4)(x))
+    assert group not in communicators
+
+
+def connect_from_two_threads(rank):
+    name = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=60)).group_name
+    with ThreadPoolExecutor(2) as threads:
+        first, second = map(dist.ProcessGroup.unbox, threads.map(connect_communicator, [name] * 2))
+    return first is second
+
+
+@pytest.mark.parametrize("ranks", ["cpu"], indirect=True)
+def test_two_threads_share_one_set_up(ranks):
+    assert ranks.run(connect_from_two_threads) == [True] * 4
+
+
 def test_it_takes_on_a_later_timeout(alone):
     syncnorm.SyncBatchNorm(4, exchange="collective")(torch.randn(3, 4))
+    assert torch_compat.timeout_seconds(communicators[dist.group.WORLD]) == 1800
     dist.group.WORLD.set_timeout(datetime.timedelta(seconds=5))
     assert torch_compat.timeout_seconds(communicators[dist.group.WORLD]) == 5
 

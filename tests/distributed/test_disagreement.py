@@ -338,8 +338,61 @@ def test_the_debug_switch_tells_two_models_with_equal_names_apart(
     (message,) = set(ranks.run(call_two_models, make_second, has_own_model, compiled))
     # With a rank's own model, the first pair of calls can't be told from a sound one.
     first, second = (2, 1) if has_own_model else (1, 2)
-    assert re.search(rf"ranks 0, 1: at the forward of layer 'bn .*, in model {first} of 2", message)
-    assert re.search(rf"3: at the forward of layer 'bn .*, in model {second} of 2", message)
+    assert re.search(rf"ranks 0, 1: at the forward of layer 'bn .*, number {first} of 2", message)
+    assert re.search(rf"3: at the forward of layer 'bn .*, number {second} of 2", message)
+
+
+def swap_unnamed_layers(rank, convert):
+    group = dist.new_group()
+    layers = [
+        syncnorm.convert(nn.BatchNorm1d(4), group)
+        if convert
+        else syncnorm.SyncBatchNorm(4, process_group=group)
+        for _ in range(2)
+    ]
+    calls = [functools.partial(layer.to(rank.device), new_input(rank)) for layer in layers]
+    with debugging():
+        assert all(call().isfinite().all() for call in calls)
+        with pytest.raises(RuntimeError, match="not at the same exchange") as error:
+            calls[rank.index == 3]()
+    return str(error.value)
+
+
+@pytest.mark.parametrize("convert", [False, True])
+def test_the_debug_switch_tells_two_unnamed_layers_apart(ranks, convert):
+    for message in ranks.run(swap_unnamed_layers, convert):
+        assert "rank 3: at the forward of an unnamed layer (4 channels), number" in message
+
+
+def compile_many_models(rank):
+    torch.compiler.reset()
+    with debugging():
+        for _ in range(10):  # more than torch would compile
+            layer = named_layers(rank)["left"]
+            torch.compile(layer, backend="aot_eager", fullgraph=True)(new_input(rank))
+    return layer.num_batches_tracked.item()
+
+
+def test_the_debug_switch_lets_equal_models_share_compiled_code(ranks):
+    assert ranks.run(compile_many_models) == [1] * 4
+
+
+def keep_copies_at_different_times(rank):
+    group = dist.new_group()
+    with debugging():
+        for fold in range(2):
+            layers = syncnorm.convert(nn.ModuleDict({"fold": nn.BatchNorm1d(4)}), group)
+            if fold == 1 and rank.index % 2:
+                copy.deepcopy(layers)
+            layers.to(rank.device)["fold"](new_input(rank))
+            if fold == 0 and not rank.index % 2:
+                copy.deepcopy(layers)
+        layers["fold"](new_input(rank))
+    return layers["fold"].num_batches_tracked.item()
+
+
+def test_copies_that_ranks_make_at_different_times_raise_no_alarm(ranks):
+    assert ranks.run(keep_copies_at_different_times) == [2] * 4
 
 
 def call_two_models_in_order(rank):

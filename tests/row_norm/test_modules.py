@@ -296,3 +296,12 @@ def test_activation_checkpointing_and_offloading(device, reentrant, post_norm):
 def test_a_bad_argument_is_named(device, attempt, error, message):
     with pytest.raises(error, match=message):
         attempt(torch.randn(4, 8, device=device))
+
+
+@pytest.mark.parametrize("cls", [syncnorm.LayerNorm, syncnorm.RMSNorm])
+def test_a_weight_that_is_a_property_is_used(device, cls):
+    layer, x = cls(3, device=device), torch.randn(8, 3, device=device)
+    expected = 2 * layer(x)
+    doubled = property(lambda self: 2 * self._parameters["weight"])
+    layer.__class__ = type("Doubled", (cls,), {"weight": doubled})
+    assert_close(layer(x), expected)

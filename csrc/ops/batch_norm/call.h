@@ -30,9 +30,9 @@ struct Call {
 
   std::optional<std::string> group;  // none: no exchange
   Route route = Route::kAuto;
-  c10::SymInt tag = 0;   // see syncnorm/_exchange/layer_tags.py
-  int64_t name_tag = 0;  // the same for errors alone, and so with no group too
-  int64_t instance = 0;  // for the desync check: which of this rank's layers with that tag
+  c10::SymInt tag = 0;       // see syncnorm/_exchange/layer_tags.py
+  int64_t name_tag = 0;      // the same for errors alone, and so with no group too
+  c10::SymInt instance = 0;  // for the desync check: which of this rank's layers with that tag
 
   MaybeTensor message;
   Tensor moments;

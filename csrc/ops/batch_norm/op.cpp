@@ -41,7 +41,7 @@ Tensor run_with_other_counter(Call& call) {
 Tensor sync_batch_norm(Call& call) {
   call.name_tag = call.tag.maybe_as_int().value_or(0);
   if (!call.training) call.group.reset();
-  if (!call.group) call.tag = 0;
+  if (!call.group) call.tag = call.instance = 0;
   check_call(call);
   if (is_transformed(call)) {
     check_can_be_transformed(call);

@@ -30,7 +30,7 @@ inline void check_desync_if_debugging(const Call& call, int64_t channels) {
   check({.group = *call.group,
          .tag = tag,
          .channels = channels,
-         .instance = call.instance,
+         .instance = call.instance.expect_int(),
          .description = describe(tag, channels),
          .moments = if_defined(call.moments)});
 }
