@@ -4,6 +4,8 @@ import abc
 import copy
 import inspect
 import pickle
+import sys
+import weakref
 from math import sqrt
 from unittest import mock
 
@@ -20,6 +22,7 @@ from torch.testing import assert_close
 import syncnorm
 from syncnorm._convert.fusion.classes import runs_rewritten
 from tests.convert.fusing import Block, Parts, assert_same, example, fused_calls
+from tests.support import jobs
 from tests.support.twins import convert_quietly, converted_copy, output_and_gradients
 
 
@@ -143,6 +146,83 @@ def test_a_patch_of_one_blocks_class_reaches_all_until_it_is_undone():
     assert not hasattr(Block, "flag")
     assert fused_calls(fused[0], x) == ["add relu"]
     assert_same(fused, original)
+
+
+def test_a_patch_of_a_blocks_class_keeps_an_earlier_patch(monkeypatch):
+    def plus(forward, term):
+        return lambda self, x: forward(self, x) + term
+
+    block, x = convert_quietly(Block(), fuse=True), example()
+    cls, plain = type(block), block(x)
+    monkeypatch.setattr(Block, "forward", plus(Block.forward, 1))
+    cls.forward = plus(cls.forward, 10)
+    assert_close(block(x), plain + 11)
+    before = cls.forward
+    cls.forward = plus(before, 100)
+    assert_close(block(x), plain + 111)
+    cls.forward = before
+    assert_close(block(x), plain + 11)
+    monkeypatch.undo()
+    assert runs_rewritten(block)
+
+
+def test_what_a_forward_stores_on_its_class_does_not_pile_up():
+    class Model(Parts):
+        def forward(self, x):
+            type(self).last = self.relu(self.bn(x))
+            return self.last
+
+    model = convert_quietly(Model(), fuse=True)
+    assert runs_rewritten(model)
+    outputs = [weakref.ref(model(example())) for _ in range(10)]
+    assert [each() for each in outputs[:-2]] == [None] * 8
+
+
+def test_patches_of_a_class_attribute_are_undone(monkeypatch):
+    cls = type(convert_quietly(type("Model", (Block,), {"scale": 1})(), fuse=True))
+    monkeypatch.setattr(cls, "scale", 2)
+    with mock.patch.object(cls, "scale", 3):
+        assert cls.scale == 3
+    assert cls.scale == 2
+    monkeypatch.undo()
+    assert cls.scale == 1
+
+
+ROUND_TRIP = """
+import cloudpickle, syncnorm
+from torch import nn
+
+model = syncnorm.convert(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()), fuse=True)
+before, stored = dict(vars(nn.Sequential)), cloudpickle.dumps(type(model))
+assert cloudpickle.loads(stored) is type(model)
+cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()  # as in another process
+assert cloudpickle.loads(stored) is not type(model)
+assert dict(vars(nn.Sequential)) == before
+"""
+
+
+def test_cloudpickle_of_a_fused_class_leaves_the_original_alone():
+    pytest.importorskip("cloudpickle")
+    result = jobs.run([sys.executable, "-c", ROUND_TRIP])  # it changes the classes that it loads
+    assert result.status == 0, result.output
+
+
+class Slicing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 4)).double()
+
+    def forward(self, x):
+        return self.layers[-1](self.layers[:2](x)) + self.layers(x)
+
+
+def test_a_fused_sequential_is_sliced_in_one_graph():
+    original, x = Slicing().eval(), example()
+    fused = converted_copy(original, fuse=True)
+    assert runs_rewritten(fused.layers[:2])
+    torch._dynamo.reset()
+    assert_close(torch.compile(fused, fullgraph=True, backend="eager")(x), original(x))
+    assert_close(torch.export.export(fused, (x,), strict=True).module()(x), original(x))
 
 
 class WithOptions(Parts):

@@ -4,12 +4,16 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ..._common.known_forward import library_forward
+from ..._common.torch_compat import children_of
+from ..bytecode import names_in
 from ..refusal import UnconvertibleError
 from ..reloads import follow_reloads
 from ..subclassing import subclass
@@ -18,7 +22,6 @@ from .overrides import Override, override_in
 from .patterns import REPLACED_METHODS, Finding
 from .rewrite import rewritten
 from .roles import NORM_ROLES, Roles
-from .source import names_in
 
 
 class Method(NamedTuple):
@@ -126,6 +129,12 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
             return object.__reduce_ex__(layer, protocol)
         return blank, (original, recipe.roles), layer.__getstate__()
 
+    def get_item(layer: Any, index: Any) -> Any:
+        if isinstance(index, slice) and torch.compiler.is_compiling() and type(layer) is fused:
+            # Dynamo can't construct a class that has our metaclass.
+            return original(OrderedDict(list(children_of(layer).items())[index]))
+        return original.__getitem__(layer, index)  # type: ignore[attr-defined]
+
     def move(layer: nn.Module, reloaded: type[nn.Module]) -> None:
         with contextlib.suppress(UnconvertibleError):
             reloaded = fused_class(Recipe(reloaded, recipe.roles))
@@ -138,6 +147,8 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
         if original not in members:
             bases.insert(0, original)
         own = {"_fusion_recipe": recipe, "__reduce_ex__": reduce}
+        if getattr(original, "__getitem__", None) is nn.Sequential.__getitem__:
+            own["__getitem__"] = get_item
         fused: Any = stand_in(original, (*bases,), own)
     except TypeError as error:
         raise UnconvertibleError(f"{original.__name__} can't be subclassed ({error})") from error

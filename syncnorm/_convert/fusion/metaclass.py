@@ -37,7 +37,7 @@ class StandsIn(abc.ABCMeta):  # so that a fused class can still be mixed with an
 
     def __setattr__(cls, name: str, value: Any) -> None:
         """A patch of `type(block)` is one of the original, and so reaches every such block."""
-        if not (original := _original_of(cls)):
+        if not (original := _original_for(cls, name)):
             return super().__setattr__(name, value)
         for base in cls.__mro__:
             if override := override_in(vars(base).get(name)):
@@ -46,11 +46,14 @@ class StandsIn(abc.ABCMeta):  # so that a fused class can still be mixed with an
             value = override.original
         displaced = vars(original).get(name, _ABSENT)
         setattr(original, name, value)
-        vars(cls)["_fusion_displaced"].setdefault(name, []).append(displaced)
+        # A forward may store a tensor in each step, so of data only the first and the last stay.
+        stack = vars(cls)["_fusion_displaced"].setdefault(name, [])
+        stack[1:] = filter(callable, stack[1:])
+        stack.append(displaced)
 
     def __delattr__(cls, name: str) -> None:
         """unittest.mock undoes a patch by this, as it didn't find the name in the class itself."""
-        if not (original := _original_of(cls)):
+        if not (original := _original_for(cls, name)):
             return super().__delattr__(name)
         displaced = (vars(cls)["_fusion_displaced"].get(name) or [_ABSENT]).pop()
         if displaced is _ABSENT:
@@ -70,6 +73,11 @@ def stand_in(original: type, bases: tuple[type, ...], members: dict[str, Any]) -
 @functools.cache
 def _metaclass(other: type) -> Any:
     return StandsIn if issubclass(StandsIn, other) else subclass(other, (StandsIn, other), {})
+
+
+def _original_for(cls: type, name: str) -> type | None:
+    """None for a member of our own, each of which cloudpickle sets when it loads the class."""
+    return None if name in vars(cls) or name.startswith("_fusion_") else _original_of(cls)
 
 
 def _original_of(cls: type) -> type | None:

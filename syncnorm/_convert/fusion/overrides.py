@@ -23,6 +23,7 @@ class Override:
         original = self.original
         return (
             getattr(self.owner, self.name, None) is original
+            and self.code is not None
             and original.__code__ is self.code
             and original.__defaults__ is self.defaults
             and original.__kwdefaults__ is self.keyword_defaults
@@ -50,9 +51,10 @@ class Override:
         setattr(self.holder, self.name, method)
 
     def reinstall(self) -> None:
-        """A patch may then call the method that was installed, and reach the original."""
+        """A patch may then call the method that was installed, and reach what it displaces."""
         copy.copy(self).install()
         self.code = None  # so it is never current again
+        self.original = getattr(self.owner, self.name, self.original)  # an earlier patch, perhaps
 
 
 _INSTALLED: "weakref.WeakKeyDictionary[Any, Override]" = weakref.WeakKeyDictionary()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from ..bytecode import codes_in
 from ..refusal import UnconvertibleError
 
 
@@ -33,8 +34,9 @@ def _cached_definition(function: FunctionType) -> Definition:
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not text:
         raise UnconvertibleError("has no source")
+    flags = _future_flags(code)
     try:
-        module, compiled = _read(text, _future_flags(code))
+        module, compiled = _read(text, flags)
     except (SyntaxError, ValueError) as error:
         raise UnconvertibleError("differs from its source") from error
     for statement in module.body:
@@ -43,7 +45,7 @@ def _cached_definition(function: FunctionType) -> Definition:
                 continue
             # A notebook compiles each statement alone, which gives slightly different code.
             alone = ast.Module([statement], [])
-            if code in _codes(compiled) or code in _codes(_compile(alone, "", _future_flags(code))):
+            if code in codes_in(compiled) or code in codes_in(_compile(alone, "", flags)):
                 return Definition(copy.deepcopy(tree), class_name)
     raise UnconvertibleError("differs from its source")
 
@@ -65,10 +67,10 @@ def rebuilt(
     declarations = [] if outermost.name in cells else [ast.Global([outermost.name])]
     module.body[0].body = [*declarations, outermost]
     compiled = _compile(ast.fix_missing_locations(module), old.co_filename, _future_flags(old))
-    scope = next(code for code in _codes(compiled) if code.co_name == "scope")
+    _module, _scope, *inner = codes_in(compiled)
     code = next(
         code
-        for code in _codes(scope)
+        for code in inner
         if (code.co_name, code.co_firstlineno) == (old.co_name, old.co_firstlineno)
     )
 
@@ -78,11 +80,6 @@ def rebuilt(
     functools.update_wrapper(new, function)
     del vars(new)["__wrapped__"]  # or whoever unwraps it would run the old code
     return new
-
-
-def names_in(code: CodeType) -> set[str]:
-    """The attributes and globals that it uses, in its inner functions too."""
-    return {name for each in (code, *_codes(code)) for name in each.co_names}
 
 
 @functools.lru_cache(maxsize=8)
@@ -99,13 +96,6 @@ def _compile(source: ast.Module | str, filename: str, flags: int) -> Any:
 
 def _future_flags(code: CodeType) -> int:
     return code.co_flags & __future__.annotations.compiler_flag
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _codes(constant)
 
 
 def _definitions(node: ast.AST, class_name: str | None) -> Iterator[Definition]:
