@@ -7,13 +7,15 @@ import copy
 import dis
 import inspect
 import types
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._common.torch_compat import parameters_of
+from .bytecode import codes_in
 from .refusal import UnconvertibleError
 
 _ABSENT = object()
@@ -23,19 +25,24 @@ _CONTAINERS = (tuple, list, dict, set)
 
 # An object, or None for the layer; the name of an attribute; and its value.
 _Entry = tuple[Any, str, Any]
+# A container that can't be copied whole; the name by which it was reached; and what it holds.
+_Contents = tuple[Any, str, list[Any]]
 
 
 class Assumptions:
     """They name no layer, so equal layers and copies share them. A pickle leaves them out."""
 
-    def __init__(self, entries: Iterable[_Entry]) -> None:
-        self.entries = tuple(entries)
+    def __init__(self, entries: Iterable[_Entry], contents: Iterable[_Contents]) -> None:
+        self.entries, self.contents = tuple(entries), tuple(contents)
 
     def broken_for(self, layer: nn.Module) -> str | None:
         """What has changed, if anything has."""
         for owner, name, value in self.entries:
             found = getattr(layer if owner is None else owner, name, _ABSENT)
             if found is not value and not _is_equal(found, value):
+                return name
+        for container, name, items in self.contents:
+            if not _holds(container, items):
                 return name
         return None
 
@@ -46,7 +53,32 @@ class Assumptions:
         return type(None), ()
 
 
+def _items_in(container: Any) -> list[Any]:
+    """With tuples unpacked, since torch.compile can't tell whether two are one object."""
+    is_mapping = isinstance(container, Mapping)
+    items: list[Any] = []
+    for item in [*container.keys(), *container.values()] if is_mapping else container:
+        items += [len(item), *_items_in(item)] if isinstance(item, tuple) else [item]
+    return items
+
+
+def _holds(container: Any, items: list[Any]) -> bool:
+    found = _items_in(container)
+    return len(found) == len(items) and all(
+        new is old or _is_equal(new, old) for new, old in zip(found, items, strict=True)
+    )
+
+
+class _Unpacked:
+    """Stands for a tuple that holds objects."""
+
+    def __init__(self, value: tuple[Any, ...]) -> None:
+        self.items = _items_in(value)
+
+
 def _is_equal(found: Any, value: Any) -> bool:
+    if isinstance(value, _Unpacked):
+        return isinstance(found, tuple) and _holds(found, value.items)
     if isinstance(found, types.MethodType):
         return found.__func__ is value
     return type(found) is type(value) and _is_data(found) and bool(found == value)
@@ -64,11 +96,11 @@ def assumptions_of(layer: nn.Module, live: Iterable[str | None]) -> Assumptions:
     size = -1
     while size != len(search.entries):  # a helper's names may be those of any object seen so far
         size = len(search.entries)
-        if size > _MOST_ENTRIES:
+        if size + sum(len(items) for *_, items in search.contents.values()) > _MOST_ENTRIES:
             raise UnconvertibleError("its forward depends on too much to check in each call")
         for name in sorted(search.names):
             search.look_up(name)
-    assumptions = Assumptions(search.entries.values())
+    assumptions = Assumptions(search.entries.values(), search.contents.values())
     if changed := assumptions.broken_for(layer):
         raise UnconvertibleError(f"its forward reads {changed}, which differs from call to call")
     return assumptions
@@ -86,6 +118,7 @@ class _Search:
         self.layer, self.live = layer, live
         self.classes = [cls for cls in type(layer).__mro__ if not _is_torchs(cls)]
         self.entries: dict[tuple[int, str], _Entry] = {}
+        self.contents: dict[int, _Contents] = {}
         self.names = {"forward"}
         self.optional: set[str] = set()  # those that the code may ask for with getattr or hasattr
         self.holders: dict[int, Any] = {}  # the objects that it reads from, such as a config
@@ -117,26 +150,35 @@ class _Search:
         if is_bound_anew or (inspect.ismodule(value) and _is_torchs(value)):
             return
         is_mutable = isinstance(value, list | dict | set) and _is_data(value)
-        self.entries[id(owner), name] = owner, name, copy.deepcopy(value) if is_mutable else value
+        kept = copy.deepcopy(value) if is_mutable else value
+        if isinstance(value, tuple) and not _is_data(value):
+            kept = _Unpacked(value)
+        self.entries[id(owner), name] = owner, name, kept
         # A global function of another module is watched, but not all that it calls in turn.
         is_global = isinstance(owner, _Globals)
         if is_global and inspect.isfunction(value) and value.__globals__ is not vars(owner):
             self._note_code(value)
-        else:
-            self._follow(value.fget if isinstance(value, property) else value)
+        elif not is_mutable:
+            self._follow(value.fget if isinstance(value, property) else value, name)
 
     def _note_code(self, function: Any) -> None:
         self.entries[id(function), "__code__"] = function, "__code__", function.__code__
 
-    def _follow(self, value: Any) -> None:
+    def _follow(self, value: Any, name: str) -> None:
+        if isinstance(value, (*_CONTAINERS, Mapping, deque)) and id(value) not in self.contents:
+            items = _items_in(value)
+            if not isinstance(value, tuple):
+                self.contents[id(value)] = value, name, items
+            for item in items:
+                self._follow(item, name)
         if not inspect.isfunction(value):
             if not (value is _ABSENT or _is_data(value) or _is_torchs(value)):
                 self.holders[id(value)] = value
         elif (id(value), "__code__") not in self.entries:
             self._note_code(value)
-            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                if name != "__class__":  # a decorator holds the function that it wraps in one
-                    self._follow(_contents_of(cell))
+            for free, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                if free != "__class__":  # a decorator holds the function that it wraps in one
+                    self._follow(_contents_of(cell), free)
             if not _is_torchs(value):
                 self._read(value)
 
@@ -150,13 +192,6 @@ class _Search:
             for instruction in dis.get_instructions(code):
                 if instruction.opname == "LOAD_GLOBAL" and instruction.argval in vars(scope):
                     self._note(scope, instruction.argval)
-
-
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if inspect.iscode(constant):
-            yield from codes_in(constant)
 
 
 def _contents_of(cell: types.CellType) -> Any:

@@ -17,7 +17,7 @@ from . import forwards
 from .batch_norms import BATCH_NORMS, run_synchronised
 from .fused_calls import PLAIN_NORMS
 from .kinds import BATCH, LAYER, torch_class_of
-from .options import check_not_ignored, names_in, names_used_by
+from .options import check_not_ignored, mentioned_by, names_used_by
 from .recognise import readings
 from .refusal import UnconvertibleError
 from .reloads import follow_reloads
@@ -63,6 +63,12 @@ def adapted_class(original: Any, base: Any, forward: Forward | None) -> type[nn.
             type.__setattr__(adapted, name, member)
     follow_reloads(adapted, original, _move_to_reloaded)
     return adapted  # type: ignore[no-any-return]
+
+
+def unadapted(cls: type) -> type[nn.Module]:
+    """The original of an adapted class, and any other class itself."""
+    original: type[nn.Module] = vars(cls).get("_converted_from", cls)
+    return original
 
 
 def _move_to_reloaded(layer: Any, reloaded: Any) -> None:
@@ -194,7 +200,7 @@ def _add_options(adapted: Any, original: Any, base: Any, forward: Any) -> dict[s
         options += BATCH.beyond_twin
     elif issubclass(base, LayerNorm | RMSNorm):
         members["_own_options"] = options
-        if not is_registered or "forward" in names_in(forward):
+        if not is_registered or "forward" in mentioned_by(forward):
             return members
     elif forward in _FOLLOWING and "out_dtype" not in used:
         members = {"_own_options": ("out_dtype",), "out_dtype": None}

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._common.activations import KIND_OF_MODULE, TABLE
-from .assumptions import codes_in
+from .bytecode import names_in, strings_in
 
 
 def names_used_by(cls: type, forward: Callable[..., Any] | None) -> set[str]:
@@ -15,15 +15,14 @@ def names_used_by(cls: type, forward: Callable[..., Any] | None) -> set[str]:
     members = [each for owner in cls.__mro__ for each in vars(owner).values()]
     functions = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
     if forward:
-        functions += [forward, *map(forward.__globals__.get, names_in(forward))]
-    return set().union(*map(names_in, functions))
+        functions += [forward, *map(forward.__globals__.get, mentioned_by(forward))]
+    return set().union(*map(mentioned_by, functions))
 
 
-def names_in(function: Any) -> set[str]:
-    """With its strings, for getattr."""
-    codes = codes_in(function.__code__) if inspect.isfunction(function) else ()
-    found = (each for code in codes for each in (*code.co_names, *code.co_consts))
-    return {each for each in found if isinstance(each, str)}
+def mentioned_by(function: Any) -> set[str]:
+    if not inspect.isfunction(function):
+        return set()
+    return names_in(function.__code__) | strings_in(function.__code__)
 
 
 def check_not_ignored(layer: nn.Module, name: str, value: Any) -> None:

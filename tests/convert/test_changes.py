@@ -356,3 +356,39 @@ def test_a_class_that_ipython_replaces(monkeypatch, index):
     assert isinstance(converted, new)
     assert_agree(converted, original)
     assert type(syncnorm.revert(converted)) is new
+
+
+class OptionsRMSNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        config = types.SimpleNamespace(negates=False)
+        self.options = {"eps": 0.01, "init": nn.init.ones_, "nested": ([-1], config)}
+        self.signs = (1, config)
+
+    def forward(self, x):
+        dims, config = self.options["nested"]
+        y = x.float() * (x.float().pow(2).mean(dims, keepdim=True) + self.options["eps"]).rsqrt()
+        y = y.to(x.dtype) * self.weight
+        return -y if config.negates or "negates" in self.options or self.signs[0] < 0 else y
+
+
+OPTIONS = {
+    "a value": lambda options: options.update(eps=10.0),
+    "a new key": lambda options: options.update(negates=True),
+    "a list inside": lambda options: options["nested"][0].append(0),
+    "an object inside": lambda options: setattr(options["nested"][1], "negates", True),
+}
+
+
+@pytest.mark.parametrize("change", OPTIONS.values(), ids=OPTIONS)
+def test_a_change_in_a_container_that_holds_objects(change):
+    converted, original = pair(OptionsRMSNorm)
+    torch._dynamo.reset()
+    compiled = torch.compile(converted, fullgraph=True, backend="eager")
+    assert_agree(compiled, original)
+    for layer in converted, original:
+        change(layer.options)
+    assert_agree(converted, original)
+    assert_agree(compiled, original)
+    assert "has changed since" in why_bypassed(converted)
