@@ -12,6 +12,7 @@ from .._batch_norm.modules import FX_LEAF
 from .._common import operators
 from .._common.weight_check import ChecksWeight
 from .._exchange.groups import Exchange, MissingGroup, held_by, holder_of, route_of
+from .classes import unadapted
 from .fused_calls import FUSING_NORMS, MAY_FUSE
 from .fusion.classes import recipe_of
 from .fusion.kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
@@ -29,6 +30,7 @@ _Left = dict[str, list[tuple[str, nn.Module]]]  # by the reason, with their name
 _KIND_OF_OURS: dict[type, Kind] = {
     cls: kind for kind in KINDS.values() for cls in (kind.ours, *kind.subclasses.values())
 }
+_TWINS = {ours: cls for kind in KINDS.values() for cls, ours in kind.subclasses.items()}
 _OWN_STATE = ["_converted_from", "_assumptions", "_weight_is_checked", KEEPS_INPUT]
 _OWN_STATE += [name for kind in KINDS.values() for name in kind.state]
 
@@ -139,7 +141,7 @@ def _apply(layer: nn.Module, plan: Plan, options: dict[str, Any]) -> None:
     kept = {name: getattr(layer, name, None) for name, value in options.items() if value is None}
     state, attributes = vars(layer), plan.attributes | options | kept
     replaced = {name: holder_of(state[name]) for name in attributes if name in state}
-    state.update(attributes, _converted_from=type(layer))
+    state.update(attributes, _converted_from=unadapted(type(layer)))
     state["_conversion"] = {"how": plan.how, "added": tuple(attributes), "replaced": replaced}
     layer.__class__ = plan.new_class
 
@@ -153,7 +155,13 @@ def revert(model: _Model) -> _Model:
     Returns `model`.
     """
     check_is_module("revert", model)
-    revert_layers({name: layer for name, layer in model.named_modules() if is_ours(layer)})
+    revert_layers(
+        {
+            name: layer
+            for name, layer in model.named_modules()
+            if is_ours(layer) or unadapted(type(layer)) is not type(layer)
+        }
+    )
     for layer in model.modules():
         vars(layer).pop(FUSE_ASKED, None)
     return model
@@ -175,7 +183,7 @@ def revert_layers(layers: dict[str, nn.Module]) -> None:
             object.__setattr__(layer, "__class__", restored)
             continue
         state = vars(layer)
-        conversion = state.pop("_conversion", None) or _as_if_converted(layer)
+        conversion = state.pop("_conversion", None) or _as_if_converted(layer, restored)
         replaced = {name: held_by(value) for name, value in conversion["replaced"].items()}
         for name, value in replaced.items():
             if isinstance(value, MissingGroup):  # the layer may have been given one since
@@ -186,9 +194,13 @@ def revert_layers(layers: dict[str, nn.Module]) -> None:
         layer.__class__ = restored
 
 
-def _as_if_converted(layer: nn.Module) -> dict[str, Any]:
-    kind = _KIND_OF_OURS[type(layer)]
-    replaced = {name: getattr(layer, name) for name in kind.twin_needs}
+def _as_if_converted(layer: nn.Module, restored: type) -> dict[str, Any]:
+    """For a layer that a constructor made: ours, or that of a converted layer's class."""
+    kind = next((kind for kind in KINDS.values() if isinstance(layer, kind.ours)), None)
+    if kind is None:
+        return {"added": (), "replaced": {}}
+    needs = kind.twin_needs if issubclass(restored, kind.twin) else ()
+    replaced = {name: getattr(layer, name) for name in needs}
     return {"added": (*kind.options, *FX_LEAF), "replaced": replaced}
 
 
@@ -201,7 +213,8 @@ def _own_options(cls: type) -> tuple[str, ...]:
 def _class_to_restore(layer: nn.Module) -> type[nn.Module]:
     if recipe := recipe_of(layer):
         return unfused_class(layer, recipe)
-    cls, original = type(layer), vars(layer).get("_converted_from")
+    cls = type(layer)
+    original = vars(layer).get("_converted_from") or vars(cls).get("_converted_from")
     if cls not in _KIND_OF_OURS:
         if original is None:
             raise UnconvertibleError("torch has no such layer")
@@ -213,7 +226,7 @@ def _class_to_restore(layer: nn.Module) -> type[nn.Module]:
     if "forward" in vars(layer):
         raise UnconvertibleError("its forward has been replaced")
     if original is None:
-        return _KIND_OF_OURS[cls].twin
+        return _TWINS.get(cls, _KIND_OF_OURS[cls].twin)
     has_run = issubclass(original, LazyModuleMixin) and not isinstance(layer, LazyModuleMixin)
     restored: type[nn.Module] = original.cls_to_become if has_run else original
     return restored

@@ -1,6 +1,5 @@
 """Deciding, for one layer, whether and how it can be converted. Nothing here changes the layer."""
 
-import inspect
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -11,10 +10,12 @@ from .._batch_norm.modules import FX_LEAF
 from .._common.known_forward import known_forward, library_forward
 from .._common.torch_compat import buffers_of, children_of
 from . import forwards, registry
-from .classes import Forward, adapted_class, replaces_forward
+from .bytecode import calls_super_forward, direct_names_in
+from .classes import Forward, adapted_class, replaces_forward, unadapted
 from .fusion.classes import recipe_of
 from .kinds import KINDS, LAYER, RMS, Kind, torch_class_of
 from .recognise.readings import Attributes, Reader, formula_attributes, permutation_attributes
+from .recognise.stand_in import as_instance_of
 from .refusal import CallsTorchNormError, UnconvertibleError
 
 _MODULE_STATE = frozenset(vars(nn.Module()))
@@ -60,8 +61,7 @@ def _reaches_our_forward(cls: type) -> bool:
     for forward in (vars(each)["forward"] for each in cls.__mro__ if "forward" in vars(each)):
         if getattr(forward, "__globals__", {}).get("__name__", "").startswith("syncnorm."):
             return True
-        code = getattr(inspect.unwrap(forward), "__code__", None)
-        if not (code and {"super", "forward"} <= set(code.co_names)):
+        if not calls_super_forward(forward):
             break
     return False
 
@@ -84,6 +84,8 @@ class Planner:
         """Takes a layer before those inside it."""
         if (kind, id(layer)) in self._inside_refused:
             raise UnconvertibleError(f"it is part of a {kind.title} that is left")
+        if (original := unadapted(type(layer))) is not type(layer):  # made by type(converted)(...)
+            layer = as_instance_of(original, layer)
         try:
             _check_is_ordinary(layer, kind)
             plan = self._choose(layer, kind)
@@ -126,7 +128,7 @@ class Planner:
             ours: Any = kind.ours
             ours = adapted_class(cls, ours, None) if cls in kind.subclasses else ours
             return Plan(kind, ours, attributes | unset, "torch's own" if is_torchs else "lazy")
-        own_forwards = registry.names_in_own_forwards(cls)
+        own_forwards = [direct_names_in(each) for each in registry.own_forwards_of(cls)]
         if is_subclass and not own_forwards:
             known_forward(cls).accept()
             return adapted(None, "it has torch's forward")

@@ -9,6 +9,7 @@ from torch import nn
 from .._common.known_forward import KnownForward, library_forward
 from .._common.torch_compat import InstanceNormBase, buffers_of
 from . import forwards
+from .bytecode import calls_super_forward
 from .classes import Forward
 from .kinds import BATCH, KINDS, Kind, KindName, in_prose, inherited_kind, torch_class_of
 
@@ -92,15 +93,11 @@ def registration_for(cls: type) -> _Registration | None:
     return None
 
 
-def names_in_own_forwards(cls: type) -> list[set[str]]:
-    """Those used by the class's forward and by each that it overrides, down to torch's."""
-    found = []
-    for each in cls.__mro__[: cls.__mro__.index(torch_class_of(cls))]:
-        if "forward" in vars(each):
-            code = getattr(inspect.unwrap(vars(each)["forward"]), "__code__", None)
-            found.append(set(code.co_names if code else ()))
-    return found
+def own_forwards_of(cls: type) -> list[Forward]:
+    """The class's forward and each that it overrides, down to torch's."""
+    owners = cls.__mro__[: cls.__mro__.index(torch_class_of(cls))]
+    return [vars(each)["forward"] for each in owners if "forward" in vars(each)]
 
 
 def reaches_torch_forward(cls: type) -> bool:
-    return all({"super", "forward"} <= names for names in names_in_own_forwards(cls))
+    return all(map(calls_super_forward, own_forwards_of(cls)))

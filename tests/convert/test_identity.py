@@ -249,3 +249,24 @@ def test_a_subclass_of_a_converted_class_is_copied_as_itself(cls, monkeypatch):
         for each in copy.copy(layer), copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
             assert type(each) is Doubled
             assert_close(each(x), 2 * original(x))
+
+
+def made_by_converted_class(cls):
+    return make(type(convert_quietly(make(cls))))
+
+
+@pytest.mark.parametrize("cls", [*BATCH_NORMS, *SUBCLASSES])
+def test_a_layer_made_by_a_converted_class_reverts_to_the_original_class(cls):
+    layer = syncnorm.revert(made_by_converted_class(cls))
+    assert type(layer) is cls
+    assert vars(layer).keys() - {"activation"} == vars(make(cls)).keys()  # it may be a subclass's
+
+
+@pytest.mark.parametrize("cls", [models.OffsetRMSNorm, models.FunctionalRMSNorm])
+def test_a_layer_made_by_a_converted_class_is_converted(cls):
+    layer, x = convert_quietly(made_by_converted_class(cls)), torch.randn(6, 4)
+    assert syncnorm.report(layer) == syncnorm.report(convert_quietly(make(cls)))
+    original = make(cls)
+    original.load_state_dict(layer.state_dict())
+    assert_close(layer(x), original(x))
+    assert type(syncnorm.revert(layer)) is cls

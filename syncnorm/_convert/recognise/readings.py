@@ -8,6 +8,7 @@ from torch import nn
 from ..assumptions import assumptions_of
 from ..refusal import UnconvertibleError
 from .permutations import permutations_of
+from .stand_in import as_instance_of
 
 Attributes = dict[str, Any]
 Reader = Callable[[nn.Module], Attributes]
@@ -43,10 +44,8 @@ def read_again(layer: nn.Module, original: type[nn.Module], read: Reader) -> Non
     shapes = [(name, each.shape) for name, each in layer.named_parameters()]
     key = (read, original, *shapes)
     if not fits(attributes := _read_on_loading.get(key, {})):
-        unconverted = object.__new__(original)
-        vars(unconverted).update(vars(layer))
         try:
-            attributes = _read_on_loading[key] = read(unconverted)
+            attributes = _read_on_loading[key] = read(as_instance_of(original, layer))
         except UnconvertibleError:
             attributes = {}
     vars(layer).update({"_assumptions": None} | attributes)

@@ -16,6 +16,13 @@ from ..refusal import UnconvertibleError
 _CONTAINERS = (list, dict, set, collections.deque)
 
 
+def as_instance_of(cls: type[nn.Module], layer: nn.Module) -> nn.Module:
+    """A shallow copy of another class."""
+    other = object.__new__(cls)
+    vars(other).update(vars(layer))
+    return other
+
+
 @contextlib.contextmanager
 def stand_in_for(
     layer: nn.Module, parameters: dict[str, Tensor], changes: dict[str, Any], autocast: bool
