@@ -206,6 +206,26 @@ def test_an_activation_that_could_now_be_fused():
     assert reason(model, "bn") == "not fused: the model has changed since convert"
 
 
+def test_a_method_that_a_sequential_never_calls_is_not_blamed():
+    class Foldable(nn.Sequential):
+        def __init__(self):
+            super().__init__()
+            self.bn = nn.BatchNorm1d(4)
+
+        @torch.no_grad()
+        def fold(self):
+            return self.bn.weight
+
+    model = convert_quietly(nn.Sequential(Foldable(), nn.ReLU()), fuse=True)
+    assert reason(model, "0.bn") == "not fused: its output leaves a Sequential before ReLU"
+
+
+def test_a_librarys_own_form_of_a_known_activation_is_named_with_the_library():
+    activation = type("SiLUActivation", (Swish,), {"__module__": "library.activations"})()
+    model = convert_quietly(nn.Sequential(nn.BatchNorm1d(4), activation), fuse=True)
+    assert reason(model, "0") == "not fused: the kernels lack the activation library.SiLUActivation"
+
+
 def hugging_face_resnet(_):
     from transformers import ResNetConfig, ResNetModel
 

@@ -59,7 +59,8 @@ _Move: TypeAlias = tuple[tuple[Step, ...], _Place | None]  # with None, it is fo
 def activation_name(layer: nn.Module) -> str:
     """With its library, if it could be taken for one that the kernels have."""
     cls = type(layer)
-    is_namesake = any(cls.__name__ == each.__name__ and cls != each for each in KIND_OF_MODULE)
+    is_torchs = cls.__module__.startswith("torch.nn.")
+    is_namesake = not is_torchs and any(each.__name__ in cls.__name__ for each in KIND_OF_MODULE)
     return f"{cls.__module__.partition('.')[0]}.{cls.__name__}" if is_namesake else cls.__name__
 
 
@@ -81,10 +82,10 @@ class Consumers:
         return next(iter(self._outputs.get(layer, ())), None)
 
     def is_off_path(self, module: nn.Module, method: str, layer: str) -> bool:
-        """Whether its forward uses that layer, but not through `method`, as "Class.name"."""
+        """Whether its forward calls that layer, but not through `method`, as "Class.name"."""
         methods = self._methods(_class_of(module)).items()
         users = [f"{owner.__name__}.{name}" for (owner, name), names in methods if layer in names]
-        return bool(users) and method not in users
+        return method not in users and (bool(users) or isinstance(module, nn.Sequential))
 
     def steps_after(self, layer: nn.Module) -> tuple[Step, ...]:
         """The shortest way from its output to an activation, or else to its first consumer."""

@@ -13,7 +13,7 @@ from ..fused_calls import MAY_FUSE, fuses_after_add, is_plain_norm
 from ..refusal import CLASS_HAS_CHANGED, UnconvertibleError
 from ..registry import is_scripted, kind_of
 from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting
-from .patterns import Finding
+from .patterns import LACKS_ACTIVATION, Finding
 from .roles import is_activation, roles_in
 
 # Each norm that may fuse, with the class that it has once converted.
@@ -44,7 +44,7 @@ class Candidate(NamedTuple):
         if self.finding.refusal:
             return self.finding.refusal
         if type(self.activation) not in KIND_OF_MODULE:
-            return f"the kernels lack the activation {type(self.activation).__name__}"
+            return f"{LACKS_ACTIVATION} {type(self.activation).__name__}"
         present = [name for name in self.finding.must_be_none if self.layer(name) is not None]
         present += [n for n in self.finding.between if type(self.layer(n)) is not nn.Identity]
         return f"{present[0]} runs between it and the activation" if present else None
