@@ -133,7 +133,7 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
         if isinstance(index, slice) and torch.compiler.is_compiling() and type(layer) is fused:
             # Dynamo can't construct a class that has our metaclass.
             return original(OrderedDict(list(children_of(layer).items())[index]))
-        return original.__getitem__(layer, index)  # type: ignore[attr-defined]
+        return original.__getitem__(layer, index)  # type: ignore[index]
 
     def move(layer: nn.Module, reloaded: type[nn.Module]) -> None:
         with contextlib.suppress(UnconvertibleError):
