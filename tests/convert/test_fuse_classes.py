@@ -202,7 +202,6 @@ assert dict(vars(nn.Sequential)) == before
 
 
 def test_cloudpickle_of_a_fused_class_leaves_the_original_alone():
-    pytest.importorskip("cloudpickle")
     result = jobs.run([sys.executable, "-c", ROUND_TRIP])  # it changes the classes that it loads
     assert result.status == 0, result.output
 
