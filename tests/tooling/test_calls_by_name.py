@@ -26,7 +26,7 @@ class HandWrittenRMSNorm(nn.Module):
 
 def converted(layer):
     model = syncnorm.convert(nn.Sequential(layer))
-    assert type(layer).__module__ == "syncnorm"
+    assert type(layer).__module__.partition(".")[0] == "syncnorm"
     return model
 
 

@@ -76,7 +76,9 @@ def test_a_parameter_that_the_model_never_uses_does_not_stop_ddp(alone, monkeypa
 
 
 def test_each_norm_gets_its_layers(device):
-    assert syncnorm.SyncBatchNorm in kinds(new_model(Config(), 8, device=device))
+    ours = kinds(new_model(Config(), 8, device=device))
+    assert any(issubclass(kind, syncnorm.SyncBatchNorm) for kind in ours)
+    assert nn.BatchNorm2d not in ours
     assert nn.BatchNorm2d in kinds(new_model(Config(norm="local"), 8, device=device))
     if device == "cuda":
         assert nn.SyncBatchNorm in kinds(new_model(Config(norm="torch"), 8, device=device))
