@@ -153,7 +153,11 @@ def test_a_subclass_can_still_call_its_bases_methods(alone):
 
 
 def test_a_group_that_was_built_by_hand_serves_the_exchange_itself(alone):
-    group = dist.group.WORLD.split_group([0], group_name="by hand")
+    store = dist.HashStore()
+    group = dist.ProcessGroup(store, 0, 1)
+    backend = dist.ProcessGroupGloo(store, 0, 1)
+    group._register_backend(torch.device("cpu"), group.BackendType.GLOO, backend)
+    group._set_group_name("by hand")
     dist.distributed_c10d._register_process_group("by hand", group)
     x = torch.randn(3, 4)
     layer = syncnorm.SyncBatchNorm(4, process_group=group, exchange="collective")
