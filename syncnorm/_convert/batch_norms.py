@@ -12,7 +12,7 @@ from .._batch_norm.functional import sync_batch_norm
 from .._common.activations import activate, kind_and_slope
 from .._common.known_forward import KnownForward, library_forward
 from .._common.torch_compat import BatchNormBase
-from .fused_calls import PLAIN_NORMS
+from .fusing_norms import PLAIN_NORMS
 
 
 class _Synchronising(TorchFunctionMode):

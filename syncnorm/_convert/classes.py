@@ -15,7 +15,7 @@ from .._common.torch_compat import PRINTED_NAME_METHOD, let_ddp_take_on_cpu
 from .._row_norm.modules import LayerNorm, RMSNorm
 from . import forwards
 from .batch_norms import BATCH_NORMS, run_synchronised
-from .fused_calls import PLAIN_NORMS
+from .fusing_norms import PLAIN_NORMS
 from .kinds import BATCH, LAYER, torch_class_of
 from .options import check_not_ignored, mentioned_by, names_used_by
 from .recognise import readings

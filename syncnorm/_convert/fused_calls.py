@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .._batch_norm.modules import SyncBatchNorm
 from .._common.activations import KIND_OF_MODULE, TABLE, activate, is_invertible, kind_and_slope
 from .._common.known_forward import library_forward
 from .._common.torch_compat import (
@@ -18,18 +17,12 @@ from .._common.torch_compat import (
     has_hooks_or_own_forward,
     others_see_output,
 )
-from .torch_patches import IDENTITY_FORWARD, runs_torchs_activation
-
-# The attribute by which a batch norm shows that convert(fuse=True) selected it.
-MAY_FUSE = "_may_fuse"
-# Our classes that have `_normalise(input, residual, activation)`.
-FUSING_NORMS = (SyncBatchNorm,)
-# The classes whose forward is `_normalise` and no more. Adapted classes join as they are made.
-PLAIN_NORMS: set[type] = {*FUSING_NORMS}
+from .fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm
+from .known_activations import is_known, twin_of
 
 Add = Literal["norm += residual", "norm + residual", "residual + norm"]
 
-_NORM_FORWARD = SyncBatchNorm.forward
+IDENTITY_FORWARD = library_forward(nn.Identity)
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv1d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NEW_TENSOR_FORWARDS = tuple(
@@ -55,17 +48,9 @@ class ActivationFunction:
 
 def is_patched(layer: nn.Module) -> bool:
     """Whether it is an activation or an nn.Identity that no longer runs torch's own code."""
-    cls = type(layer)
-    if cls is nn.Identity:
+    if type(layer) is nn.Identity:
         return not IDENTITY_FORWARD.is_unchanged()
-    return cls in KIND_OF_MODULE and not runs_torchs_activation(cls)
-
-
-def is_plain_norm(norm: Any, cls: Any) -> bool:
-    """Whether it would normalise and do no more, as an instance of `cls`."""
-    if cls not in PLAIN_NORMS or SyncBatchNorm.forward is not _NORM_FORWARD:
-        return False
-    return getattr(norm, "activation", None) is None if cls in FUSING_NORMS else cls._is_plain(norm)
+    return is_known(layer) and twin_of(layer) is None
 
 
 def makes_new_tensor(layer: Any) -> bool:
@@ -90,11 +75,10 @@ def _for_kernels(activation: Any, norm: Any, input: Any, between: tuple[Any, ...
         is_identity = type(layer) is nn.Identity and IDENTITY_FORWARD.is_unchanged()
         if not is_identity or has_hooks_or_own_forward(layer):
             return None
-    cls = type(activation)
-    if cls in KIND_OF_MODULE:
-        is_torchs = runs_torchs_activation(cls) and not has_hooks_or_own_forward(activation)
-        return activation if is_torchs else None
-    return activation.twin if cls is ActivationFunction else None
+    if type(activation) is ActivationFunction:
+        return activation.twin
+    twin = twin_of(activation)
+    return None if twin is None or has_hooks_or_own_forward(activation) else twin
 
 
 def norm_activate(activation: Any, norm: Any, input: Any, between: tuple[Any, ...] = ()) -> Any:
@@ -183,7 +167,7 @@ def run_sequential(self: nn.Sequential, input: Any) -> Any:
     for layer in self:
         if waiting_norm is not None:
             norm, waiting_norm = waiting_norm, None
-            if type(layer) in KIND_OF_MODULE:
+            if is_known(layer):
                 input = norm_activate(layer, norm, input)
                 continue
             input = norm(input)

@@ -13,7 +13,7 @@ from .._common import operators
 from .._common.weight_check import ChecksWeight
 from .._exchange.groups import Exchange, MissingGroup, held_by, holder_of, route_of
 from .classes import unadapted
-from .fused_calls import FUSING_NORMS, MAY_FUSE
+from .fusing_norms import FUSING_NORMS, MAY_FUSE
 from .fusion.classes import recipe_of
 from .fusion.kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
 from .fusion.notes import FUSE_ASKED

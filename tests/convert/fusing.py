@@ -51,7 +51,7 @@ class Parts(nn.Module):
         self.fc, self.bn, self.other_bn = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4)
         self.down = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
         self.relu, self.leaky, self.silu = nn.ReLU(inplace=True), nn.LeakyReLU(0.2), nn.SiLU()
-        self.leaky_, self.gelu = nn.LeakyReLU(0.3, inplace=True), nn.GELU()
+        self.leaky_, self.mish = nn.LeakyReLU(0.3, inplace=True), nn.Mish()
         self.nothing, self.gate, self.present = nn.Identity(), None, nn.Tanh()
         self.slope = 0.4
         perturb_vectors(self).double()

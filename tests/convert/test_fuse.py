@@ -291,9 +291,9 @@ def optional_layer_is_present(self, x):
     return F.relu(y + self.down(x))
 
 
-@case(why="the kernels lack the activation GELU")
+@case(why="the kernels lack the activation Mish")
 def other_activation(self, x):
-    return self.gelu(self.bn(x))
+    return self.mish(self.bn(x))
 
 
 @case(why="aren't written as constants")
@@ -381,7 +381,7 @@ CHANGES = {
     "identity hook": lambda m: m.nothing.register_forward_hook(lambda _, __, y: 2 * y),
     "norm forward": lambda m: doubled(m.bn),
     "activation forward": lambda m: doubled(m.relu),
-    "other activation": lambda m: setattr(m, "relu", nn.ReLU6()),
+    "other activation": lambda m: setattr(m, "relu", nn.ELU()),
     "other identity": lambda m: setattr(m, "nothing", nn.Softplus()),
     "optional layer": lambda m: setattr(m, "gate", nn.Softplus()),
     "norm removed": lambda m: setattr(m, "bn", nn.Identity()),

@@ -52,7 +52,7 @@ def test_timms_norm_with_activation(device, synchronised):
     original = nn.Sequential(
         BatchNormAct2d(3, act_layer=nn.LeakyReLU),
         BatchNormAct2d(3, drop_layer=nn.Tanh),
-        BatchNormAct2d(3, act_layer=nn.GELU),
+        BatchNormAct2d(3, act_layer=nn.Mish),
         BatchNormAct2d(3, apply_act=False),
     )
     if synchronised:
@@ -61,7 +61,7 @@ def test_timms_norm_with_activation(device, synchronised):
     x = torch.randn(4, 3, 5, 5, device=device, dtype=torch.float64)
     assert fused_calls(fused, x) == ["leaky"]
     assert "drop runs between" in reason(fused, "1")
-    assert "lack the activation GELU" in reason(fused, "2")
+    assert "lack the activation Mish" in reason(fused, "2")
     assert_close(fused(x), original(x))
     for model in fused, original:
         model[0].act.register_forward_hook(lambda _, __, y: y.square())

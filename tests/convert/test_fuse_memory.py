@@ -53,7 +53,7 @@ def test_zero_weights_are_no_concern_of_a_layer_that_keeps_its_input():
 
 
 def activation_that_the_kernels_lack(self, x):
-    return self.relu6_(self.bn(x))
+    return self.elu_(self.bn(x))
 
 
 def second_consumer(self, x):
@@ -65,7 +65,7 @@ def second_consumer(self, x):
 def add_in_place(self, x):
     y = self.bn(x)
     y += x
-    return self.gelu(y)
+    return self.mish(y)
 
 
 def options_in_attributes(self, x):
@@ -89,7 +89,7 @@ def decorated(self, x):
 )
 def test_a_layer_whose_output_is_overwritten_keeps_its_input(forward):
     original = type("Model", (Parts,), {"forward": forward})()
-    original.relu6_ = nn.ReLU6(inplace=True)
+    original.elu_ = nn.ELU(inplace=True)
     model, x = converted_with_warning(original, r"input: bn\. Why: .* may overwrite"), example()
     assert_same(model, original)
     # A checkpoint turns off autograd's own check for overwritten tensors.
@@ -99,7 +99,7 @@ def test_a_layer_whose_output_is_overwritten_keeps_its_input(forward):
 
 
 def test_an_activation_that_leaves_the_output_alone_is_no_obstacle():
-    original = perturb_vectors(nn.Sequential(nn.BatchNorm1d(4), nn.GELU())).double()
+    original = perturb_vectors(nn.Sequential(nn.BatchNorm1d(4), nn.Mish())).double()
     model = converted_copy(original, **BOTH)
     assert model[0].memory_efficient
     assert_same(model, original)

@@ -94,7 +94,7 @@ def test_names_and_classes_with_nothing_in_common_fit(length):
 
 
 def test_rare_reasons_give_way_but_not_those_of_layers_that_were_left():
-    activations = [type(f"{word}GELU", (nn.GELU,), {})() for word in words(100)]
+    activations = [type(f"{word}Mish", (nn.Mish,), {})() for word in words(100)]
     pairs = (nn.Sequential(nn.BatchNorm1d(4), each) for each in activations)
     model = convert_quietly(nn.Sequential(*pairs, nn.GroupNorm(1, 4)), fuse=True)
     *_, various, left = printed_rows(model)
@@ -152,7 +152,7 @@ def test_layers_that_only_hold_a_norm_or_normalise_a_weight_have_no_row():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: nn.Sequential(nn.BatchNorm1d(4), nn.GELU()),
+        lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Mish()),
         lambda: nn.Sequential(nn.LayerNorm(4), nn.ReLU()),
         lambda: nn.Sequential(nn.GroupNorm(2, 4), nn.ReLU()),
         nn.ReLU,

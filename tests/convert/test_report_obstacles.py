@@ -63,9 +63,9 @@ def a_namesake(self, x):
     return self.own_relu(self.bn(x))
 
 
-@case("the kernels lack the activation hardswish()")
+@case("the kernels lack the activation hardsigmoid()")
 def a_function(self, x):
-    return F.hardswish(self.bn(x))
+    return F.hardsigmoid(self.bn(x))
 
 
 @case("the kernels lack the activation mish()")
@@ -157,7 +157,7 @@ def returned_among_others(self, x):
 
 @case("its output goes to activate()")
 def a_method_that_is_not_followed(self, x):
-    return self.gelu(self.activate(self.bn(x)))
+    return self.mish(self.activate(self.bn(x)))
 
 
 @case("its output goes to layer()")
@@ -199,10 +199,10 @@ def test_norms_in_containers():
 def test_an_activation_that_could_now_be_fused():
     class Later(Parts):
         def forward(self, x):
-            return self.relu(self.other_bn(self.gelu(self.bn(x))))
+            return self.relu(self.other_bn(self.mish(self.bn(x))))
 
     model = convert_quietly(Later(), fuse=True)
-    model.gelu = nn.ReLU()
+    model.mish = nn.ReLU()
     assert reason(model, "bn") == "not fused: the model has changed since convert"
 
 

@@ -12,7 +12,8 @@ from torch import nn
 
 from ..._common.activations import KIND_OF_MODULE, TABLE
 from ..._common.torch_compat import children_of
-from ..fused_calls import FUSING_NORMS, is_plain_norm
+from ..fusing_norms import FUSING_NORMS, is_plain_norm
+from ..known_activations import is_known
 from ..refusal import UnconvertibleError
 from .classes import methods_of, recipe_of
 from .roles import is_activation
@@ -197,7 +198,7 @@ def _into(layer: nn.Module, result: _Place) -> _Move:
     cls = vars(layer).get("_converted_from", type(layer))
     if cls is nn.Identity or cls is nn.Sequential:
         return (), result
-    if cls in KIND_OF_MODULE:
+    if is_known(layer):
         return (Step("activation", cls.__name__),), None
     is_leaf = not children_of(layer)
     if is_leaf and (is_activation(layer) or _ACTIVATION_NAME.search(cls.__name__)):

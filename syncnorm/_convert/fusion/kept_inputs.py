@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from ..._common.activations import is_invertible, kind_and_slope
-from ..fused_calls import MAY_FUSE
+from ..fusing_norms import MAY_FUSE
 from ..refusal import a_few
 from .planning import Candidate, Fusion
 
@@ -46,7 +46,8 @@ def _why_kept(candidate: Candidate) -> str | None:
     activation, add = candidate.activation, candidate.finding.add
     if not candidate.refusal():
         is_inside = candidate.fuses_activation(memory_efficient=True)
-        return _NO_INVERSE if is_inside and not is_invertible(*kind_and_slope(activation)) else None
+        has_inverse = is_invertible(*kind_and_slope(candidate.twin))
+        return _NO_INVERSE if is_inside and not has_inverse else None
     if add:  # the activation then gets the sum
         return _OVERWRITTEN if add == "norm += residual" else None
     is_unknown = activation is None  # the method or the call couldn't be read

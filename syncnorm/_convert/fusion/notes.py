@@ -4,9 +4,10 @@ import inspect
 
 from torch import nn
 
-from ..._common.activations import KIND_OF_MODULE
 from ..._common.torch_compat import all_modules_have_hooks, has_hooks_or_own_forward
-from ..fused_calls import MAY_FUSE, is_patched, is_plain_norm
+from ..fused_calls import is_patched
+from ..fusing_norms import MAY_FUSE, is_plain_norm
+from ..known_activations import is_known
 from .classes import recipe_of, rewriting, runs_rewritten
 from .consumers import Consumers, Step, activation_name, operations_in
 from .kept_inputs import KEEPS_INPUT
@@ -101,7 +102,7 @@ def _describe(candidate: Candidate) -> str:
 def _refusal(candidate: Candidate) -> str | None:
     """The rewriter knows layers only by their names, and a reader wants their classes."""
     activation, finding = candidate.activation, candidate.finding
-    if isinstance(activation, nn.Module) and type(activation) not in KIND_OF_MODULE:
+    if isinstance(activation, nn.Module) and not is_known(activation):
         return f"{LACKS_ACTIVATION} {activation_name(activation)}"
     if finding.refusal and finding.refusal.startswith(LACKS_ACTIVATION):
         return _CHANGED

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
 
-from ..._common.activations import TABLE
 from .. import fused_calls
-from ..torch_patches import is_torchs_function
+from ..known_activations import is_torchs_function, twin_maker_of
 from .roles import NORM_ROLES
 from .syntax import Reader, load
 
@@ -73,9 +72,8 @@ def _activation(reader: Reader, node: Any) -> Iterator[Match]:
         yield Match(node, node.args[0], node.func, {"activation": name}, refusal=refusal)
     elif isinstance(node, ast.Call) and node.args:
         function = reader.value_of(node.func)
-        for known, make_twin in (each for entry in TABLE for each in entry.functions.items()):
-            if known is function:  # which may be unhashable
-                yield _activation_function(reader, node, function, make_twin)
+        if make_twin := twin_maker_of(function):
+            yield _activation_function(reader, node, function, make_twin)
 
 
 def _activation_function(reader: Reader, node: ast.Call, function: Any, make_twin: Any) -> Match:

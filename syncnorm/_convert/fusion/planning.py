@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ..._common.activations import KIND_OF_MODULE
 from ..._common.torch_compat import children_of
 from ..forwards import TIMM_NORM_ACTS
-from ..fused_calls import MAY_FUSE, fuses_after_add, is_plain_norm
+from ..fused_calls import fuses_after_add
+from ..fusing_norms import MAY_FUSE, is_plain_norm
+from ..known_activations import is_known, twin_of
 from ..refusal import CLASS_HAS_CHANGED, UnconvertibleError
 from ..registry import is_scripted, kind_of
 from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting
@@ -36,6 +37,11 @@ class Candidate(NamedTuple):
         activation = self.finding.activation
         return self.layer(activation) if isinstance(activation, str) else activation
 
+    @property
+    def twin(self) -> Any:
+        """The activation as the kernels take it. None while it is patched."""
+        return twin_of(self.activation)
+
     def layer(self, name: str) -> Any:
         return children_of(self.parent).get(name)
 
@@ -43,14 +49,16 @@ class Candidate(NamedTuple):
         """What keeps the calls apart, other than hooks."""
         if self.finding.refusal:
             return self.finding.refusal
-        if type(self.activation) not in KIND_OF_MODULE:
+        if not is_known(self.activation):
             return f"{LACKS_ACTIVATION} {type(self.activation).__name__}"
         present = [name for name in self.finding.must_be_none if self.layer(name) is not None]
         present += [n for n in self.finding.between if type(self.layer(n)) is not nn.Identity]
         return f"{present[0]} runs between it and the activation" if present else None
 
     def fuses_activation(self, memory_efficient: bool) -> bool:
-        return not self.finding.add or fuses_after_add(self.activation, memory_efficient)
+        if self.twin is None:
+            return False
+        return not self.finding.add or fuses_after_add(self.twin, memory_efficient)
 
 
 class Fusion(NamedTuple):

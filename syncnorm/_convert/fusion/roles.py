@@ -11,6 +11,7 @@ from torch import nn
 from ..._common.activations import KIND_OF_MODULE
 from ..._common.torch_compat import children_of, parameters_of
 from ..fused_calls import makes_new_tensor
+from ..known_activations import is_known
 from .aliases import leading_to_norms
 
 # Pickled models hold these words. A shared layer leads to a norm that has another name, or to its
@@ -59,7 +60,7 @@ def _role(layer: nn.Module | None, norms: set[nn.Module], is_shared: bool) -> Ro
         return "shared norm" if is_shared else "norm"
     if is_shared:
         return "shared layer"
-    if type(layer) in KIND_OF_MODULE:
+    if is_known(layer):
         return "activation"
     if is_activation(layer):
         return "other activation"
@@ -69,5 +70,7 @@ def _role(layer: nn.Module | None, norms: set[nn.Module], is_shared: bool) -> Ro
 
 
 def is_activation(layer: nn.Module | None) -> bool:
+    if is_known(layer):
+        return True
     classes = type(layer).__mro__
     return any(cls in KIND_OF_MODULE or cls.__module__ == nn.ReLU.__module__ for cls in classes)

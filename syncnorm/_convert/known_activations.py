@@ -1,9 +1,10 @@
-"""Whether the code that a fused call skips is still torch's own.
+"""The layers and functions that compute one of the kernels' activations, unless they are patched.
 
 A patch may be older than the import of syncnorm, so what was there at that time proves nothing.
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -11,6 +12,26 @@ from torch import nn
 
 from .._common.activations import KIND_OF_MODULE, TABLE
 from .._common.known_forward import library_forward
+
+
+def is_known(layer: object) -> bool:
+    """Whether a fused call should be made for it. That call asks `twin_of` each time."""
+    return type(layer) in KIND_OF_MODULE
+
+
+def twin_of(layer: Any) -> nn.Module | None:
+    """The module of torch's that does what the layer's forward would now, if the kernels can."""
+    known = _ACTIVATIONS.get(type(layer))
+    if known is None:
+        return None
+    forward, name, function = known
+    return layer if forward.is_unchanged() and getattr(F, name) is function else None
+
+
+def twin_maker_of(function: object) -> Callable[..., nn.Module] | None:
+    """For one of torch's functions: what makes its module from its arguments after the input."""
+    makers = (each for entry in TABLE for each in entry.functions.items())
+    return next((maker for known, maker in makers if known is function), None)  # may be unhashable
 
 
 def is_torchs_function(function: Any, twin: type[nn.Module]) -> bool:
@@ -25,11 +46,4 @@ def _function_called_by(cls: type[nn.Module]) -> tuple[str, Any]:
     return name, getattr(F, name) if is_torchs_function(getattr(F, name), cls) else None
 
 
-IDENTITY_FORWARD = library_forward(nn.Identity)
 _ACTIVATIONS = {cls: (library_forward(cls), *_function_called_by(cls)) for cls in KIND_OF_MODULE}
-
-
-def runs_torchs_activation(cls: type[nn.Module]) -> bool:
-    """For a class in the table of activations. Every fused call asks."""
-    forward, name, function = _ACTIVATIONS[cls]
-    return forward.is_unchanged() and getattr(F, name) is function
