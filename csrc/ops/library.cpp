@@ -12,7 +12,7 @@ TORCH_LIBRARY(syncnorm, m) {
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
       "bool training, float? momentum, float eps, int activation, float slope, str? group, "
       "int route, bool from_output, SymInt tag=0, bool tracks_repeats=False, "
-      "SymInt instance=0) -> Tensor");
+      "SymInt instance=0, bool frozen=False) -> Tensor");
   // Only programs exported by release 0.1.0 call this: see syncnorm/_batch_norm/op.py.
   m.def(
       "batch_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "

@@ -47,7 +47,7 @@ const std::map<std::string, Converter> kConverters{
 struct Argument {
   PyObject* name;  // interned, as are the keywords in source code
   Converter convert;
-  bool optional;
+  bool optional, keyword_only;
   std::optional<IValue> default_value;
 };
 
@@ -58,7 +58,7 @@ Argument argument_for(const c10::Argument& argument) {
   TORCH_CHECK(kConverters.contains(type), "syncnorm: fast_call.cpp has no converter for ", type,
               " ", argument.name());
   return {PyUnicode_InternFromString(argument.name().c_str()), kConverters.at(type), !!optional,
-          argument.default_value()};
+          argument.kwarg_only(), argument.default_value()};
 }
 
 struct Operator {
@@ -66,16 +66,21 @@ struct Operator {
   std::vector<Argument> arguments;
   PyObject* general;
 
-  // The first of `objects` is the input, and `keywords` names the others.
-  bool convert(PyObject* const* objects, PyObject* keywords, torch::jit::Stack& stack) const {
-    PyObject** const names = PySequence_Fast_ITEMS(keywords);
-    const Py_ssize_t count = PyTuple_GET_SIZE(keywords);
+  // After the positional ones of `objects` come those that `keywords` names.
+  bool convert(PyObject* const* objects, Py_ssize_t positional, PyObject* keywords,
+               torch::jit::Stack& stack) const {
+    PyObject** const names = keywords ? PySequence_Fast_ITEMS(keywords) : nullptr;
+    const Py_ssize_t named = keywords ? PyTuple_GET_SIZE(keywords) : 0;
     Py_ssize_t used = 0;
     for (const Argument& argument : arguments) {
-      const Py_ssize_t place =
-          stack.empty() ? 0 : std::find(names, names + count, argument.name) - names + 1;
+      Py_ssize_t place = stack.size();
+      if (place >= positional) {
+        place = positional + (std::find(names, names + named, argument.name) - names);
+      } else if (argument.keyword_only) {
+        return false;
+      }
       IValue& value = stack.emplace_back();
-      if (place > count) {
+      if (place == positional + named) {
         if (!argument.default_value) return false;
         value = *argument.default_value;
         continue;
@@ -84,7 +89,7 @@ struct Operator {
       value = argument.convert(objects[place]);
       if (value.isNone() && !(argument.optional && objects[place] == Py_None)) return false;
     }
-    return used == count + 1;
+    return used == positional + named;
   }
 };
 
@@ -93,7 +98,8 @@ PyObject* tuple_of(const Tensors& tensors) {
   THPObjectPtr tuple(PyTuple_New(tensors.size()));
   if (!tuple) return nullptr;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    PyObject* const tensor = torch_compat::to_python(tensors[i].toTensor());
+    PyObject* const tensor =
+        tensors[i].isNone() ? Py_NewRef(Py_None) : torch_compat::to_python(tensors[i].toTensor());
     if (!tensor) return nullptr;
     PyTuple_SET_ITEM(tuple.get(), i, tensor);
   }
@@ -106,9 +112,11 @@ PyObject* call(PyObject* capsule, PyObject* const* objects, Py_ssize_t positiona
   const auto& op = *static_cast<const Operator*>(PyCapsule_GetPointer(capsule, nullptr));
   torch::jit::Stack stack;
   stack.reserve(op.arguments.size());
-  const bool is_usual = positional == 1 && keywords && !torch_compat::in_function_mode() &&
-                        op.convert(objects, keywords, stack);
+  const bool is_usual =
+      !torch_compat::in_function_mode() && op.convert(objects, positional, keywords, stack);
   if (!is_usual) return PyObject_Vectorcall(op.general, objects, positional, keywords);
+  // Dropping a tensor's last reference from C++ takes the GIL, so that waits until we hold it.
+  const torch::jit::Stack arguments = stack;
   {
     const pybind11::gil_scoped_release without_gil;
     op.handle.callBoxed(stack);
@@ -124,8 +132,8 @@ PyMethodDef call_definition{"fast_call", reinterpret_cast<PyCFunction>(call),
 
 }  // namespace
 
-// A Python function that does what `general` does, which is to call the operator `name`. Both take
-// the input by position and all else by name. It lasts as long as the process.
+// A Python function that does what `general` does, which is to call the operator `name`. It
+// lasts as long as the process.
 extern "C" __attribute__((visibility("default"))) PyObject* fast_call_for(const char* name,
                                                                           PyObject* general) {
   HANDLE_TH_ERRORS

@@ -27,6 +27,7 @@ _COLLECTIVES = (
     "all_to_all_single",
     "broadcast",
 )
+EXCHANGES = ("batch_norm_joint_statistics", "batch_norm_joint_gradients")
 _BUFFERS = ("running_mean", "running_var", "batches_tracked")
 
 
@@ -45,7 +46,7 @@ def register(library: torch.library.Library) -> None:
         torch.library.register_torch_dispatch(operator.default, mode, rule)
 
     ours = torch.ops.syncnorm
-    for exchange in ours.batch_norm_joint_statistics, ours.batch_norm_joint_gradients:
+    for exchange in (getattr(ours, name) for name in EXCHANGES):
         add_rule(exchange, ProxyTorchDispatchMode, _trace_exchange)
         # An empty rank may use none of its results, while the other ranks wait for its message.
         fx.node.has_side_effect(exchange.default)

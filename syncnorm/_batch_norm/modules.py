@@ -132,7 +132,8 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         tracks = training and self.track_running_stats
         running_mean = running_var = None
         if tracks or not training:
-            running_mean, running_var = self.running_mean, self.running_var
+            running_mean = torch_compat.buffer(self, "running_mean")
+            running_var = torch_compat.buffer(self, "running_var")
         from_output = self.memory_efficient
         # `convert` has fused this call. A converted subclass may have no `activation`.
         if from_output and activation is not getattr(self, "activation", None):
@@ -152,7 +153,7 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             bias=torch_compat.parameter(self, "bias"),
             running_mean=running_mean,
             running_var=running_var,
-            batches_tracked=self.num_batches_tracked if tracks else None,
+            batches_tracked=torch_compat.buffer(self, "num_batches_tracked") if tracks else None,
             training=training or running_mean is None,
             momentum=self.momentum,
             eps=self.eps,

@@ -82,3 +82,4 @@ def _register(loaded: _native.Loaded) -> None:
     library.impl("batch_norm_connect_communicator", communicators.connect_communicator, composite)
     library.impl("batch_norm_check_desync", desync_check.check_desync, composite)
     compile.register(library)
+    operators.COMPILED_STAGES += (*reference.STAGES, *compile.EXCHANGES)

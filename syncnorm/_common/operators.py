@@ -13,12 +13,15 @@ from torch.compiler import is_dynamo_compiling
 from .. import _native
 from .._build.toolchain import BuildError
 from .exporters import refuse_onnx_export
-from .torch_compat import arguments_of, is_jit_tracing, run_while_tracing
+from .torch_compat import arguments_of, is_jit_tracing, run_while_tracing, wrap_entry
 
 Function = Callable[..., Any]
 # What a Python kernel takes: its attributes are the arguments in the operator's schema.
 Call = SimpleNamespace
 Kernel = Callable[[Call], Any]
+
+# Compiled code calls these through `torch.ops`, so the fast call path is put behind those names.
+COMPILED_STAGES: list[str] = []
 
 
 @run_while_tracing
@@ -61,8 +64,13 @@ def _fast_call_for() -> Callable[[bytes, Function], Function] | None:
     except BuildError as error:
         warnings.warn(f"each norm call will take a few µs longer, because {error}", stacklevel=2)
         return None
+    if library is None:
+        return None
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.py_object)
-    return signature(("fast_call_for", ctypes.PyDLL(str(library)))) if library else None
+    fast_call_for = signature(("fast_call_for", ctypes.PyDLL(str(library))))
+    for name in COMPILED_STAGES:
+        wrap_entry(overload(name), functools.partial(fast_call_for, f"syncnorm::{name}".encode()))
+    return fast_call_for
 
 
 def by_name(operator: Any, arguments: Any, keywords: Any) -> dict[str, Any]:

@@ -76,6 +76,12 @@ def parameter(module: nn.Module, name: str) -> Any:
     return getattr(module, name) if found is None or is_hidden else found
 
 
+def buffer(module: nn.Module, name: str) -> Any:
+    """The same for a buffer."""
+    found = module._buffers.get(name)
+    return getattr(module, name) if found is None or hasattr(type(module), name) else found
+
+
 def set_parameters_of(module: nn.Module, parameters: dict[str, Any]) -> None:
     vars(module)["_parameters"] = parameters
 
@@ -156,6 +162,21 @@ def ragged_dim(jagged: Any) -> int:
 def arguments_of(overload: Any) -> dict[str, Any]:
     """An operator's argument names, in order, with their defaults or None."""
     return {each.name: each.default_value for each in overload._schema.arguments}
+
+
+class _Entry(functools.partial[Any]):
+    """An operator's hash is that of its entry, and must not change."""
+
+    __wrapped__: Any
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
+@_checked
+def wrap_entry(overload: Any, wrapper: Callable[[Any], Any]) -> None:
+    """Replaces the function by which a call of `torch.ops.<name>.default` enters C++."""
+    overload._op = functools.update_wrapper(_Entry(wrapper(overload._op)), overload._op)
 
 
 def run_while_tracing(function: _Result) -> _Result:

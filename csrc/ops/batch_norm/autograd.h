@@ -1,6 +1,8 @@
 // Batch norm's autograd node. It runs the stages and the exchanges in one order on every device.
 #pragma once
 
+#include <ATen/ops/threshold_backward.h>
+
 #include "ops/batch_norm/checks.h"
 #include "ops/batch_norm/errors.h"
 #include "ops/common/overwrite_guard.h"
@@ -59,7 +61,7 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     static const auto& fields =
         *new SavedFields<Call>({"input", "moments", "weight", "bias", "residual", "output"},
                                {"training", "eps", "activation", "slope", "from_output", "group",
-                                "route", "tag", "name_tag", "has_residual"});
+                                "route", "tag", "name_tag", "has_residual", "frozen"});
     return fields;
   }
 
@@ -75,7 +77,11 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
 
     call.moments = moments;
     call.has_residual = call.residual.has_value();
-    if (call.from_output) {
+    if (call.frozen) {
+      call.input = Tensor();
+      call.residual.reset();
+      if (call.activation == ActivationKind::kRelu) call.output = output;
+    } else if (call.from_output) {
       call.input = output;
       guard_against_overwrites(context, "output", output);
       guard_against_overwrites(context, "residual", call.residual.value_or(Tensor()));
@@ -94,6 +100,12 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     Call call = saved_call(context);
     call.grad_output = grad_outputs[0];
     call.tag += 1;
+    if (call.frozen) {
+      if (call.output) call.grad_output = at::threshold_backward(call.grad_output, *call.output, 0);
+      call.output.reset();
+      call.activation = ActivationKind::kNone;
+      call.input = call.grad_output;  // what is left doesn't depend on the input's values
+    }
     const auto as_edges = [&](const Gradients& results) -> Tensors {
       const auto& [grad_input, grad_weight, grad_bias, gated] = results;
       return {grad_input, call.has_residual ? gated.value_or(call.grad_output) : Tensor(),

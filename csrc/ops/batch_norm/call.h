@@ -27,6 +27,7 @@ struct Call {
   double slope = 0.;
   bool tracks_repeats = false;  // update the running statistics inside a backward too
   bool from_output = false;     // memory_efficient: in backward, `input` is the layer's output
+  bool frozen = false;          // a fixed affine map, so backward needs no input
 
   std::optional<std::string> group;  // none: no exchange
   Route route = Route::kAuto;
@@ -41,7 +42,7 @@ struct Call {
 
   SYNCNORM_FIELDS(input, grad_output, residual, output, weight, bias, running_mean, running_var,
                   batches_tracked, training, momentum, eps, activation, slope, tracks_repeats,
-                  from_output, group, route, tag, name_tag, instance, message, moments,
+                  from_output, frozen, group, route, tag, name_tag, instance, message, moments,
                   has_residual, after)
 
   kernels::Activation fused_activation() const { return {activation, static_cast<float>(slope)}; }
@@ -66,13 +67,13 @@ using Gradients = std::tuple<Tensor, MaybeTensor, MaybeTensor, MaybeTensor>;
 
 namespace ops {
 
-inline const Operator<Call, Tensor> statistics("syncnorm::batch_norm_statistics");
-inline const Operator<Call, Tensor> joint_statistics("syncnorm::batch_norm_joint_statistics");
-inline const Operator<Call, Output> output("syncnorm::batch_norm_output");
-inline const Operator<Call, Gradients> parameter_gradients(
-    "syncnorm::batch_norm_parameter_gradients");
-inline const Operator<Call, Gradients> joint_gradients("syncnorm::batch_norm_joint_gradients");
-inline const Operator<Call, Tensor> data_gradient("syncnorm::batch_norm_data_gradient");
+constinit inline Stage<Call, Tensor> statistics{"syncnorm::batch_norm_statistics"};
+constinit inline Stage<Call, Tensor> joint_statistics{"syncnorm::batch_norm_joint_statistics"};
+constinit inline Stage<Call, Output> output{"syncnorm::batch_norm_output"};
+constinit inline Stage<Call, Gradients> parameter_gradients{
+    "syncnorm::batch_norm_parameter_gradients"};
+constinit inline Stage<Call, Gradients> joint_gradients{"syncnorm::batch_norm_joint_gradients"};
+constinit inline Stage<Call, Tensor> data_gradient{"syncnorm::batch_norm_data_gradient"};
 inline const Operator<Call, Tensor> transformable("syncnorm::batch_norm_transformable");
 inline const Operator<Call, Gradients> differentiable_backward(
     "syncnorm::batch_norm_differentiable_backward");

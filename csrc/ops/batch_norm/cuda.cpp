@@ -38,10 +38,10 @@ void peer_exchange(const Call& call) {
                               call.tag.expect_int(), lease.workspace, scope.queue);
 }
 
-Tensor statistics(const Call& call) {
+Tensor statistics(Call& call) {
   const CudaScope scope(call.input);
   raise_earlier_mismatch(native::mismatch_flag_of(call.input.get_device()), scope);
-  if (is_float64(call.input)) return ops::statistics(call, kReference);
+  if (is_float64(call.input)) return ops::statistics.dispatch(call, kReference);
   native::preload_backward_stages(dtype_of(call.input), scope.queue);  // an exchange may follow
   const Tensor message = new_message(call.input, scope);
   const auto plan = native::plan_statistics(problem_of(call), scope.queue.limits);
@@ -64,17 +64,17 @@ Output output(Call& call) {
       call.message = call.message->clone();
       check_tags(call);
     }
-    return ops::output(call, kReference);
+    return ops::output.dispatch(call, kReference);
   }
   const BoundOutput bound = bind_output(call, flag, scope);
   native::output(bound.args, map_plan(call, scope), scope.queue);
   return {bound.output, bound.moments};
 }
 
-Gradients parameter_gradients(const Call& call) {
+Gradients parameter_gradients(Call& call) {
   const CudaScope scope(call.input);
   raise_earlier_mismatch(native::mismatch_flag_of(call.input.get_device()), scope);
-  if (is_float64(call.input)) return ops::parameter_gradients(call, kReference);
+  if (is_float64(call.input)) return ops::parameter_gradients.dispatch(call, kReference);
   const Tensor message = new_message(call.input, scope);
   auto [grad_weight, grad_bias, grad_residual, args] = bind_gradients(call, scope);
   const auto plan = native::plan_parameter_gradients(args, problem_of(call), scope.queue.limits);
@@ -85,8 +85,8 @@ Gradients parameter_gradients(const Call& call) {
   return {message, grad_weight, grad_bias, grad_residual};
 }
 
-Tensor data_gradient(const Call& call) {
-  if (is_float64(call.input)) return ops::data_gradient(call, kReference);
+Tensor data_gradient(Call& call) {
+  if (is_float64(call.input)) return ops::data_gradient.dispatch(call, kReference);
   const CudaScope scope(call.input);
   const Tensor grad_input = scope.empty_like(call.input);
   const native::DataGradientArgs args{
@@ -110,10 +110,11 @@ Tensor data_gradient(const Call& call) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(syncnorm, CUDA, m) {
-  m.impl("batch_norm_statistics", by_name(statistics));
-  m.impl("batch_norm_output", by_name(output));
-  m.impl("batch_norm_parameter_gradients", by_name(parameter_gradients));
-  m.impl("batch_norm_data_gradient", by_name(data_gradient));
+  m.impl("batch_norm_statistics", by_name(ops::statistics.cuda_kernel = statistics));
+  m.impl("batch_norm_output", by_name(ops::output.cuda_kernel = output));
+  m.impl("batch_norm_parameter_gradients",
+         by_name(ops::parameter_gradients.cuda_kernel = parameter_gradients));
+  m.impl("batch_norm_data_gradient", by_name(ops::data_gradient.cuda_kernel = data_gradient));
   m.impl("batch_norm_check_tags", by_name(check_tags));
   m.impl("batch_norm_peer_exchange", by_name(peer_exchange));
   m.impl("batch_norm_test_peers", test_peers);

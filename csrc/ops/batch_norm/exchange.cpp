@@ -96,8 +96,9 @@ extern "C" SYNCNORM_API void syncnorm_name_layer(int tag, const char* name) {
 TORCH_LIBRARY_IMPL(syncnorm, CompositeExplicitAutograd, m) {
   m.impl("batch_norm_receive_buffer_bytes", receive_buffer_bytes);
   m.impl("batch_norm_exchange", by_name(exchange));
-  m.impl("batch_norm_joint_statistics", by_name(joint_statistics));
-  m.impl("batch_norm_joint_gradients", by_name(joint_gradients));
+  m.impl("batch_norm_joint_statistics",
+         by_name(ops::joint_statistics.cuda_kernel = joint_statistics));
+  m.impl("batch_norm_joint_gradients", by_name(ops::joint_gradients.cuda_kernel = joint_gradients));
   m.impl("batch_norm_check_tags", by_name(check_tags_on_host));
   m.impl("batch_norm_peer_exchange", by_name(refuse_peers));
 }

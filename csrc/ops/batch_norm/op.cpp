@@ -13,6 +13,13 @@ bool is_transformed(const Call& call) {
          has(call.running_var);
 }
 
+// torch's ReLU keeps its output too, so a model that had one doesn't overwrite it.
+bool can_drop_input(const Call& call) {
+  const auto learns = [](const MaybeTensor& each) { return each && each->requires_grad(); };
+  return !call.training && !call.from_output && !learns(call.weight) && !learns(call.bias) &&
+         (call.activation == ActivationKind::kNone || call.activation == ActivationKind::kRelu);
+}
+
 // The stages count in int64, but `Module.type` and averaging leave a counter of another dtype.
 Tensor run_with_other_counter(Call& call) {
   const Tensor counter = *call.batches_tracked;
@@ -42,6 +49,7 @@ Tensor sync_batch_norm(Call& call) {
   call.name_tag = call.tag.maybe_as_int().value_or(0);
   if (!call.training) call.group.reset();
   if (!call.group) call.tag = call.instance = 0;
+  call.frozen = call.frozen && can_drop_input(call);
   check_call(call);
   if (is_transformed(call)) {
     check_can_be_transformed(call);

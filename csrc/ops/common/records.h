@@ -184,6 +184,19 @@ bool is_plain_cuda(const Record& record) {
   return keys == kPlain && !torch_compat::in_dispatch_mode();
 }
 
+// Passing the record through the dispatcher costs a small call a tenth of its time. So a plain CUDA
+// call goes straight to the kernel, unless a profiler is recording operators.
+template <typename Record, typename Results>
+struct Stage {
+  const Operator<Record, Results> dispatch;
+  Results (*cuda_kernel)(Record&) = nullptr;
+
+  Results operator()(Record& record) const {
+    const bool is_direct = cuda_kernel && is_plain_cuda(record) && !torch_compat::in_profiler();
+    return is_direct ? cuda_kernel(record) : dispatch(record);
+  }
+};
+
 // The fields that an autograd node keeps for backward.
 template <typename Record>
 class SavedFields {

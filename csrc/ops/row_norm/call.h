@@ -90,26 +90,13 @@ struct Call {
 
 using Tensors = std::vector<Tensor>;
 
-// Passing the record through the dispatcher costs a small call a tenth of its time. So a plain CUDA
-// call goes straight to the kernel, unless a profiler is recording operators.
-template <typename Results>
-struct Stage {
-  const Operator<Call, Results> dispatch;
-  Results (*cuda_kernel)(Call&) = nullptr;
-
-  Results operator()(Call& call) const {
-    const bool is_direct = cuda_kernel && is_plain_cuda(call) && !torch_compat::in_profiler();
-    return is_direct ? cuda_kernel(call) : dispatch(call);
-  }
-};
-
 // A stage returns a list of just the results that were asked for. The reference stages are made of
 // torch's own operators, so autograd and torch.func see through them.
 namespace ops {
 
-constinit inline Stage<Tensors> forward{"syncnorm::row_norm_forward"};
-constinit inline Stage<Tensors> backward{"syncnorm::row_norm_backward"};
-constinit inline Stage<void> write{"syncnorm::row_norm_write"};
+constinit inline Stage<Call, Tensors> forward{"syncnorm::row_norm_forward"};
+constinit inline Stage<Call, Tensors> backward{"syncnorm::row_norm_backward"};
+constinit inline Stage<Call, void> write{"syncnorm::row_norm_write"};
 inline const Operator<Call, Tensors> reference_forward("syncnorm::row_norm_forward_plain");
 inline const Operator<Call, Tensors> reference_backward("syncnorm::row_norm_backward_plain");
 
