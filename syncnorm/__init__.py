@@ -5,6 +5,7 @@ from ._batch_norm.modules import SyncBatchNorm
 from ._build import __version__ as __version__
 from ._cluster.groups import init_distributed, new_sync_group
 from ._convert import convert, register, report, revert
+from ._graphed import graphed
 from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "SyncBatchNorm",
     "convert",
     "functional",
+    "graphed",
     "init_distributed",
     "new_sync_group",
     "register",

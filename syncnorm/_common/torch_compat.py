@@ -46,6 +46,7 @@ try:
         _global_forward_hooks,
         _global_forward_pre_hooks,
     )
+    from torch.utils import _pytree as pytree  # noqa: F401
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
     # The functions below read these in every call, where `_checked` would cost too much.
@@ -311,3 +312,63 @@ def torch_sync_batch_norm() -> Any:
     from torch.nn.modules._functions import SyncBatchNorm
 
     return SyncBatchNorm
+
+
+# What `Module.compile` sets. Calling the module runs it, and copies and pickles leave it out.
+CALL_OVERRIDE = "_compiled_call_impl"
+STATE_DICT_ATTRIBUTES = (  # of a module: no forward reads them
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
+MEMBER_ATTRIBUTES = ("_parameters", "_buffers", "_modules")
+
+
+@_checked
+def call_without_override(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+@_checked
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    """Each goes up when its tensor is changed in place. An inference tensor has none."""
+    return [tensor._version for tensor in tensors]
+
+
+@_checked
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    """In a few launches, if they are dense and of one dtype."""
+    return list(torch._foreach_mul(tensors, 1))
+
+
+@_checked
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@_checked
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+@_checked
+def uses_gloo(group: dist.ProcessGroup, device_type: str) -> bool:
+    return isinstance(_backends_of(group).get(torch.device(device_type)), dist.ProcessGroupGloo)
+
+
+@_checked
+def group_in(argument: Any) -> dist.ProcessGroup | None:
+    """The group that an operator's argument holds, as a dispatch mode sees it."""
+    if isinstance(argument, torch.ScriptObject):
+        is_group = argument._type().name() == "ProcessGroup"  # type: ignore[attr-defined]
+        return dist.ProcessGroup.unbox(argument) if is_group else None
+    return argument if isinstance(argument, dist.ProcessGroup) else None
+
+
+@_checked
+def stop_allocating_to(pool: Any, device: torch.device) -> None:
+    """Raises RuntimeError if no capture is allocating from the pool."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)

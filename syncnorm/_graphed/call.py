@@ -1,0 +1,175 @@
+"""`graphed`, and the choice in each call between replaying and running eagerly."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .._common import torch_compat
+from .._common.torch_compat import CALL_OVERRIDE
+from .._exchange.communicators import communicators
+from .._exchange.group_hooks import ENDING_METHODS, add_hook
+from . import cuda
+from .capture import capture
+from .snapshot import Snapshot
+from .trees import Tree, arguments_tree, is_plain
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+_with_collectives: weakref.WeakSet["GraphedCall"] = weakref.WeakSet()
+
+
+def graphed(model: _Model, *sample_inputs: Any, **sample_keywords: Any) -> _Model:
+    """Make `model`'s training calls replay CUDA graphs of its forward and backward, in place.
+
+    Call it on every rank, in training mode and under the autocast that training will use. The
+    model's state, its gradients and the random state are left as they were.
+
+    A call that a replay wouldn't get right, such as one with another shape, runs eagerly with a
+    warning. If the graphs hold NCCL collectives, all ranks must make such a call together, or it
+    raises. Eval, `no_grad`, copies of the model and a model on the CPU always run eagerly.
+
+    Args:
+        model: a module on one GPU, or a `DistributedDataParallel` around one.
+        sample_inputs, sample_keywords: the arguments of one training call on this rank.
+
+    Returns `model`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"graphed expects a torch.nn.Module, but got {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        graphed(model.module, *sample_inputs, **sample_keywords)
+        return model
+    sample = arguments_tree(sample_inputs, sample_keywords)
+    devices = (each.device for each in (*model.parameters(), *model.buffers(), *sample.tensors))
+    device = next((each for each in devices if each.type == cuda.Graphs.DEVICE_TYPE), None)
+    if device is None:
+        return model
+    if os.environ.get("SYNCNORM_DEBUG", "") not in ("", "0"):
+        message = "syncnorm.graphed captured nothing, because SYNCNORM_DEBUG can't check a replay"
+        warnings.warn(message, stacklevel=2)
+        return model
+    sample.check("", device)
+    _check_model(model, device)
+
+    # Earlier graphs, of the model or of its parts, must not run inside the new one.
+    earlier = {each: vars(each).get(CALL_OVERRIDE) for each in model.modules()}
+    earlier_calls = {each: call for each, call in earlier.items() if isinstance(call, GraphedCall)}
+    for module, call in earlier_calls.items():
+        vars(module)[CALL_OVERRIDE] = call.compiled
+    try:
+        GraphedCall(model, sample, device)
+    except BaseException:
+        for module, call in earlier_calls.items():
+            vars(module)[CALL_OVERRIDE] = call
+        raise
+    return model
+
+
+def _check_model(model: nn.Module, device: torch.device) -> None:
+    if not model.training:
+        raise ValueError("syncnorm.graphed captures a training call: call model.train() first")
+    for name, module in model.named_modules(prefix="model"):
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise ValueError(
+                f"syncnorm.graphed: {name} is a {type(module).__name__}, which can't be captured"
+            )
+        if torch_compat.has_hooks(module) or torch_compat.all_modules_have_hooks():
+            raise ValueError(
+                f"syncnorm.graphed: {name} has hooks, which a replay wouldn't run. Remove them, or "
+                f"graph a part of the model without any. A lazy module has one until its first call."
+            )
+    for name, parameter in model.named_parameters(prefix="model"):
+        if not is_plain(parameter) or parameter.device != device:
+            raise ValueError(
+                f"syncnorm.graphed needs plain, dense parameters on {device}, but {name} is a "
+                f"{type(parameter).__name__} on {parameter.device}"
+            )
+
+
+class GraphedCall:
+    """Takes the place in a module that `Module.compile` uses, so its class and forward stay."""
+
+    def __init__(self, model: nn.Module, sample: Tree, device: torch.device) -> None:
+        self.compiled: Callable[..., Any] | None = vars(model).get(CALL_OVERRIDE)
+        self._model, self._device_type = model, device.type
+        self._eager = self.compiled or torch_compat.call_without_override(model)
+        self.step, self._ranks, self.groups = capture(model, self._eager, sample, device)
+        self._autocast = self._autocast_dtype()
+        self._default_group = torch_compat.default_group()
+        self._warned_of: set[str] = set()
+        vars(model)[CALL_OVERRIDE] = self
+        self._state = Snapshot(model)
+        self._state.fix_values_outside(device)
+        if self.groups:
+            _with_collectives.add(self)
+            add_hook(_release_before_end)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a module with its own `__getstate__`, which may not leave this out."""
+        return type(None), ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_traced() or not (self._model.training and torch.is_grad_enabled()):
+            return self._eager(*args, **kwargs)
+        arguments = arguments_tree(args, kwargs)
+        if (reason := self._obstacle(arguments)) is None:
+            self._ranks.calls += 1
+            return self.step.replay(arguments)
+        if (kind := reason.partition(":")[0]) not in self._warned_of:
+            self._warned_of.add(kind)
+            warnings.warn(
+                f"syncnorm.graphed runs this call eagerly, because {reason}.", stacklevel=3
+            )
+        if not self.step.is_released:
+            self._ranks.agree_to_run_eagerly(reason)
+        return self._eager(*args, **kwargs)
+
+    def _autocast_dtype(self) -> torch.dtype | None:
+        is_on = torch.is_autocast_enabled(self._device_type)
+        return torch.get_autocast_dtype(self._device_type) if is_on else None
+
+    def _obstacle(self, arguments: Tree) -> str | None:
+        if self.step.is_released or torch_compat.default_group() is not self._default_group:
+            return "a process group has been started or destroyed since the capture"
+        if arguments.layout != self.step.arguments.layout:
+            return arguments.difference_from(self.step.arguments)
+        if (dtype := self._autocast_dtype()) != self._autocast:
+            return (
+                f"autocast is {dtype or 'off'}, and was {self._autocast or 'off'} at the capture: "
+                f"call graphed under the same autocast"
+            )
+        if torch_compat.in_backward() or torch_compat.has_saved_tensor_hooks():
+            return "it is inside a checkpoint, or under other hooks on saved tensors"
+        if torch_compat.in_func_transform() or torch_compat.has_dispatch_mode():
+            return "it is under a torch.func transform or a dispatch mode"
+        if torch_compat.all_modules_have_hooks():
+            return "there are hooks on all modules"
+        if cuda.Graphs.is_capturing():
+            return "another graph is being captured"
+        if self.step.awaits_backward():
+            return "the graph holds the activations of an earlier call, whose backward hasn't run"
+        if change := self._state.change():
+            return f"{change} since the capture: if that is to last, call graphed again"
+        return None
+
+
+def _is_traced() -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch_compat.is_jit_tracing()
+        or torch_compat.is_fx_tracing()
+    )
+
+
+def _release_before_end(method: str, group: dist.ProcessGroup, *_: Any, **__: Any) -> None:
+    """NCCL doesn't end a communicator while a graph holds its collectives, but waits for good."""
+    for call in list(_with_collectives) if method in ENDING_METHODS else ():
+        # A group's second communicator ends first, once it has been taken off the list.
+        if any(each is group or communicators.get(each, each) is None for each in call.groups):
+            call.step.release()

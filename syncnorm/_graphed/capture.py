@@ -1,0 +1,236 @@
+"""Warming a model up and capturing its forward and backward, without leaving a trace in it."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._common import torch_compat
+from . import cuda
+from .observer import Observer
+from .ranks import Ranks
+from .replay import Step
+from .snapshot import Snapshot
+from .trees import Tree, arguments_tree
+
+
+def capture(
+    model: nn.Module, call: Callable[..., Any], sample: Tree, device: torch.device
+) -> tuple[Step, Ranks, list[dist.ProcessGroup]]:
+    """`call` runs the model eagerly. Also returns the groups whose collectives were captured."""
+    graphs, state = cuda.Graphs(device), Snapshot(model)
+    # The step runs on aliases of the parameters. Their own autograd nodes belong to another stream
+    # if DDP or an old loss holds them, which fails a capture, and their hooks must not run now.
+    aliases = {each: _alias(each) for each in state.tensors if each.requires_grad and each.is_leaf}
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _restoring(state, graphs.generator),
+        state.substituted(aliases),
+    ):
+        trial = _Trial(model, call, sample, aliases, graphs, device)
+        with graphs.side_stream():
+            observer = trial.warm_up()
+            groups = list(observer.groups)
+            ranks = Ranks(groups)
+            try:
+                step = trial.capture(observer, state)
+                ranks.await_captures()
+            except BaseException as error:
+                graphs.release()
+                ranks.report_failure(error)
+                raise
+    return step, ranks, groups
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    alias = nn.Parameter(tensor.data) if isinstance(tensor, nn.Parameter) else tensor.data
+    vars(alias).update(vars(tensor))
+    return alias.requires_grad_()
+
+
+@contextlib.contextmanager
+def _restoring(state: Snapshot, generator: torch.Generator) -> Iterator[None]:
+    """Puts back the values of the model's tensors, and all random state."""
+    storages = {each.untyped_storage() for each in state.tensors}
+    values = {storage: storage.clone() for storage in storages}
+    generators = [generator, torch.default_generator, *state.generators]
+    states = [(each.set_state, each.get_state()) for each in generators]
+    states.append((random.setstate, random.getstate()))  # type: ignore[arg-type]
+    if numpy := sys.modules.get("numpy"):
+        states.append((numpy.random.set_state, numpy.random.get_state()))
+    try:
+        yield
+    finally:
+        for storage, saved in values.items():
+            storage.copy_(saved)
+        for restore, saved_state in states:
+            restore(saved_state)
+
+
+def _host_random_state(state: Snapshot) -> list[Any]:
+    generators = [torch.default_generator, *state.generators]
+    states: list[Any] = [
+        each.get_state().tolist() for each in generators if each.device.type == "cpu"
+    ]
+    if numpy := sys.modules.get("numpy"):
+        _, keys, *position = numpy.random.get_state()
+        states += [keys.tolist(), position]
+    return [*states, random.getstate()]
+
+
+class _Trial:
+    """Runs the model's step on the tensors that the graphs will read."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        call: Callable[..., Any],
+        sample: Tree,
+        aliases: dict[Tensor, Tensor],
+        graphs: cuda.Graphs,
+        device: torch.device,
+    ) -> None:
+        self._call, self._aliases, self._graphs, self._device = call, aliases, graphs, device
+        self._state = Snapshot(model)
+        self._state.fix_values_outside(device)
+        inputs = [
+            each.detach().clone().requires_grad_(each.requires_grad) for each in sample.tensors
+        ]
+        self._arguments = Tree(sample.filled(inputs))
+        self._leaves = [each for each in (*inputs, *aliases.values()) if each.requires_grad]
+
+    def warm_up(self) -> Observer:
+        """The first pass makes communicators and picks kernels, which a capture can't do."""
+        observer = Observer(self._graphs.generator)
+        for mode in (contextlib.nullcontext(), observer, contextlib.nullcontext()):
+            with mode:
+                observer.in_backward = False
+                results, _ = self._forward()
+                grads = _zero_grads(results)
+                observer.in_backward = True
+                self._backward(results, grads)
+        return observer
+
+    def _forward(self) -> tuple[Tree, Tree]:
+        """The results, and the arguments as the model has left them."""
+        args, kwargs = self._arguments.filled(self._arguments.tensors)
+        # A cast that autocast kept from an earlier pass would be missing from the graph.
+        torch.clear_autocast_cache()
+        try:
+            return Tree(self._call(*args, **kwargs)), arguments_tree(args, kwargs)
+        finally:
+            torch.clear_autocast_cache()
+
+    def _backward(self, results: Tree, grads: list[Tensor | None]) -> dict[Tensor, Tensor]:
+        outputs = [each for each in results.tensors if each.requires_grad]
+        if not outputs or not self._leaves:
+            return {}
+        given = [each for each in grads if each is not None]
+        with torch.autocast(self._device.type, enabled=False):
+            found = torch.autograd.grad(outputs, self._leaves, given, allow_unused=True)
+        pairs = zip(self._leaves, found, strict=True)
+        return {leaf: _laid_out_as(leaf, grad) for leaf, grad in pairs if grad is not None}
+
+    def capture(self, observer: Observer, model_state: Snapshot) -> Step:
+        self._check_warm_up(observer)
+        inputs, host_random = self._arguments.tensors, _host_random_state(self._state)
+        results, arguments = self._captured("forward", self._forward)
+        results.check("the result", self._device)
+        if arguments.layout != self._arguments.layout or not _are_same(arguments.tensors, inputs):
+            raise _refusal("its forward changes a list or a dict among its arguments")
+        leaves_of = list(map(_leaves_behind, results.tensors))
+        if set().union(*leaves_of) - set(self._leaves):
+            raise _refusal(
+                "it uses a tensor that requires grad, but is neither an argument nor an attribute"
+            )
+        grad_results, grads = _zero_grads(results), {}
+        if any(leaves_of):
+            grads = self._captured("backward", lambda: self._backward(results, grad_results))
+        if _host_random_state(self._state) != host_random:
+            raise _refusal("it draws random numbers on the CPU, and every replay would repeat them")
+
+        trained = {own: alias for own, alias in self._aliases.items() if alias in grads}
+        places = {leaf: index for index, leaf in enumerate([*inputs, *trained.values()])}
+        by_dtype: dict[torch.dtype, dict[int, Tensor]] = {}
+        for leaf, grad in grads.items():
+            by_dtype.setdefault(grad.dtype, {})[places[leaf]] = grad
+        return Step(
+            graphs=self._graphs,
+            arguments=self._arguments,
+            parameters=list(trained),
+            results=Tree(results.filled([each.detach() for each in results.tensors])),
+            sources_of=[{places[leaf] for leaf in each if leaf in grads} for each in leaves_of],
+            grad_results=grad_results,
+            grad_sources=list(by_dtype.values()),
+            read_in_backward={
+                tensor: name
+                for tensor, name in model_state.tensors.items()
+                if tensor.untyped_storage().data_ptr() in observer.read_in_backward
+                and tensor.numel() > 0
+                and not tensor.is_inference()
+            },
+        )
+
+    def _check_warm_up(self, observer: Observer) -> None:
+        if change := self._state.change():
+            raise _refusal(
+                f"{change} in its forward, which a replay wouldn't do. Update tensors in place; if "
+                f"only the first call does this, make one call before graphed"
+            )
+        if any(torch_compat.versions_of(self._arguments.tensors)):
+            raise _refusal("its forward changes an argument in place")
+        if observer.backward_is_random:
+            raise _refusal(
+                "its backward draws random numbers, as a checkpoint around dropout does, and a "
+                "replay couldn't repeat those of forward"
+            )
+        if any(torch_compat.uses_gloo(group, "cuda") for group in observer.groups) and (
+            self._device.type == "cuda"
+        ):
+            raise _refusal("it communicates over gloo, and only NCCL can be captured")
+
+    def _captured(self, name: str, work: Callable[[], Any]) -> Any:
+        try:
+            return self._graphs.capture(work)
+        except RuntimeError as error:
+            raise _refusal(
+                f"the capture of its {name} failed. A graph can't wait for the GPU, as .item(), "
+                f"`if tensor:` and masked indexing do, or copy from the CPU. The error was: {error}"
+            ) from error
+
+
+def _refusal(reason: str) -> RuntimeError:
+    return RuntimeError(f"syncnorm.graphed can't capture this model: {reason}")
+
+
+def _are_same(first: list[Tensor], second: list[Tensor]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
+
+
+def _zero_grads(results: Tree) -> list[Tensor | None]:
+    return [torch.zeros_like(each) if each.requires_grad else None for each in results.tensors]
+
+
+def _laid_out_as(leaf: Tensor, grad: Tensor) -> Tensor:
+    """Otherwise autograd would copy it in each step, outside the graph."""
+    if grad.is_sparse or grad.stride() == leaf.stride():
+        return grad
+    return torch.empty_like(leaf).copy_(grad)
+
+
+def _leaves_behind(result: Tensor) -> set[Tensor]:
+    if not result.requires_grad:
+        return set()
+    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(result).node]
+    seen = set(waiting)
+    while waiting:
+        found = {node for node, _ in waiting.pop().next_functions if node is not None} - seen
+        seen |= found
+        waiting += found
+    return {node.variable for node in seen if not node.next_functions and hasattr(node, "variable")}

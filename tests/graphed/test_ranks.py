@@ -1,0 +1,171 @@
+"""Graphs across ranks, each of which has its own batch size."""
+
+import inspect
+import os
+import warnings
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import syncnorm
+from syncnorm._exchange.communicators import communicators
+from syncnorm._graphed import cuda
+from tests.batch_norm import loops
+from tests.graphed import pairs
+from tests.support.cpu_graphs import graphs_on
+
+SIZES = loops.SIZES
+ALL_SMALLER, ONE_SMALLER = (2, 1, 2, 1), (*SIZES[:3], 1)
+
+
+def own_batch(rank, step=0, sizes=SIZES):
+    return loops.batch(rank.index, step, sizes).to(rank.device)
+
+
+def reference_after(schedule):
+    reference = loops.torch_model().double()
+    for step, sizes in enumerate(schedule):
+        loops.loss_of(reference(loops.joined_batch(step, sizes))).backward()
+    return reference
+
+
+def run_schedule(rank, schedule, exchange="auto", order="graphed"):
+    model = called = syncnorm.convert(loops.torch_model(), exchange=exchange).to(rank.device)
+    with graphs_on(rank.device) as replays, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "syncnorm.graphed runs this call eagerly")
+        warnings.filterwarnings("error", ".*AccumulateGrad")
+        for wrapper in order.split():
+            is_ddp = wrapper == "ddp"
+            called = (
+                DistributedDataParallel(called)
+                if is_ddp
+                else syncnorm.graphed(called, own_batch(rank, 9))
+            )
+        for step, sizes in enumerate(schedule):
+            loops.loss_of(called(own_batch(rank, step, sizes))).backward()
+    return loops.outcome(model), len(replays) // 2
+
+
+@pytest.mark.parametrize("order", ["graphed", "graphed ddp", "ddp graphed"])
+def test_all_ranks_replay_or_run_a_smaller_batch_eagerly(ranks, order):
+    schedule = [SIZES, SIZES, ALL_SMALLER, SIZES, ALL_SMALLER, ALL_SMALLER, SIZES]
+    outcomes, replayed = zip(*ranks.run(run_schedule, schedule, "auto", order), strict=True)
+    loops.assert_follows(outcomes, reference_after(schedule), ddp="ddp" in order)
+    assert replayed == (4,) * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", ["cuda"], indirect=True)
+def test_with_the_peer_exchange_one_rank_may_run_eagerly(ranks):
+    schedule = [SIZES, ONE_SMALLER, SIZES]
+    outcomes, replayed = zip(*ranks.run(run_schedule, schedule, "peer"), strict=True)
+    loops.assert_follows(outcomes, reference_after(schedule))
+    assert replayed == (3, 3, 3, 2)
+
+
+def run_locally(rank):
+    model = syncnorm.convert(loops.torch_model(), exchange="local").to(rank.device)
+    with graphs_on(rank.device) as replays, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        ddp = DistributedDataParallel(syncnorm.graphed(model, own_batch(rank, 0, (2,) * 4)))
+        loops.loss_of(ddp(own_batch(rank, 0, (2, 2, 2, 3)))).backward()
+    return len(replays)
+
+
+def test_with_no_exchange_one_rank_may_run_eagerly(ranks):
+    assert ranks.run(run_locally) == [2, 2, 2, 0]
+
+
+def run_one_smaller(rank):
+    """The refused rank then joins the others, who have been waiting in their replay."""
+    model, message = loops.our_model(rank), None
+    with graphs_on(rank.device), mock.patch.dict(os.environ, SYNCNORM_GRAPH_TIMEOUT="0.2"):
+        syncnorm.graphed(model, own_batch(rank))
+        if rank.index == 3:
+            with pytest.warns(UserWarning, match="eagerly"), pytest.raises(RuntimeError) as refusal:
+                model(own_batch(rank, 0, ONE_SMALLER))
+            message = str(refusal.value)
+        loops.loss_of(model(own_batch(rank))).backward()
+    return loops.outcome(model), message
+
+
+def test_one_rank_that_cannot_replay_is_refused_before_it_sends_anything(ranks):
+    outcomes, messages = zip(*ranks.run(run_one_smaller), strict=True)
+    assert "rank 3 can't replay this call, because args[0] differs" in messages[3]
+    loops.assert_follows(outcomes, reference_after([SIZES]))
+
+
+class ReadsValue(nn.Module):
+    def forward(self, x):
+        x.sum().item()
+        return x
+
+
+def fail_on_one_rank(rank):
+    model = loops.our_model(rank)
+    called = nn.Sequential(model, ReadsValue() if rank.index == 2 else nn.Identity())
+    with graphs_on(rank.device) as replays:
+        with pytest.raises(RuntimeError) as failure:
+            syncnorm.graphed(called, own_batch(rank))
+        loops.loss_of(called(own_batch(rank))).backward()
+    assert replays == []
+    return loops.outcome(model), str(failure.value)
+
+
+def test_a_failed_capture_raises_on_every_rank_and_training_goes_on_eagerly(ranks):
+    outcomes, messages = zip(*ranks.run(fail_on_one_rank), strict=True)
+    assert all("capture of its forward failed" in each for each in messages)
+    assert ["rank 2 failed" in each for each in messages] == [True, True, False, True]
+    loops.assert_follows(outcomes, reference_after([SIZES]))
+
+
+def test_ddp_finds_unused_parameters(alone_on, replays):
+    def body(net, x):
+        return net.plain(x), net.other(x)
+
+    def run(model):
+        ddp = DistributedDataParallel(model, find_unused_parameters=True)
+        for _ in range(2):
+            ddp(pairs.batch(alone_on))[0].square().sum().backward()
+
+    models = pairs.net_pair(alone_on, body, other=nn.Linear(5, 1), unused=nn.Linear(1, 1))
+    pairs.assert_alike(models, run)
+    assert replays == [0, 1] * 2
+
+
+def with_own_collective(net, x):
+    total = x.sum(0)
+    dist.all_reduce(total, group=net.groups())
+    return net.plain(x + total)
+
+
+@pytest.mark.parametrize("collective", ["exchange", "own"])
+def test_graphs_are_released_before_their_communicator_ends(alone_on, replays, collective):
+    """NCCL would wait for them."""
+    group = dist.new_group([0])
+    if collective == "own":
+        model = pairs.Net(with_own_collective, groups=lambda: group)
+    else:
+        model = pairs.Net(
+            norm=syncnorm.SyncBatchNorm(4, process_group=group, exchange="collective")
+        )
+    syncnorm.graphed(model.to(alone_on), pairs.batch(alone_on))
+    pairs.train(model, pairs.batch(alone_on))
+    assert replays == [0, 1]
+    first_to_end = communicators.get(group, group)
+    assert (first_to_end is group) == (collective == "own")
+    ending, release = [], cuda.Graphs.release
+
+    def note_and_release(graphs):
+        frames = inspect.stack(0)
+        ending.append(next(f.frame.f_locals["group"] for f in frames if f.function == "shutdown"))
+        release(graphs)
+
+    with mock.patch.object(cuda.Graphs, "release", note_and_release):
+        dist.destroy_process_group(dist.new_group([0]))
+        assert ending == []
+        dist.destroy_process_group(group)
+    assert ending[0] is first_to_end
