@@ -334,7 +334,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 @_checked
 def versions_of(tensors: list[Tensor]) -> list[int]:
-    """Each goes up when its tensor is changed in place. An inference tensor has none."""
+    """Each goes up when its tensor is changed in place. Not for inference tensors."""
     return [tensor._version for tensor in tensors]
 
 
@@ -355,8 +355,8 @@ def has_dispatch_mode() -> bool:
 
 
 @_checked
-def uses_gloo(group: dist.ProcessGroup, device_type: str) -> bool:
-    return isinstance(_backends_of(group).get(torch.device(device_type)), dist.ProcessGroupGloo)
+def uses_gloo_for_cuda(group: dist.ProcessGroup) -> bool:
+    return isinstance(_backends_of(group).get(torch.device("cuda")), dist.ProcessGroupGloo)
 
 
 @_checked

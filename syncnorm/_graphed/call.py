@@ -1,5 +1,6 @@
 """`graphed`, and the choice in each call between replaying and running eagerly."""
 
+import gc
 import os
 import warnings
 import weakref
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._batch_norm.functional import sync_batch_norm
 from .._common import torch_compat
 from .._common.torch_compat import CALL_OVERRIDE
 from .._exchange.communicators import communicators
@@ -56,25 +58,30 @@ def graphed(model: _Model, *sample_inputs: Any, **sample_keywords: Any) -> _Mode
         return model
     sample.check("", device)
     _check_model(model, device)
+    if _install(model, sample, device):
+        gc.collect()  # the old graphs hold a step's memory, and are part of a cycle
+    return model
 
-    # Earlier graphs, of the model or of its parts, must not run inside the new one.
-    earlier = {each: vars(each).get(CALL_OVERRIDE) for each in model.modules()}
-    earlier_calls = {each: call for each, call in earlier.items() if isinstance(call, GraphedCall)}
-    for module, call in earlier_calls.items():
+
+def _install(model: nn.Module, sample: Tree, device: torch.device) -> bool:
+    """Returns whether it has replaced graphs of the model or its parts, which can't be nested."""
+    overrides = {each: vars(each).get(CALL_OVERRIDE) for each in model.modules()}
+    earlier = {each: call for each, call in overrides.items() if isinstance(call, GraphedCall)}
+    for module, call in earlier.items():
         vars(module)[CALL_OVERRIDE] = call.compiled
     try:
         GraphedCall(model, sample, device)
     except BaseException:
-        for module, call in earlier_calls.items():
+        for module, call in earlier.items():
             vars(module)[CALL_OVERRIDE] = call
         raise
-    return model
+    return bool(earlier)
 
 
 def _check_model(model: nn.Module, device: torch.device) -> None:
     if not model.training:
         raise ValueError("syncnorm.graphed captures a training call: call model.train() first")
-    for name, module in model.named_modules(prefix="model"):
+    for module, name in Snapshot(model).modules.items():
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ValueError(
                 f"syncnorm.graphed: {name} is a {type(module).__name__}, which can't be captured"
@@ -82,7 +89,7 @@ def _check_model(model: nn.Module, device: torch.device) -> None:
         if torch_compat.has_hooks(module) or torch_compat.all_modules_have_hooks():
             raise ValueError(
                 f"syncnorm.graphed: {name} has hooks, which a replay wouldn't run. Remove them, or "
-                f"graph a part of the model without any. A lazy module has one until its first call."
+                f"graph a part that has none. A lazy module has one until its first call."
             )
     for name, parameter in model.named_parameters(prefix="model"):
         if not is_plain(parameter) or parameter.device != device:
@@ -99,7 +106,11 @@ class GraphedCall:
         self.compiled: Callable[..., Any] | None = vars(model).get(CALL_OVERRIDE)
         self._model, self._device_type = model, device.type
         self._eager = self.compiled or torch_compat.call_without_override(model)
-        self.step, self._ranks, self.groups = capture(model, self._eager, sample, device)
+        self.step, self._ranks, observer = capture(model, self._eager, sample, device)
+        self.groups = [group for group, is_collective in observer.groups.items() if is_collective]
+        self._probe = (
+            torch.ones(1, 1, dtype=torch.float32, device=device) if observer.exchanges else None
+        )
         self._autocast = self._autocast_dtype()
         self._default_group = torch_compat.default_group()
         self._warned_of: set[str] = set()
@@ -119,6 +130,7 @@ class GraphedCall:
             return self._eager(*args, **kwargs)
         arguments = arguments_tree(args, kwargs)
         if (reason := self._obstacle(arguments)) is None:
+            self._raise_earlier_mismatch()
             self._ranks.calls += 1
             return self.step.replay(arguments)
         if (kind := reason.partition(":")[0]) not in self._warned_of:
@@ -129,6 +141,12 @@ class GraphedCall:
         if not self.step.is_released:
             self._ranks.agree_to_run_eagerly(reason)
         return self._eager(*args, **kwargs)
+
+    def _raise_earlier_mismatch(self) -> None:
+        """If ranks have mixed two layers' statistics, the next call of any batch norm says so."""
+        if self._probe is not None:
+            statistics = self._probe[0]
+            sync_batch_norm(self._probe, statistics, statistics, training=False)
 
     def _autocast_dtype(self) -> torch.dtype | None:
         is_on = torch.is_autocast_enabled(self._device_type)

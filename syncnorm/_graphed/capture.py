@@ -1,13 +1,10 @@
 """Warming a model up and capturing its forward and backward, without leaving a trace in it."""
 
 import contextlib
-import random
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._common import torch_compat
@@ -15,14 +12,15 @@ from . import cuda
 from .observer import Observer
 from .ranks import Ranks
 from .replay import Step
+from .restoring import host_random_state, restoring
 from .snapshot import Snapshot
 from .trees import Tree, arguments_tree
 
 
 def capture(
     model: nn.Module, call: Callable[..., Any], sample: Tree, device: torch.device
-) -> tuple[Step, Ranks, list[dist.ProcessGroup]]:
-    """`call` runs the model eagerly. Also returns the groups whose collectives were captured."""
+) -> tuple[Step, Ranks, Observer]:
+    """`call` runs the model eagerly."""
     graphs, state = cuda.Graphs(device), Snapshot(model)
     # The step runs on aliases of the parameters. Their own autograd nodes belong to another stream
     # if DDP or an old loss holds them, which fails a capture, and their hooks must not run now.
@@ -30,14 +28,17 @@ def capture(
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        _restoring(state, graphs.generator),
+        restoring(state, graphs.generator),
         state.substituted(aliases),
     ):
         trial = _Trial(model, call, sample, aliases, graphs, device)
         with graphs.side_stream():
-            observer = trial.warm_up()
-            groups = list(observer.groups)
-            ranks = Ranks(groups)
+            observer, results_differ = trial.warm_up()
+            # The peer exchange doesn't mind which ranks replay. But an eager backward leaves out
+            # the layers that only an unused result depends on, and a replay doesn't.
+            ranks = Ranks(
+                {group: each or results_differ for group, each in observer.groups.items()}
+            )
             try:
                 step = trial.capture(observer, state)
                 ranks.await_captures()
@@ -45,43 +46,13 @@ def capture(
                 graphs.release()
                 ranks.report_failure(error)
                 raise
-    return step, ranks, groups
+    return step, ranks, observer
 
 
 def _alias(tensor: Tensor) -> Tensor:
     alias = nn.Parameter(tensor.data) if isinstance(tensor, nn.Parameter) else tensor.data
     vars(alias).update(vars(tensor))
     return alias.requires_grad_()
-
-
-@contextlib.contextmanager
-def _restoring(state: Snapshot, generator: torch.Generator) -> Iterator[None]:
-    """Puts back the values of the model's tensors, and all random state."""
-    storages = {each.untyped_storage() for each in state.tensors}
-    values = {storage: storage.clone() for storage in storages}
-    generators = [generator, torch.default_generator, *state.generators]
-    states = [(each.set_state, each.get_state()) for each in generators]
-    states.append((random.setstate, random.getstate()))  # type: ignore[arg-type]
-    if numpy := sys.modules.get("numpy"):
-        states.append((numpy.random.set_state, numpy.random.get_state()))
-    try:
-        yield
-    finally:
-        for storage, saved in values.items():
-            storage.copy_(saved)
-        for restore, saved_state in states:
-            restore(saved_state)
-
-
-def _host_random_state(state: Snapshot) -> list[Any]:
-    generators = [torch.default_generator, *state.generators]
-    states: list[Any] = [
-        each.get_state().tolist() for each in generators if each.device.type == "cpu"
-    ]
-    if numpy := sys.modules.get("numpy"):
-        _, keys, *position = numpy.random.get_state()
-        states += [keys.tolist(), position]
-    return [*states, random.getstate()]
 
 
 class _Trial:
@@ -105,8 +76,11 @@ class _Trial:
         self._arguments = Tree(sample.filled(inputs))
         self._leaves = [each for each in (*inputs, *aliases.values()) if each.requires_grad]
 
-    def warm_up(self) -> Observer:
-        """The first pass makes communicators and picks kernels, which a capture can't do."""
+    def warm_up(self) -> tuple[Observer, bool]:
+        """Also returns whether the results depend on different parameters and arguments.
+
+        The first pass makes communicators and picks kernels, which a capture can't do.
+        """
         observer = Observer(self._graphs.generator)
         for mode in (contextlib.nullcontext(), observer, contextlib.nullcontext()):
             with mode:
@@ -115,7 +89,8 @@ class _Trial:
                 grads = _zero_grads(results)
                 observer.in_backward = True
                 self._backward(results, grads)
-        return observer
+        leaves = {frozenset(_leaves_behind(each)) for each in results.tensors if each.requires_grad}
+        return observer, len(leaves) > 1
 
     def _forward(self) -> tuple[Tree, Tree]:
         """The results, and the arguments as the model has left them."""
@@ -139,7 +114,7 @@ class _Trial:
 
     def capture(self, observer: Observer, model_state: Snapshot) -> Step:
         self._check_warm_up(observer)
-        inputs, host_random = self._arguments.tensors, _host_random_state(self._state)
+        inputs, host_random = self._arguments.tensors, host_random_state(self._state)
         results, arguments = self._captured("forward", self._forward)
         results.check("the result", self._device)
         if arguments.layout != self._arguments.layout or not _are_same(arguments.tensors, inputs):
@@ -152,7 +127,7 @@ class _Trial:
         grad_results, grads = _zero_grads(results), {}
         if any(leaves_of):
             grads = self._captured("backward", lambda: self._backward(results, grad_results))
-        if _host_random_state(self._state) != host_random:
+        if host_random_state(self._state) != host_random:
             raise _refusal("it draws random numbers on the CPU, and every replay would repeat them")
 
         trained = {own: alias for own, alias in self._aliases.items() if alias in grads}
@@ -190,9 +165,13 @@ class _Trial:
                 "its backward draws random numbers, as a checkpoint around dropout does, and a "
                 "replay couldn't repeat those of forward"
             )
-        if any(torch_compat.uses_gloo(group, "cuda") for group in observer.groups) and (
-            self._device.type == "cuda"
-        ):
+        if observer.copies_across_devices:
+            raise _refusal(
+                "it copies a tensor between devices, as torch.tensor(...).cuda() does. Keep that "
+                "tensor in a buffer"
+            )
+        collective = (group for group, each in observer.groups.items() if each)
+        if self._device.type == "cuda" and any(map(torch_compat.uses_gloo_for_cuda, collective)):
             raise _refusal("it communicates over gloo, and only NCCL can be captured")
 
     def _captured(self, name: str, work: Callable[[], Any]) -> Any:
@@ -201,7 +180,7 @@ class _Trial:
         except RuntimeError as error:
             raise _refusal(
                 f"the capture of its {name} failed. A graph can't wait for the GPU, as .item(), "
-                f"`if tensor:` and masked indexing do, or copy from the CPU. The error was: {error}"
+                f"`if tensor:` and masked indexing do. The error was: {error}"
             ) from error
 
 

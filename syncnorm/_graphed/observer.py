@@ -17,7 +17,10 @@ class Observer(torch_compat.TorchDispatchMode):
         super().__init__()
         self._generator = generator
         self.in_backward = False
-        self.groups: dict[dist.ProcessGroup, None] = {}  # that run collectives, in order
+        # Those that it communicates over, in order, and whether by collectives, or only by peer.
+        self.groups: dict[dist.ProcessGroup, bool] = {}
+        self.exchanges = False  # in a batch norm of ours
+        self.copies_across_devices = False
         self.read_in_backward: set[int] = set()  # storages, by address
         self.backward_is_random = False
 
@@ -27,24 +30,29 @@ class Observer(torch_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "namespace", "") in ("syncnorm", "c10d", "_c10d_functional"):
-            self._note_groups(
-                dict(zip(torch_compat.arguments_of(func), args, strict=False)) | kwargs
-            )
-        if not self.in_backward:
-            return func(*args, **kwargs)
-        tensors = filter(is_plain, torch_compat.pytree.tree_leaves((args, kwargs)))
-        self.read_in_backward.update(each.untyped_storage().data_ptr() for each in tensors)
+        namespace = getattr(func, "namespace", "")
+        if namespace in ("syncnorm", "c10d", "_c10d_functional"):
+            names = torch_compat.arguments_of(func)
+            self._note_groups(namespace, dict(zip(names, args, strict=False)) | kwargs)
         before = self._generator.get_state()
         result = func(*args, **kwargs)
-        self.backward_is_random |= not torch.equal(before, self._generator.get_state())
+        if getattr(func, "__name__", "").partition(".")[0] in ("copy_", torch_compat.CAST_OPERATOR):
+            self.copies_across_devices |= len({t.device for t in _tensors_in(args, result)}) > 1
+        if self.in_backward:
+            storages = (each.untyped_storage() for each in _tensors_in(args, kwargs))
+            self.read_in_backward.update(each.data_ptr() for each in storages)
+            self.backward_is_random |= not torch.equal(before, self._generator.get_state())
         return result
 
-    def _note_groups(self, arguments: dict[str, Any]) -> None:
-        if arguments.get("route") == route_of("peer"):
-            return  # its kernels don't mind whether a graph has launched them
+    def _note_groups(self, namespace: str, arguments: dict[str, Any]) -> None:
+        is_collective = arguments.get("route") != route_of("peer")
         for name, value in arguments.items():
-            if name in ("group", "group_name") and isinstance(value, str):
-                self.groups[torch_compat.group_named(value)] = None
-            elif (group := torch_compat.group_in(value)) is not None:
-                self.groups[group] = None
+            is_name = name in ("group", "group_name") and isinstance(value, str)
+            group = torch_compat.group_named(value) if is_name else torch_compat.group_in(value)
+            if group is not None:
+                self.groups[group] = self.groups.get(group, False) or is_collective
+                self.exchanges |= namespace == "syncnorm"
+
+
+def _tensors_in(*values: Any) -> list[torch.Tensor]:
+    return list(filter(is_plain, torch_compat.pytree.tree_leaves(values)))

@@ -82,6 +82,13 @@ REFUSED = {
     r"model\.last\.bias has moved": then(
         lambda net, x, y: setattr(net.last.bias, "data", net.last.bias.data + 1)
     ),
+    r"model\.norm\.running_mean has moved": then(
+        lambda net, x, y: setattr(net.norm.running_mean, "data", net.norm.running_mean + 1)
+    ),
+    "copies a tensor between devices": then(lambda net, x, y: y.to("meta")),
+    "not compatible|incompatible": lambda net, x: checkpoint(
+        net.last, net.hidden(x), use_reentrant=True
+    ),
     "changes an argument in place": lambda net, x: net.plain(x.relu_()),
     "random numbers on the CPU": lambda net, x: net.plain(x) * random.random(),
     "draws random numbers on": lambda net, x: net.plain(x) * np.random.rand(),

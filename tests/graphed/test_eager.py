@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import re
+import types
 
 import pytest
 import torch
@@ -102,6 +103,30 @@ def test_a_change_to_the_model(device, replays, reason):
     assert replays == []
 
 
+def test_a_configurations_numbers_count_and_its_names_do_not(device, replays):
+    config = types.SimpleNamespace(scale=2.0, saved_as=None)
+    models = net_pair(device, lambda net, x: net.plain(x) * net.config.scale, config=config)
+    config.saved_as = "Net"
+    assert_step_alike(models, batch(device))
+    for model in models:
+        model.config.scale = 3.0
+    with warns("model.config.scale has changed"):
+        assert_step_alike(models, batch(device))
+    assert replays == [0, 1]
+
+
+def test_a_module_in_a_plain_list_is_restored_and_watched(device, replays):
+    hidden = [nn.BatchNorm1d(5).to(device).requires_grad_(False)]
+    models = net_pair(device, lambda net, x: net.plain(net.listed[0](x)), listed=hidden)
+    assert hidden[0].num_batches_tracked == 0
+    assert_step_alike(models, batch(device))
+    for model in models:
+        model.listed[0].eval()
+    with warns("model.listed[0].training has changed"):
+        assert_step_alike(models, batch(device))
+    assert replays == [0, 1]
+
+
 def test_undoing_a_change_brings_the_graph_back(device, replays):
     models = net_pair(device)
     hook = models[0].last.register_forward_hook(lambda *_: None)
@@ -185,8 +210,23 @@ def test_torch_compile_around_it_compiles_the_model_itself(device, replays, as_p
     torch.compiler.reset()
 
 
+def test_torch_compile_around_a_model_with_a_graph_break(device, replays):
+    def body(net, x):
+        hidden = net.hidden(x)
+        torch._dynamo.graph_break()
+        return net.last(hidden)
+
+    def run(model):
+        compiled = torch.compile(nn.Sequential(model, nn.Tanh()), backend="eager")
+        return [train(compiled, batch(device)) for _ in range(2)]
+
+    assert_alike(net_pair(device, body), run)
+    assert replays == []
+    torch.compiler.reset()
+
+
 def test_a_second_backward_is_refused(device, replays):
-    model, twin = net_pair(device)
+    model, _ = net_pair(device)
     loss = model(batch(device)).sum()
     loss.backward(retain_graph=True)
     for later_call in (contextlib.nullcontext, lambda: model(batch(device))):

@@ -6,6 +6,7 @@ import warnings
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -64,6 +65,24 @@ def test_with_the_peer_exchange_one_rank_may_run_eagerly(ranks):
     outcomes, replayed = zip(*ranks.run(run_schedule, schedule, "peer"), strict=True)
     loops.assert_follows(outcomes, reference_after(schedule))
     assert replayed == (3, 3, 3, 2)
+
+
+def replay_in_different_orders(rank):
+    """The two norms have one width and different names."""
+    norms = nn.ModuleDict({name: nn.BatchNorm1d(loops.CHANNELS) for name in "ab"})
+    syncnorm.convert(norms, exchange="peer").to(rank.device)
+    x = own_batch(rank, 0, (2,) * 4)
+    graphs = [syncnorm.graphed(each, x) for each in norms.values()]
+    graphs[rank.index % 2](x)
+    torch.cuda.synchronize()
+    with pytest.raises(RuntimeError, match="mixed the statistics"):
+        graphs[0](x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", ["cuda"], indirect=True)
+def test_the_next_replay_raises_if_ranks_have_mixed_two_layers(ranks):
+    ranks.run(replay_in_different_orders)
 
 
 def run_locally(rank):

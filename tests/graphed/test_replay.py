@@ -129,8 +129,8 @@ def test_arguments_and_results_may_be_nested(device, replays):
 def test_a_hugging_face_model_returns_its_own_output_class(device, replays):
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
-    model = syncnorm.convert(transformers.ResNetForImageClassification(config)).double().to(device)
-    x = torch.randn(2, 3, 16, 16, device=device, dtype=torch.float64)
+    model = syncnorm.convert(transformers.ResNetForImageClassification(config)).to(device)
+    x = torch.randn(2, 3, 16, 16, device=device)
     model.config.problem_type = "single_label_classification"
     labels = torch.tensor([0, 1], device=device)
 
@@ -140,7 +140,8 @@ def test_a_hugging_face_model_returns_its_own_output_class(device, replays):
         assert type(output).__name__ == "ImageClassifierOutputWithNoAttention"
         return output.loss, output.logits
 
-    assert_alike(pair(model, pixel_values=x, labels=labels), run)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        assert_alike(pair(model, pixel_values=x, labels=labels), run)
     assert replays == [0, 1]
 
 

@@ -32,6 +32,8 @@ def _without_running(operator, args, kwargs):
 
 
 class _Recording(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -43,9 +45,10 @@ class _Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if _READ_BY_HOST.intersection(operator.tags):
+        tags = getattr(operator, "tags", ())
+        if _READ_BY_HOST.intersection(tags):
             raise RuntimeError("called a synchronizing operation")
-        if operator.is_view or torch.Tag.inplace_view in operator.tags:
+        if getattr(operator, "is_view", False) or torch.Tag.inplace_view in tags:
             return operator(*args, **kwargs)
         for storage in (tensor.untyped_storage() for tensor in _tensors((args, kwargs))):
             if storage not in self.before:
