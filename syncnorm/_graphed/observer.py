@@ -14,7 +14,7 @@ class Observer(torch_compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, generator: torch.Generator) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._generator = generator
         self.in_backward = False
         # Those that it communicates over, in order, and whether by collectives, or only by peer.

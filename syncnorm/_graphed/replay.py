@@ -82,7 +82,7 @@ class _Replay(torch.autograd.Function):
 def _check_can_run_backward(step: Step, ctx: Any) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(f"syncnorm.graphed: a replay can't take create_graph=True. {_ESCAPE}")
-    if step.awaited is None or step.awaited() is not ctx:
+    if step.awaited != weakref.ref(ctx):
         raise RuntimeError(
             f"syncnorm.graphed: a replay has one backward, even with retain_graph=True, since that "
             f"overwrites its activations. Add up the losses first. Or: {_ESCAPE}"

@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import syncnorm
 from syncnorm._exchange.communicators import communicators
-from syncnorm._graphed import cuda
+from syncnorm._exchange.groups import route_of
+from syncnorm._graphed import cuda, observer
 from tests.batch_norm import loops
 from tests.graphed import pairs
 from tests.support.cpu_graphs import graphs_on
@@ -58,13 +59,40 @@ def test_all_ranks_replay_or_run_a_smaller_batch_eagerly(ranks, order):
     assert replayed == (4,) * 4
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("ranks", ["cuda"], indirect=True)
+def by_peer(rank, task, *arguments):
+    """The CPU has no peer exchange, so there gloo's all-reduce passes for it."""
+    if rank.device.type == "cuda":
+        return task(rank, *arguments, "peer")
+    with mock.patch.object(observer, "route_of", lambda _: route_of("auto")):
+        return task(rank, *arguments, "auto")
+
+
 def test_with_the_peer_exchange_one_rank_may_run_eagerly(ranks):
     schedule = [SIZES, ONE_SMALLER, SIZES]
-    outcomes, replayed = zip(*ranks.run(run_schedule, schedule, "peer"), strict=True)
+    outcomes, replayed = zip(*ranks.run(by_peer, run_schedule, schedule), strict=True)
     loops.assert_follows(outcomes, reference_after(schedule))
     assert replayed == (3, 3, 3, 2)
+
+
+class WithSideResult(nn.Sequential):
+    def forward(self, x):
+        return self[0](x), self[1](x)
+
+
+def run_alone_with_side_result(rank, exchange):
+    model = syncnorm.convert(WithSideResult(*loops.torch_model()), exchange=exchange)
+    with graphs_on(rank.device), mock.patch.dict(os.environ, SYNCNORM_GRAPH_TIMEOUT="0.01"):
+        syncnorm.graphed(model.to(rank.device), own_batch(rank))
+        if rank.index == 3:
+            with (
+                pytest.warns(UserWarning, match="eagerly"),
+                pytest.raises(RuntimeError, match="replay or none"),
+            ):
+                model(own_batch(rank, 0, ONE_SMALLER))
+
+
+def test_but_not_if_its_backward_might_skip_layers_that_the_others_replay(ranks):
+    ranks.run(by_peer, run_alone_with_side_result)
 
 
 def replay_in_different_orders(rank):
