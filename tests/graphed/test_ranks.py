@@ -63,7 +63,7 @@ def by_peer(rank, task, *arguments):
     """The CPU has no peer exchange, so there gloo's all-reduce passes for it."""
     if rank.device.type == "cuda":
         return task(rank, *arguments, "peer")
-    with mock.patch.object(observer, "route_of", lambda _: route_of("auto")):
+    with mock.patch.object(observer, "route_of", return_value=route_of("auto")):
         return task(rank, *arguments, "auto")
 
 
