@@ -1,10 +1,11 @@
 // Times batch norm's staged kernels under many launch plans, to tune batch_norm/staged/plan.cpp.
 //
-//   sweep_batch_norm [--chosen] [--fused] ROWS,CHANNELS,PLANE ...
+//   sweep_batch_norm [--chosen] [--fused] [--activation=NAME] ROWS,CHANNELS,PLANE ...
 //
 // Prints CSV: a row for the plans that the library chooses, then (unless --chosen) a row for each
 // other reduction with the chosen map, and for each other map with the chosen reduction. bfloat16.
 // The chosen row describes backward's reduction. --fused adds a residual and a ReLU from there on.
+// --activation sets the activation, such as relu6 or gelu_tanh, with or without that residual.
 #include "sweep_layer.cuh"
 
 using namespace syncnorm::kernels;
@@ -70,8 +71,7 @@ std::vector<Choice> maps_to_try(const Plan& chosen) {
 }
 
 void sweep(Layer& layer, const std::string& argument) {
-  layer.fused |= argument == "--fused";
-  if (argument == "--fused") return;
+  if (layer.take_option(argument)) return;
   const Shape shape = parse_shape(argument);
   const Problem problem{shape, DType::kBFloat16, true};
   const Plan statistics = layer.chosen_reduction(problem, false);

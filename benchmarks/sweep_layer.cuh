@@ -1,6 +1,8 @@
 // One bfloat16 batch norm layer on the timer's arenas, for batch norm's two sweeps.
 #pragma once
 
+#include <map>
+
 #include "batch_norm/on_chip/launches.h"
 #include "sweep.cuh"
 
@@ -16,9 +18,43 @@ inline Shape parse_shape(const std::string& text) {
   return shape;
 }
 
+inline Activation parse_activation(const std::string& name) {
+  using Kind = Activation::Kind;
+  const std::map<std::string, Activation> by_name{{"none", {Kind::kNone}},
+                                                  {"relu", {Kind::kRelu}},
+                                                  {"leaky_relu", {Kind::kLeakyRelu, 0.01f}},
+                                                  {"silu", {Kind::kSilu}},
+                                                  {"relu6", {Kind::kRelu6}},
+                                                  {"hardswish", {Kind::kHardswish}},
+                                                  {"gelu", {Kind::kGelu}},
+                                                  {"gelu_tanh", {Kind::kGeluTanh}}};
+  if (const auto found = by_name.find(name); found != by_name.end()) return found->second;
+  std::string names;
+  for (const auto& each : by_name) names += each.first + ", ";
+  throw std::runtime_error("expected one of " + names + "but got " + name);
+}
+
 class Layer : public GraphTimer {
  public:
-  bool fused = false;  // with a residual and a ReLU
+  bool has_residual = false;
+  Activation activation;
+  std::string activation_name = "none";
+
+  // False if the argument is no option of the layer's.
+  bool take_option(const std::string& argument) {
+    const std::string prefix = "--activation=";
+    if (argument == "--fused") {
+      has_residual = true;
+      if (!activation.is_present()) take_option(prefix + "relu");
+      return true;
+    }
+    if (argument.rfind(prefix, 0) != 0) return false;
+    activation_name = argument.substr(prefix.size());
+    activation = parse_activation(activation_name);
+    return true;
+  }
+
+  bool has_side(bool backward) const { return backward ? gates_residual() : has_residual; }
 
   Plan chosen_reduction(const Problem& problem, bool backward) const {
     return backward ? plan_parameter_gradients(gradient_args(0), problem, limits())
@@ -36,12 +72,12 @@ class Layer : public GraphTimer {
   OutputArgs output_args(int64_t offset) const {
     OutputArgs args{};
     args.input = arenas_[0] + offset;
-    args.residual = fused ? arenas_[1] + offset : nullptr;
+    args.residual = has_residual ? arenas_[1] + offset : nullptr;
     args.message = message_;
     args.weight = vector(0), args.bias = vector(1);
     args.running_mean = vector(2), args.running_var = vector(3);
     args.momentum = 0.1, args.eps = 1e-5;
-    args.activation = activation();
+    args.activation = activation;
     args.tag = kFirstNamedTag, args.mismatch_flag = mismatch_flag_;
     args.output = arenas_[2] + offset;
     args.moments = moments_;
@@ -52,25 +88,28 @@ class Layer : public GraphTimer {
     ParameterGradientArgs args{};
     args.grad_output = arenas_[1] + offset;
     args.input = arenas_[0] + offset;
-    args.output = fused ? arenas_[2] + offset : nullptr;
+    // Any tensor that the pass doesn't otherwise read can stand for the residual.
+    if (gates_residual())
+      (activation.output_keeps_sign() ? args.output : args.residual) = arenas_[2] + offset;
     args.moments = moments_;
     args.weight = vector(0), args.bias = vector(1);
-    args.activation = activation();
+    args.activation = activation;
     args.tag = kFirstNamedTag + 1;
     args.message = message_, args.partials = partials_;
     args.grad_weight = vector(4), args.grad_bias = vector(5);
-    args.grad_residual = fused ? grad_residuals_ + offset : nullptr;
+    args.grad_residual = gates_residual() ? grad_residuals_ + offset : nullptr;
     return args;
   }
 
   void staged_backward(const Plan& reduction, const Plan& map, int64_t offset) const {
     parameter_gradients(gradient_args(offset), reduction, queue_);
     DataGradientArgs args{};
-    args.grad_output = (fused ? grad_residuals_ : arenas_[1]) + offset;
+    args.grad_output = (gates_residual() ? grad_residuals_ : arenas_[1]) + offset;
     args.input = arenas_[0] + offset;
     args.moments = moments_;
     args.message = message_;
     args.weight = vector(0), args.bias = vector(1);
+    if (!gates_residual()) args.activation = activation;
     args.tag = kFirstNamedTag + 1, args.mismatch_flag = mismatch_flag_;
     args.grad_input = arenas_[3] + offset;
     data_gradient(args, map, queue_);
@@ -81,9 +120,7 @@ class Layer : public GraphTimer {
   double* message_ = allocate<double>(2 * kWorkspaceChannels + kTrailerValues);
 
  private:
-  Activation activation() const {
-    return {fused ? Activation::Kind::kRelu : Activation::Kind::kNone};
-  }
+  bool gates_residual() const { return has_residual && activation.is_present(); }
 
   // Noise, so that the outputs aren't zeros: those can be written faster.
   ChannelVector vector(int index) const {

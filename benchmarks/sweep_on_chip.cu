@@ -1,11 +1,12 @@
 // Times batch norm's on-chip kernels under many plans, to tune batch_norm/on_chip/choice.cpp.
 //
-//   sweep_on_chip [--chosen] [--fused] ROWS,CHANNELS,PLANE ...
+//   sweep_on_chip [--chosen] [--fused] [--activation=NAME] ROWS,CHANNELS,PLANE ...
 //
 // Prints CSV. For each direction there is a row for the staged kernels, one for the library's
 // choice, and the others unless --chosen. Each time is of both directions, the other one as the
 // library chooses. `error` is the largest difference from the staged kernels' result. --fused adds
-// a residual and a ReLU. bfloat16.
+// a residual and a ReLU, and --activation sets the activation, such as relu6 or gelu_tanh.
+// bfloat16.
 #include <set>
 
 #include "sweep_layer.cuh"
@@ -31,7 +32,7 @@ class Bench : public Layer {
     const int64_t elements = problem.shape.elements();
     __nv_bfloat16* const result = arenas_[backward ? 3 : 2];
     check_cuda(cudaMemset(result, 0xff, 2 * elements));
-    const on_chip::Task other_task{problem, !backward, fused};
+    const on_chip::Task other_task{problem, !backward, has_side(!backward)};
     const auto choice = on_chip::choose(other_task, limits());
     const auto other = choice ? on_chip::plan_for(other_task, *choice, limits()) : std::nullopt;
     const float time = microseconds(elements, [&](int64_t offset) {
@@ -47,8 +48,9 @@ class Bench : public Layer {
 
     const Shape& shape = problem.shape;
     const on_chip::Plan shown = plan.value_or(on_chip::Plan{});
-    std::printf("%ld,%ld,%ld,%d,%s,%s,%s,%d,%d,%d,%d,%d,%d,%.2f,%.3g\n", shape.rows, shape.channels,
-                shape.plane, fused, backward ? "backward" : "forward", kind,
+    std::printf("%ld,%ld,%ld,%d,%s,%s,%s,%s,%d,%d,%d,%d,%d,%d,%.2f,%.3g\n", shape.rows,
+                shape.channels, shape.plane, has_residual, activation_name.c_str(),
+                backward ? "backward" : "forward", kind,
                 shown.traversal == Traversal::kColumns ? "columns" : "planes", shown.threads,
                 shown.team, shown.groups, shown.parts, shown.steps, shown.all_gather, time, error);
     std::fflush(stdout);
@@ -110,12 +112,11 @@ std::vector<on_chip::Choice> choices_to_try(const on_chip::Task& task, const Dev
 }
 
 void sweep(Bench& bench, const std::string& argument) {
-  bench.fused |= argument == "--fused";
-  if (argument == "--fused") return;
+  if (bench.take_option(argument)) return;
   const Shape shape = parse_shape(argument);
   const DeviceLimits& limits = bench.limits();
   for (const bool backward : {false, true}) {
-    const on_chip::Task task{{shape, DType::kBFloat16, true}, backward, bench.fused};
+    const on_chip::Task task{{shape, DType::kBFloat16, true}, backward, bench.has_side(backward)};
     bench.report(task.problem, backward, "staged", std::nullopt);
     const auto try_out = [&](const char* kind, const on_chip::Choice& choice) {
       const auto plan = on_chip::plan_for(task, choice, limits);
@@ -131,7 +132,8 @@ void sweep(Bench& bench, const std::string& argument) {
 
 int main(int argc, char** argv) {
   const char* header =
-      "rows,channels,plane,fused,direction,kind,traversal,threads,team,groups,parts,steps,"
+      "rows,channels,plane,residual,activation,direction,kind,traversal,threads,team,groups,parts,"
+      "steps,"
       "all_gather,us,error";
   return run_sweep(argc, argv, header, sweep);
 }

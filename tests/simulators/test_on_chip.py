@@ -1,4 +1,4 @@
-"""The one-launch batch norm kernels, run on simulated GPUs. Needs no real one.
+"""Batch norm's kernels, above all the one-launch ones, run on simulated GPUs. Needs no real one.
 
 on_chip/ compiles the kernels for the host, and runs all their threads at once as fibers, in a
 seeded random order. Memory is sequentially consistent there, which a GPU's is not.
@@ -10,12 +10,17 @@ from tests.simulators.harness import DEVICES, HERE, Simulator
 
 KERNELS = ["on_chip/backward.cu", "on_chip/forward.cu", "comm/peer_exchange.cu"]
 KERNELS += ["on_chip/plan.cpp", "on_chip/choice.cpp"]
+KERNELS += ["staged/parameter_gradients.cu", "staged/data_gradient.cu", "staged/output.cu"]
+KERNELS += ["staged/statistics.cu", "staged/plan.cpp"]
 SCHEDULER = ["block.cpp", "checker.cpp", "fiber.cpp"]  # where the time goes
 
 TRAVERSALS = ["columns", "folded columns", "small planes", "planes", "ragged planes"]
 CACHINGS = ["fetched at once", "fetched in rounds", "prefetching"]
 REDUCTIONS = ["one part", "all gather", "two hops"]
 DIRECTIONS = ["forward", "backward"]
+ACTIVATIONS = ["none", "relu", "leaky_relu", "silu", "relu6", "hardswish", "gelu", "gelu_tanh"]
+FUSIONS = {f"{name} {how} a residual" for name in ACTIVATIONS for how in ("with", "without")}
+FUSIONS |= {"from input", "from input and residual", "from input and output", "from output"}
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +43,15 @@ def test_every_path_gives_the_reference_values(sweep):
     }
     paths |= {f"{order}, {reduction}" for order in TRAVERSALS for reduction in REDUCTIONS}
     paths |= {f"{order}, partial last group" for order in TRAVERSALS if order != "folded columns"}
-    paths |= {"from input", "from input and residual", "from input and output", "from output"}
-    assert paths - sweep("values") == set()
+    assert (paths | FUSIONS) - sweep("values") == set()
+
+
+def test_the_stages_give_the_reference_values(sweep):
+    assert sweep("stages") >= {"columns", "planes", *FUSIONS}
+
+
+def test_activations_are_accurate_over_all_of_float32_and_agree_with_torch_at_its_edges(sweep):
+    assert sweep("activations") == {"any"}
 
 
 def test_bits_do_not_depend_on_how_many_blocks_are_resident(sweep):

@@ -14,13 +14,29 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import syncnorm
-from tests.batch_norm.cases import ACTIVATIONS, Case, lay_out
+from tests.batch_norm.cases import Case, lay_out
 from tests.row_norm.cases import RowCase, call, make_operands
 from tests.support.cuda_runs import shape_beyond_the_chip
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
+
+# Each of the two sets has kernels of its own.
+BASIC = {
+    "relu": nn.ReLU(),
+    "leaky_relu": nn.LeakyReLU(0.2),
+    "sign_flipping_leaky_relu": nn.LeakyReLU(-0.5),
+    "silu": nn.SiLU(),
+}
+EXTENDED = {
+    "relu6": "relu6",
+    "hardswish": "hardswish",
+    "gelu": "gelu",
+    "gelu_tanh": nn.GELU("tanh"),
+}
+ACTIVATIONS = {None: None, **BASIC, **EXTENDED}
 
 TRAVERSALS = {
     "columns, in one kernel": Case([(20, 16)]),
@@ -40,18 +56,20 @@ TRAVERSALS = {
 
 
 def batch_norm_cases():
-    activations = itertools.cycle(name for name in ACTIVATIONS if name)
+    sets = [itertools.cycle(BASIC), itertools.cycle(EXTENDED)]
     for dtype in FP32, FP16, BF16:
         for case in TRAVERSALS.values():
             yield dataclasses.replace(case, dtype=dtype)
-            yield dataclasses.replace(case, dtype=dtype, activation=next(activations))
-    for case in TRAVERSALS.values():
+            for activations in sets:
+                yield dataclasses.replace(case, dtype=dtype, activation=next(activations))
+    for case, activations in itertools.product(TRAVERSALS.values(), sets):
         yield dataclasses.replace(case, dtype=BF16, activation=next(activations), residual=True)
     for layout in "contiguous", "channels_last":
         for options in (
             {"cumulative": True},
             {"training": False},
             {"training": False, "activation": "silu", "residual": True},
+            {"training": False, "activation": "hardswish", "residual": True},
             {"affine": False},
             {"dtype": BF16, "parameter_dtype": BF16},
         ):
@@ -63,6 +81,7 @@ def batch_norm_cases():
 def overflowing_cases(device):
     if device == "cuda":
         yield Case([shape_beyond_the_chip(FP32)], activation="silu")
+        yield Case([shape_beyond_the_chip(FP32)], activation="gelu")
 
 
 def invertible_cases():
@@ -116,7 +135,7 @@ def run_batch_norm(case, device, **options):
         momentum=None if case.cumulative else 0.1,
         affine=case.affine,
         dtype=case.layer_dtype,
-        activation=ACTIVATIONS[case.activation] if case.activation else None,
+        activation=ACTIVATIONS[case.activation],
         **options,
     )
     layer.to(device).train(case.training)

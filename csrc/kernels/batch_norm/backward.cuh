@@ -47,26 +47,26 @@ __device__ void recover_values(Activation activation, const Pack<T, Lanes>& outp
 }
 
 // The first pass: dz, and the values. `side` is the residual or the output, if `args` has either.
-template <bool Fused, typename T, int Lanes, typename Constants>
+template <Fusion F, bool MayHaveSide = true, typename T, int Lanes, typename Constants>
 __device__ void gradient_and_values(const ParameterGradientArgs& args,
                                     const Pack<T, Lanes>& grad_output, const Pack<T, Lanes>& input,
                                     const Pack<T, Lanes>& side, const Constants (&constants)[Lanes],
                                     float (&grad)[Lanes], float (&values)[Lanes]) {
   unrolled<Lanes>([&](int i) { grad[i] = grad_output[i], values[i] = input[i]; });
-  if constexpr (Fused) {
+  if constexpr (F != Fusion::kNone) {
     // Of an output only the sign is used, and the activation has kept it.
-    if (args.from_output) {
-      backpropagate(args.activation, values, grad);
+    if (F == Fusion::kBasic && args.from_output) {
+      backpropagate<F>(args.activation, values, grad);
       recover_values(args.activation, input, args.residual, side, values);
-    } else if (args.activation.kind != Activation::Kind::kNone) {
+    } else if (F == Fusion::kExtended || args.activation.kind != Activation::Kind::kNone) {
       float z[Lanes];
-      if (args.output) {
+      if (F == Fusion::kBasic && args.output) {
         unrolled<Lanes>([&](int i) { z[i] = side[i]; });
       } else {
         unrolled<Lanes>([&](int i) { z[i] = constants[i].affine(values[i]); });
-        if (args.residual) unrolled<Lanes>([&](int i) { z[i] += side[i]; });
+        if (MayHaveSide && args.residual) unrolled<Lanes>([&](int i) { z[i] += side[i]; });
       }
-      backpropagate(args.activation, z, grad);
+      backpropagate<F>(args.activation, z, grad);
     }
   }
 }

@@ -51,15 +51,15 @@ __device__ inline void count_batch(int64_t* batches) {
   atomicAdd(reinterpret_cast<unsigned long long*>(batches), 1ull);
 }
 
-template <bool Fused, typename T, int Lanes>
+template <Fusion F, typename T, int Lanes>
 __device__ Pack<T, Lanes> normalised(const OutputArgs& args, const Pack<T, Lanes>& input,
                                      const Pack<T, Lanes>& residual,
                                      const Affine (&affine)[Lanes]) {
   float z[Lanes];
   unrolled<Lanes>([&](int i) { z[i] = affine[i](input[i]); });
-  if constexpr (Fused) {
+  if constexpr (F != Fusion::kNone) {
     if (args.residual) unrolled<Lanes>([&](int i) { z[i] += residual[i]; });
-    activate(args.activation, z);
+    activate<F>(args.activation, z);
   }
   return Pack<T, Lanes>::round(z);
 }

@@ -46,7 +46,8 @@ struct OutputArgs {
 struct ParameterGradientArgs {
   const void* grad_output;
   const void* input;
-  // With a residual, x alone doesn't give the activation's derivative. One of these does.
+  // With a residual, x alone doesn't give the activation's derivative. One of these does: the
+  // output only if the activation's output_keeps_sign.
   const void* residual;
   const void* output;
   const float* moments;

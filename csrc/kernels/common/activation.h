@@ -3,19 +3,33 @@
 
 #include "common/arithmetic.h"
 #ifdef __CUDACC__
+#include "common/gelu.cuh"
 #include "common/pack.cuh"
 #endif
 
 namespace syncnorm::kernels {
 
+// What a kernel is compiled to fuse. It chooses among those activations at run time, and takes the
+// registers of the greediest, so the extended ones have kernels of their own.
+enum class Fusion {
+  kNone,
+  kBasic,     // the kinds up to kSilu, or a residual alone
+  kExtended,  // the later kinds, whose backward never reads the output
+};
+
 struct Activation {
-  enum class Kind { kNone, kRelu, kLeakyRelu, kSilu };
+  enum class Kind { kNone, kRelu, kLeakyRelu, kSilu, kRelu6, kHardswish, kGelu, kGeluTanh };
   Kind kind = Kind::kNone;
   float slope = 0.f;  // of kLeakyRelu
 
   SYNCNORM_HOST_DEVICE constexpr bool is_present() const { return kind != Kind::kNone; }
 
+  constexpr Fusion fusion() const {
+    return kind > Kind::kSilu ? Fusion::kExtended : is_present() ? Fusion::kBasic : Fusion::kNone;
+  }
+
   // If so, backward can take the derivative from the output, without the activation's input.
+  // ReLU6's output won't do: rounded to 16 bits, it may be 6 where the input was less.
   constexpr bool output_keeps_sign() const {
     return kind == Kind::kRelu || (kind == Kind::kLeakyRelu && slope >= 0.f);
   }
@@ -23,13 +37,31 @@ struct Activation {
 
 #ifdef __CUDACC__
 
+// Calls `body` with `fusion` as a constant.
+template <typename Body>
+void with_constant_fusion(Fusion fusion, Body body) {
+  if (fusion == Fusion::kNone) return body(std::integral_constant<Fusion, Fusion::kNone>{});
+  if (fusion == Fusion::kBasic) return body(std::integral_constant<Fusion, Fusion::kBasic>{});
+  body(std::integral_constant<Fusion, Fusion::kExtended>{});
+}
+
 __device__ inline float sigmoid(float z) { return __fdividef(1.f, 1.f + __expf(-z)); }
 
-// The comparisons here and below treat NaN as torch's activations do.
-template <int Lanes>
+// The comparisons here and below treat NaN and the kinks as torch's CUDA kernels do.
+template <Fusion F, int Lanes>
 __device__ void activate(Activation activation, float (&z)[Lanes]) {
   using Kind = Activation::Kind;
-  if (activation.kind == Kind::kRelu) {
+  if constexpr (F == Fusion::kExtended) {
+    if (activation.kind == Kind::kRelu6) {
+      unrolled<Lanes>([&](int i) { z[i] = z[i] <= 0.f ? 0.f : z[i] >= 6.f ? 6.f : z[i]; });
+    } else if (activation.kind == Kind::kHardswish) {
+      unrolled<Lanes>([&](int i) { z[i] *= __saturatef((z[i] + 3.f) * (1.f / 6)); });
+    } else if (activation.kind == Kind::kGelu) {
+      unrolled<Lanes>([&](int i) { z[i] = gelu(z[i]); });
+    } else {
+      unrolled<Lanes>([&](int i) { z[i] = gelu_tanh(z[i]); });
+    }
+  } else if (activation.kind == Kind::kRelu) {
     unrolled<Lanes>([&](int i) { z[i] = z[i] <= 0.f ? 0.f : z[i]; });
   } else if (activation.kind == Kind::kLeakyRelu) {
     unrolled<Lanes>([&](int i) { z[i] = z[i] > 0.f ? z[i] : z[i] * activation.slope; });
@@ -39,11 +71,24 @@ __device__ void activate(Activation activation, float (&z)[Lanes]) {
 }
 
 // Turns the gradient of activation(z) into that of z.
-template <int Lanes>
+template <Fusion F, int Lanes>
 __device__ void backpropagate(Activation activation, const float (&z)[Lanes],
                               float (&grad)[Lanes]) {
   using Kind = Activation::Kind;
-  if (activation.kind == Kind::kRelu) {
+  if constexpr (F == Fusion::kExtended) {
+    if (activation.kind == Kind::kRelu6) {
+      unrolled<Lanes>([&](int i) { grad[i] = z[i] <= 0.f || z[i] >= 6.f ? 0.f : grad[i]; });
+    } else if (activation.kind == Kind::kHardswish) {
+      unrolled<Lanes>([&](int i) {
+        if (z[i] < 3.f) grad[i] *= fmaf(z[i], 1.f / 3, .5f);
+        if (z[i] <= -3.f) grad[i] = 0.f;
+      });
+    } else if (activation.kind == Kind::kGelu) {
+      unrolled<Lanes>([&](int i) { grad[i] *= gelu_derivative(z[i]); });
+    } else {
+      unrolled<Lanes>([&](int i) { grad[i] *= gelu_tanh_derivative(z[i]); });
+    }
+  } else if (activation.kind == Kind::kRelu) {
     unrolled<Lanes>([&](int i) { grad[i] = z[i] <= 0.f ? 0.f : grad[i]; });
   } else if (activation.kind == Kind::kLeakyRelu) {
     unrolled<Lanes>([&](int i) { grad[i] *= z[i] > 0.f ? 1.f : activation.slope; });

@@ -63,9 +63,9 @@ void run_current_thread() {
 void resume(std::vector<Thread*>& pool, size_t chosen) {
   current = std::exchange(pool[chosen], pool.back());
   pool.pop_back();
-  threadIdx = current->index;
+  blockDim = current->block->launch.block_dim;
+  threadIdx = {current->index % blockDim.x, current->index / blockDim.x};
   blockIdx = current->block->index;
-  blockDim = current->block->launch.threads;
   gridDim = current->block->launch.blocks;
   current->fiber.resume();
 }
@@ -86,12 +86,13 @@ unsigned arrive_and_wait(Barrier& barrier, unsigned threads, bool vote,
 }
 
 unsigned sync_block(bool vote) {
-  return arrive_and_wait(current->block->barrier, blockDim.x, vote, ready);
+  return arrive_and_wait(current->block->barrier, blockDim.x * blockDim.y, vote, ready);
 }
 
 unsigned sync_warp(unsigned mask, bool vote) {
   REQUIRE(mask == ~0u);
-  return arrive_and_wait(current->block->warps[threadIdx.x / kWarpSize], kWarpSize, vote, shuffled);
+  return arrive_and_wait(current->block->warps.at(current->index / kWarpSize), kWarpSize, vote,
+                         shuffled);
 }
 
 unsigned shuffle(unsigned mask, unsigned word, unsigned source) {
@@ -118,13 +119,13 @@ Block::Block(const Launch& launch, unsigned index)
     : launch(launch),
       index(index),
       slowness(one_of({1, 1, 1, 1, 1, 1, 2, 6})),
-      running(launch.threads),
-      warps(launch.threads / kWarpSize),
+      running(launch.threads()),
+      warps(launch.threads() / kWarpSize),
       memory(reuse(spare_memory, kSharedCapacity)),
       dynamic_shared(memory->place(launch.shared_bytes)) {
   memset(dynamic_shared, kPoison, launch.shared_bytes);
   memset(static_shared, kPoison, sizeof(static_shared));
-  for (unsigned each = 0; each < launch.threads; ++each) {
+  for (unsigned each = 0; each < launch.threads(); ++each) {
     Thread& thread = *threads.emplace_back(reuse(spare_threads));
     thread.block = this;
     thread.index = each;
@@ -159,12 +160,12 @@ int __syncthreads_and(int predicate) { return sync_block(!predicate) == 0; }
 int __syncthreads_or(int predicate) { return sync_block(predicate) > 0; }
 
 unsigned __shfl_down_sync(unsigned mask, unsigned word, int distance) {
-  const bool has_source = threadIdx.x % kWarpSize + distance < kWarpSize;
-  return shuffle(mask, word, threadIdx.x + has_source * distance);
+  const bool has_source = current->index % kWarpSize + distance < kWarpSize;
+  return shuffle(mask, word, current->index + has_source * distance);
 }
 
 unsigned __shfl_xor_sync(unsigned mask, unsigned word, int distance) {
-  return shuffle(mask, word, threadIdx.x ^ distance);
+  return shuffle(mask, word, current->index ^ distance);
 }
 
 int __any_sync(unsigned mask, int predicate) { return sync_warp(mask, predicate) > 0; }
@@ -189,6 +190,11 @@ uint4 load_volatile(const uint4* source) {
 void store_volatile(uint4* target, uint4 words) {
   yield_thread();
   copy_halves(target, &words);
+}
+
+void simulate_load(void* target, const void* source, int bytes) {
+  REQUIRE(is_aligned(source, bytes));
+  memcpy(target, source, bytes);
 }
 
 void simulate_store(void* target, const void* source, int bytes) {

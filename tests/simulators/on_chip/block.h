@@ -9,9 +9,12 @@
 #include "fenced_memory.h"
 
 struct Launch {
-  unsigned blocks, threads;
+  unsigned blocks;
+  dim3 block_dim;
   size_t shared_bytes;
   std::function<void()> run_thread;
+
+  unsigned threads() const { return block_dim.x * block_dim.y; }
 };
 
 struct Thread;

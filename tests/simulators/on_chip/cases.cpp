@@ -79,7 +79,8 @@ Layer random_layer() {
   layer.channels = one_in(3) ? 8 * random_size(4) : random_size(one_of({2, 5}));
   layer.dtype = random_dtype();
   layer.parameter_dtype = one_in(4) ? layer.dtype : DType::kFloat32;
-  const Kind kind = one_of({Kind::kNone, Kind::kRelu, Kind::kLeakyRelu, Kind::kSilu});
+  const Kind kind = one_of({Kind::kNone, Kind::kRelu, Kind::kLeakyRelu, Kind::kSilu, Kind::kRelu6,
+                            Kind::kHardswish, Kind::kGelu, Kind::kGeluTanh});
   layer.activation = {kind, kind == Kind::kLeakyRelu ? .3f : 0.f};
   layer.has_residual = one_in(2);
   layer.affine = !one_in(8);
@@ -88,7 +89,7 @@ Layer random_layer() {
   if ((kind == Kind::kNone || kind == Kind::kLeakyRelu) && one_in(2)) {
     layer.saved = Saved::kOutput;
   } else if (layer.has_grad_residual()) {
-    const bool sign_suffices = kind != Kind::kSilu && !one_in(3);
+    const bool sign_suffices = layer.activation.output_keeps_sign() && !one_in(3);
     layer.saved = sign_suffices ? Saved::kInputAndOutput : Saved::kInputAndResidual;
   }
   return layer;
@@ -96,6 +97,7 @@ Layer random_layer() {
 
 Approach random_approach(const Layer& layer, Route route, int size_bits) {
   if (route == Route::kEmpty) return {route, {0, layer.channels, 1}};
+  if (route == Route::kStagedKernels) return {route, random_shape(layer, size_bits)};
   const bool has_side = layer.backward_reads_residual() || layer.saved == Saved::kInputAndOutput;
   while (true) {
     const Problem problem{random_shape(layer, size_bits), layer.dtype, true};
@@ -128,6 +130,15 @@ std::string describe(const Approach& approach) {
 void count_paths(const Layer& layer, const Approach& approach) {
   if (approach.route == Route::kEmpty) return reached("empty rank");
   if (approach.route == Route::kStaged) return reached("staged rank");
+  const char* const saved[] = {"input", "input and residual", "input and output", "output"};
+  reached(std::string("from ") + saved[int(layer.saved)]);
+  const char* const kinds[] = {"none",  "relu",      "leaky_relu", "silu",
+                               "relu6", "hardswish", "gelu",       "gelu_tanh"};
+  reached(std::string(kinds[int(layer.activation.kind)]) +
+          (layer.has_residual ? " with" : " without") + " a residual");
+  if (approach.route == Route::kStagedKernels) {
+    return reached(approach.shape.plane < kMinPlane ? "columns" : "planes");
+  }
   for (const bool backward : {false, true}) {
     const on_chip::Plan& plan = backward ? approach.backward : approach.forward;
     const std::string direction = backward ? "backward " : "forward ";
@@ -138,6 +149,4 @@ void count_paths(const Layer& layer, const Approach& approach) {
     reached(traversal_of(plan) + (plan.narrow ? ", merged in warps" : ", merged in memory"));
     if (layer.channels % plan.group_channels) reached(traversal_of(plan) + ", partial last group");
   }
-  const char* const saved[] = {"input", "input and residual", "input and output", "output"};
-  reached(std::string("from ") + saved[int(layer.saved)]);
 }

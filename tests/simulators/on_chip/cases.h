@@ -29,14 +29,17 @@ struct Layer {
 
 enum class Route {
   kOnChip,
-  kStaged,  // sums made on the host, and exchange_with_peers
-  kEmpty,   // exchange_with_peers alone
+  kStagedKernels,  // on a lone rank
+  kStaged,         // sums made on the host, and exchange_with_peers
+  kEmpty,          // exchange_with_peers alone
 };
 
 struct Approach {
   Route route;
   Shape shape;
   on_chip::Plan forward, backward;
+
+  bool runs_kernels() const { return route == Route::kOnChip || route == Route::kStagedKernels; }
 };
 
 Layer random_layer();

@@ -66,10 +66,20 @@ void syncnorm::kernels::allow_shared_bytes(const void* kernel, int bytes) {
   shared_bytes_asked_for[kernel] = bytes;
 }
 
+int syncnorm::kernels::resident_blocks(const void*, int threads) { return 512 / threads; }
+
 void emulate_launch(const cudaLaunchConfig_t& config, const void* kernel,
                     const std::function<void()>& run_thread) {
-  REQUIRE(config.gridDim.x > 0 && config.blockDim.x % syncnorm::kernels::kWarpSize == 0);
-  REQUIRE(config.dynamicSmemBytes <= shared_bytes_asked_for[kernel]);
-  static_cast<Gpu*>(config.stream)
-      ->enqueue({config.gridDim.x, config.blockDim.x, config.dynamicSmemBytes, run_thread});
+  using namespace syncnorm::kernels;
+  Gpu& gpu = *static_cast<Gpu*>(config.stream);
+  REQUIRE(config.gridDim.x > 0);
+  REQUIRE(!gpu.needs_loaded_kernels || loaded_kernels.contains(kernel));
+  size_t shared_bytes = config.dynamicSmemBytes;
+  if (gpu.runs_stages) {
+    REQUIRE(gpu.room == 1);
+    shared_bytes = ceil_div(shared_bytes, kVectorBytes) * kVectorBytes;  // to keep it aligned
+  } else {
+    REQUIRE(config.blockDim.x % kWarpSize == 0 && shared_bytes <= shared_bytes_asked_for[kernel]);
+  }
+  gpu.enqueue({config.gridDim.x, config.blockDim, shared_bytes, run_thread});
 }

@@ -24,6 +24,9 @@ class Gpu {
   bool only_last_block_is_resident() const;
 
   size_t room = kRoomForAll;  // for resident blocks, which start in the order of their indices
+  // The staged kernels need a room of one, since all their blocks have the same static variables.
+  bool runs_stages = false;
+  bool needs_loaded_kernels = false;  // in the launches that are queued meanwhile
 
  private:
   friend void run_gpus(uint64_t);

@@ -6,8 +6,6 @@
 
 namespace {
 
-using Kind = Activation::Kind;
-
 constexpr double kArithmetic = 16 * 0x1p-24;  // relative to the terms that make up a result
 
 // A value, and the size of the terms that it came from.
@@ -57,7 +55,7 @@ void check_statistics(const std::deque<Step>& steps) {
   const double share = layer.cumulative ? 1. / (kBatchesBefore + 1) : kMomentum;
   const Step* first_to_track = nullptr;
   for (const Step& step : steps) {
-    const bool tracks = layer.tracks && step.approach.route == Route::kOnChip;
+    const bool tracks = layer.tracks && step.approach.runs_kernels();
     for (int channel = 0; channel < layer.channels; ++channel) {
       const double invstd = 1. / sqrt(variances[channel] + kEps);
       require_close("mean", channel, step.moments, means[channel]);
@@ -84,13 +82,21 @@ void check_output(const Step& step) {
   }
 }
 
-// At a kink, the output says which side the forward pass took.
+// What the activation was given, with float32's roundings.
+float rounded_normalised(const Step& step, int64_t element) {
+  const int channel = step.channel_of(element);
+  const float centred = step.input[element] - step.moments[channel];
+  const float scale = step.gain(channel) * step.moments[step.layer.channels + channel];
+  const float added = step.layer.has_residual ? step.residual[element] : 0.;
+  return fmaf(centred, scale, step.offset(channel)) + added;
+}
+
+// At a kink, the output says which side the forward pass took, if it can.
 double activation_slope(const Step& step, int64_t element) {
   const Activation activation = step.layer.activation;
-  if (activation.kind == Kind::kNone) return 1.;
-  if (activation.kind != Kind::kSilu) return step.output[element] > 0. ? 1. : activation.slope;
-  const double z = step.normalised(element), gate = 1. / (1. + exp(-z));
-  return gate * (1. + z * (1. - gate));
+  if (activation.output_keeps_sign()) return derivative(activation, NAN, step.output[element]);
+  if (!activation.is_present()) return 1.;
+  return derivative(activation, step.normalised(element), rounded_normalised(step, element));
 }
 
 Expected gated_gradient(const Step& step, int64_t element) {
@@ -137,12 +143,16 @@ void check_local_gradients(const Step& step) {
 }
 
 void check_grad_input(const Step& step, const std::vector<GradientSums>& sums, double count) {
+  // dz is read back as it was rounded for the residual, but not by the stage that inverts the
+  // output.
+  const bool recomputes =
+      step.approach.route != Route::kOnChip && step.layer.saved == Saved::kOutput;
   for (int64_t i = 0; i < step.input.size; ++i) {
     const int channel = step.channel_of(i);
     const auto& [plain, weighted] = sums[channel];
     const Expected x = standardised(step, i);
     Expected grad = gated_gradient(step, i);
-    if (step.layer.has_grad_residual()) grad.value = step.grad_residual[i];
+    if (step.layer.has_grad_residual() && !recomputes) grad.value = step.grad_residual[i];
     grad.add(-plain.value / count, plain.terms / count);
     grad.add(-x.value * weighted.value / count, x.terms * weighted.terms / count);
     const double scale = step.gain(channel) * step.moments[step.layer.channels + channel];
@@ -167,11 +177,6 @@ void check_messages(const Step& step, const std::vector<GradientSums>& sums, dou
 
 }  // namespace
 
-double activated(Activation activation, double z) {
-  if (activation.kind == Kind::kSilu) return z / (1. + exp(-z));
-  return activation.kind == Kind::kNone || z > 0. ? z : z * activation.slope;
-}
-
 double2 gradient_terms(const Step& step, int64_t element) {
   const double grad = gated_gradient(step, element).value;
   const double invstd = step.moments[step.layer.channels + step.channel_of(element)];
@@ -183,7 +188,7 @@ void require_correct(const std::deque<Step>& steps) {
   std::vector<GradientSums> sums(steps[0].layer.channels);
   for (const Step& step : steps) add_gradient_sums(step, sums);
   for (const Step& step : steps) {
-    if (step.approach.route == Route::kOnChip) {
+    if (step.approach.runs_kernels()) {
       check_local_gradients(step);
       check_output(step);
       check_grad_input(step, sums, count_of(steps));

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "batch_norm/on_chip/cross_block.cuh"
+#include "batch_norm/preload.h"
 #include "limits_sweep.h"
 #include "reference.h"
 
@@ -79,16 +80,31 @@ void zero_results(Step& step) {
   }
 }
 
-void check_values() {
+// Backward may launch only the kernels that preload.h has loaded.
+void check_lone_rank(Route route, int rounds, int size_bits) {
   Ranks ranks(1);
-  for (int round = 0; round < 450; ++round) {
-    Steps steps = draw_steps(random_layer(), all_on_chip(1), kLargeBits);
-    enqueue(steps, ranks);
+  Gpu& gpu = ranks[0].gpu;
+  if (route == Route::kStagedKernels) gpu.runs_stages = true, gpu.room = 1;
+  for (int round = 0; round < rounds; ++round) {
+    const Layer layer = random_layer();
+    Steps steps = draw_steps(layer, {route}, size_bits);
+    gpu.needs_loaded_kernels = false;
+    steps[0].enqueue_forward(ranks[0]);
+    loaded_kernels.clear();
+    load_parameter_gradients(layer.dtype);
+    load_data_gradient(layer.dtype);
+    on_chip::load_backward(layer.dtype);
+    gpu.needs_loaded_kernels = true;
+    steps[0].enqueue_backward(ranks[0]);
     run_gpus(kShortTurnNs);
     require_correct(steps);
   }
   require_no_alarm(ranks);
 }
+
+void check_values() { check_lone_rank(Route::kOnChip, 450, kLargeBits); }
+
+void check_stages() { check_lone_rank(Route::kStagedKernels, 300, kLargeBits - 1); }
 
 void check_stealing() {
   Ranks ranks(1);
@@ -306,6 +322,8 @@ void check_contiguous_packets() {
 
 Sweeps sweeps() {
   return {{"values", check_values},
+          {"stages", check_stages},
+          {"activations", check_activations},
           {"stealing", check_stealing},
           {"peers", check_peers},
           {"late rank", check_late_rank},

@@ -8,6 +8,9 @@ namespace {
 
 float noise() { return random_below(1 << 24) * 0x1p-23f - 1.f; }
 
+// Few multiprocessors, so that plans have few blocks, and no clusters.
+DeviceLimits random_limits() { return {one_of({1, 2, 6})}; }
+
 }  // namespace
 
 Step::Step(const Layer& layer, const Approach& approach)
@@ -15,7 +18,11 @@ Step::Step(const Layer& layer, const Approach& approach)
   input.fill([&](int64_t i) { return channel_of(i) % 7 - 3 + (1 + channel_of(i) % 3) * noise(); });
   residual.fill([](int64_t) { return noise(); });
   grad_output.fill([](int64_t) { return .25f + noise(); });
-  weight.fill([](int channel) { return (channel % 4 == 1 ? -1 : 1) * (.5f + channel % 11 * .1f); });
+  // Enough to pass the kinks at -3, 3 and 6.
+  const float reach = layer.activation.fusion() == Fusion::kExtended ? 5.f : 1.f;
+  weight.fill([=](int channel) {
+    return (channel % 4 == 1 ? -reach : reach) * (.5f + channel % 11 * .1f);
+  });
   bias.fill([](int channel) { return channel % 9 * .1f - .4f; });
   reset();
 }
@@ -33,11 +40,17 @@ void Step::reset() {
 }
 
 void Step::enqueue_forward(Rank& rank) {
-  if (approach.route != Route::kOnChip) {
+  if (!approach.runs_kernels()) {
     exchange(forward_message, rank,
              [this](int64_t i) { return double2{input[i], double{input[i]} * input[i]}; });
     return rank.gpu.then([this] { finish_staged_forward(); });
   }
+  if (approach.route == Route::kStagedKernels)
+    return enqueue_forward_stages(output_args(rank), rank);
+  on_chip::forward(output_args(rank), approach.forward, rank.workspace, rank.gpu.queue());
+}
+
+OutputArgs Step::output_args(Rank& rank) {
   OutputArgs args{};
   args.input = input.data();
   args.tag = tag;
@@ -55,13 +68,30 @@ void Step::enqueue_forward(Rank& rank) {
   args.mismatch_flag = rank.mismatch_flag();
   args.output = output.data();
   args.moments = static_cast<float*>(moments.data());
-  on_chip::forward(args, approach.forward, rank.workspace, rank.gpu.queue());
+  return args;
+}
+
+void Step::enqueue_forward_stages(OutputArgs args, Rank& rank) {
+  const Problem problem{shape, layer.dtype, !one_in(4)};
+  const Plan plan = plan_statistics(problem, random_limits());
+  forward_partials_.assign(plan.partial_doubles(), NAN);
+  statistics({args.input, tag, forward_message.data(), forward_partials_.data()}, plan,
+             rank.gpu.queue());
+  args.message = forward_message.data();
+  batch_norm::output(args, plan_map(problem, choose_map(problem, random_limits())),
+                     rank.gpu.queue());
 }
 
 void Step::enqueue_backward(Rank& rank) {
-  if (approach.route != Route::kOnChip) {
+  if (!approach.runs_kernels()) {
     return exchange(backward_message, rank, [this](int64_t i) { return gradient_terms(*this, i); });
   }
+  if (approach.route == Route::kStagedKernels)
+    return enqueue_backward_stages(backward_args(rank), rank);
+  on_chip::backward(backward_args(rank), approach.backward, rank.workspace, rank.gpu.queue());
+}
+
+on_chip::BackwardArgs Step::backward_args(Rank& rank) {
   on_chip::BackwardArgs args{};
   args.from_output = layer.saved == Saved::kOutput;
   args.grad_output = grad_output.data();
@@ -78,7 +108,32 @@ void Step::enqueue_backward(Rank& rank) {
   if (layer.has_grad_residual()) args.grad_residual = grad_residual.data();
   args.mismatch_flag = rank.mismatch_flag();
   args.grad_input = grad_input.data();
-  on_chip::backward(args, approach.backward, rank.workspace, rank.gpu.queue());
+  return args;
+}
+
+void Step::enqueue_backward_stages(on_chip::BackwardArgs args, Rank& rank) {
+  const Problem problem{shape, layer.dtype, !one_in(4)};
+  const Plan plan = plan_parameter_gradients(args, problem, random_limits());
+  backward_partials_.assign(plan.partial_doubles(), NAN);
+  args.message = backward_message.data();
+  args.partials = backward_partials_.data();
+  parameter_gradients(args, plan, rank.gpu.queue());
+
+  // As in the autograd node, the last stage starts from the residual's gradient if it can.
+  const bool gated = args.grad_residual && !args.from_output;
+  data_gradient({.grad_output = gated ? args.grad_residual : args.grad_output,
+                 .input = args.input,
+                 .moments = args.moments,
+                 .message = args.message,
+                 .weight = args.weight,
+                 .bias = args.bias,
+                 .activation = gated ? Activation{} : args.activation,
+                 .tag = tag,
+                 .mismatch_flag = args.mismatch_flag,
+                 .grad_input = args.grad_input,
+                 .from_output = args.from_output,
+                 .residual = args.from_output ? args.residual : nullptr},
+                plan_map(problem, choose_map(problem, random_limits())), rank.gpu.queue());
 }
 
 // Stands in for a first stage, and exchanges its message.

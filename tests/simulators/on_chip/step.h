@@ -48,6 +48,12 @@ struct Step {
  private:
   Tensor like_input() const { return {shape.elements(), layer.dtype}; }
   Tensor per_channel() const { return {shape.channels, layer.parameter_dtype}; }
+  OutputArgs output_args(Rank& rank);
+  on_chip::BackwardArgs backward_args(Rank& rank);
+  void enqueue_forward_stages(OutputArgs args, Rank& rank);
+  void enqueue_backward_stages(on_chip::BackwardArgs args, Rank& rank);
   void exchange(std::vector<double>& message, Rank& rank, std::function<double2(int64_t)> terms);
   void finish_staged_forward();
+
+  std::vector<double> forward_partials_, backward_partials_;
 };

@@ -27,6 +27,9 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 struct alignas(8) float2 {
   float x, y;
 };
+struct alignas(8) int2 {
+  int x, y;
+};
 struct alignas(16) float4 {
   float x, y, z, w;
 };
@@ -48,6 +51,7 @@ T max(T a, T b) {
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __saturatef(float value) { return fminf(fmaxf(value, 0.f), 1.f); }
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }

@@ -6,7 +6,8 @@
 namespace syncnorm::kernels::batch_norm::on_chip {
 namespace {
 
-template <typename T>
+// The kernel for Fusion::kBasic serves plain layers too.
+template <typename T, Fusion F>
 struct Forward : OutputArgs {
   using Element = T;
   using Accumulator = Moments;
@@ -20,7 +21,9 @@ struct Forward : OutputArgs {
   static constexpr int kMain = 1, kLanes = kVectorLanes<T>;
 
   __device__ Sources<kMain> sources() const { return {{input}, residual}; }
-  __device__ bool is_fused() const { return residual || activation.is_present(); }
+  __device__ bool is_fused() const {
+    return F == Fusion::kExtended || residual || activation.is_present();
+  }
   __device__ bool side_in_first_pass() const { return false; }
   template <bool Fused>
   __device__ Sources<kMain> second_sources() const {
@@ -64,7 +67,7 @@ struct Forward : OutputArgs {
   template <bool Fused>
   __device__ Pack<T, kLanes> apply(const Vectors<T, kMain>& vectors,
                                    const Affine (&affine)[kLanes]) const {
-    return normalised<Fused>(*this, vectors.main[0], vectors.side, affine);
+    return normalised<Fused ? F : Fusion::kNone>(*this, vectors.main[0], vectors.side, affine);
   }
   __device__ void* result() const { return output; }
 
@@ -81,7 +84,10 @@ struct Forward : OutputArgs {
 void forward(const OutputArgs& args, const Plan& plan, const Workspace& workspace,
              const Queue& queue) {
   with_element_type(plan.dtype, [&](auto element) {
-    run(Forward<decltype(element)>{args}, plan, workspace, queue);
+    using T = decltype(element);
+    const bool extended = args.activation.fusion() == Fusion::kExtended;
+    if (extended) return run(Forward<T, Fusion::kExtended>{args}, plan, workspace, queue);
+    run(Forward<T, Fusion::kBasic>{args}, plan, workspace, queue);
   });
 }
 

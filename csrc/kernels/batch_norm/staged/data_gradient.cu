@@ -5,9 +5,7 @@
 namespace syncnorm::kernels::batch_norm {
 namespace {
 
-enum class Form { kPlain, kFused, kFromOutput };
-
-template <typename T, Form F>
+template <typename T, Fusion F, bool FromOutput = false>
 struct DataGradientPass : DataGradientArgs {
   using Element = T;
   using Constants = GradientConstants;
@@ -24,8 +22,8 @@ struct DataGradientPass : DataGradientArgs {
 
   __device__ Constants constants(const Shape& shape, int64_t channel) const {
     const SavedChannel saved =
-        load_channel(moments, shape, channel, weight, F == Form::kPlain ? ChannelVector{} : bias)
-            .get(F == Form::kFromOutput);
+        load_channel(moments, shape, channel, weight, F == Fusion::kNone ? ChannelVector{} : bias)
+            .get(FromOutput);
     return Constants::of(saved, message ? read_message(message, shape, channel) : ChannelMeans{});
   }
 
@@ -33,9 +31,8 @@ struct DataGradientPass : DataGradientArgs {
   __device__ Loaded<Lanes> load(int64_t offset) const {
     Loaded<Lanes> loaded;
     loaded.grad_output = Pack<T, Lanes>::load(grad_output, offset);
-    if (F != Form::kPlain || message) loaded.input = Pack<T, Lanes>::load(input, offset);
-    if (F == Form::kFromOutput && residual)
-      loaded.residual = Pack<T, Lanes>::load(residual, offset);
+    if (F != Fusion::kNone || message) loaded.input = Pack<T, Lanes>::load(input, offset);
+    if (FromOutput && residual) loaded.residual = Pack<T, Lanes>::load(residual, offset);
     return loaded;
   }
 
@@ -44,13 +41,13 @@ struct DataGradientPass : DataGradientArgs {
                         int64_t offset) const {
     float grad[Lanes], values[Lanes];
     unrolled<Lanes>([&](int i) { grad[i] = loaded.grad_output[i], values[i] = loaded.input[i]; });
-    if constexpr (F == Form::kFused) {
+    if constexpr (FromOutput) {
+      backpropagate<F>(activation, values, grad);
+      recover_values(activation, loaded.input, residual, loaded.residual, values);
+    } else if constexpr (F != Fusion::kNone) {
       float z[Lanes];
       unrolled<Lanes>([&](int i) { z[i] = constants[i].affine(values[i]); });
-      backpropagate(activation, z, grad);
-    } else if constexpr (F == Form::kFromOutput) {
-      backpropagate(activation, values, grad);
-      recover_values(activation, loaded.input, residual, loaded.residual, values);
+      backpropagate<F>(activation, z, grad);
     }
     if (message) {
       unrolled<Lanes>([&](int i) { grad[i] = constants[i].projected(grad[i], values[i]); });
@@ -60,23 +57,27 @@ struct DataGradientPass : DataGradientArgs {
   }
 };
 
+template <typename T>
+using FromOutputPass = DataGradientPass<T, Fusion::kBasic, true>;
+
 }  // namespace
 
 void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& queue) {
   with_element_type(plan.dtype, [&](auto element) {
     using T = decltype(element);
-    const bool fused = args.activation.is_present();
-    if (args.from_output) return map(DataGradientPass<T, Form::kFromOutput>{args}, plan, queue);
-    if (fused) return map(DataGradientPass<T, Form::kFused>{args}, plan, queue);
-    map(DataGradientPass<T, Form::kPlain>{args}, plan, queue);
+    if (args.from_output) return map(FromOutputPass<T>{args}, plan, queue);
+    with_constant_fusion(args.activation.fusion(), [&](auto fusion) {
+      map(DataGradientPass<T, decltype(fusion)::value>{args}, plan, queue);
+    });
   });
 }
 
 void load_data_gradient(DType dtype) {
   with_element_type(dtype, [](auto element) {
-    load_map<DataGradientPass<decltype(element), Form::kFromOutput>>();
-    load_map<DataGradientPass<decltype(element), Form::kFused>>();
-    load_map<DataGradientPass<decltype(element), Form::kPlain>>();
+    load_map<FromOutputPass<decltype(element)>>();
+    load_map<DataGradientPass<decltype(element), Fusion::kExtended>>();
+    load_map<DataGradientPass<decltype(element), Fusion::kBasic>>();
+    load_map<DataGradientPass<decltype(element), Fusion::kNone>>();
   });
 }
 

@@ -25,7 +25,7 @@ __device__ bool is_trackable(const double* message, const Shape& shape, const Mi
   return __syncthreads_and(valid & (exponent != kExponent));
 }
 
-template <typename T, bool Fused>
+template <typename T, Fusion F>
 struct OutputPass : OutputArgs {
   using Element = T;
   using Constants = Affine;
@@ -83,14 +83,14 @@ struct OutputPass : OutputArgs {
   __device__ Loaded<Lanes> load(int64_t offset) const {
     Loaded<Lanes> loaded;
     loaded.input = Pack<T, Lanes>::load(input, offset);
-    if (Fused && residual) loaded.residual = Pack<T, Lanes>::load(residual, offset);
+    if (F != Fusion::kNone && residual) loaded.residual = Pack<T, Lanes>::load(residual, offset);
     return loaded;
   }
 
   template <int Lanes>
   __device__ void apply(const Loaded<Lanes>& loaded, const Affine (&affine)[Lanes],
                         int64_t offset) const {
-    normalised<Fused>(*this, loaded.input, loaded.residual, affine)
+    normalised<F>(*this, loaded.input, loaded.residual, affine)
         .store(static_cast<T*>(output) + offset);
   }
 };
@@ -105,11 +105,11 @@ __global__ void count_batch_kernel(const double* message, const Shape shape,
 }  // namespace
 
 void output(const OutputArgs& args, const Plan& plan, const Queue& queue) {
+  const bool adds_only = args.residual && !args.activation.is_present();
   with_element_type(plan.dtype, [&](auto element) {
-    using T = decltype(element);
-    const bool fused = args.residual || args.activation.is_present();
-    if (fused) return map(OutputPass<T, true>{args}, plan, queue);
-    map(OutputPass<T, false>{args}, plan, queue);
+    with_constant_fusion(adds_only ? Fusion::kBasic : args.activation.fusion(), [&](auto fusion) {
+      map(OutputPass<decltype(element), decltype(fusion)::value>{args}, plan, queue);
+    });
   });
   if (args.message && args.cumulative) {
     launch(count_batch_kernel, 1, kMaxThreads, 0, queue, args.message, plan.shape,

@@ -5,7 +5,7 @@
 namespace syncnorm::kernels::batch_norm {
 namespace {
 
-template <typename T, bool Fused>
+template <typename T, Fusion F, bool MayHaveSide = F == Fusion::kBasic>
 struct ParameterGradientPass : ParameterGradientArgs {
   using Element = T;
   using Accumulator = ProductSums;
@@ -14,11 +14,14 @@ struct ParameterGradientPass : ParameterGradientArgs {
   struct Loaded {
     Pack<T, Lanes> grad_output, input, side;
   };
-  static constexpr int kColumnBatch = 4;
+  // Beside four vectors of three tensors, the extended activations would spill.
+  static constexpr int kColumnBatch = F == Fusion::kExtended && MayHaveSide ? 3 : 4;
 
   __device__ Constants constants(const Shape& shape, int64_t channel) const {
-    if constexpr (!Fused) return load_channel(moments, shape, channel, {}, {}).get(false);
-    return load_channel(moments, shape, channel, weight, bias).get(from_output);
+    if constexpr (F == Fusion::kNone)
+      return load_channel(moments, shape, channel, {}, {}).get(false);
+    return load_channel(moments, shape, channel, weight, bias)
+        .get(F == Fusion::kBasic && from_output);
   }
 
   __device__ void prefetch(int64_t offset, bool wanted) const {
@@ -31,7 +34,7 @@ struct ParameterGradientPass : ParameterGradientArgs {
     Loaded<Lanes> loaded;
     loaded.grad_output = Pack<T, Lanes>::load(grad_output, offset);
     loaded.input = Pack<T, Lanes>::load(input, offset);
-    if (Fused && side()) loaded.side = Pack<T, Lanes>::load(side(), offset);
+    if (MayHaveSide && side()) loaded.side = Pack<T, Lanes>::load(side(), offset);
     return loaded;
   }
 
@@ -39,9 +42,9 @@ struct ParameterGradientPass : ParameterGradientArgs {
   __device__ void terms(const Loaded<Lanes>& loaded, const Constants (&constants)[Lanes],
                         int64_t offset, LaneMask mask, float2 (&out)[Lanes]) const {
     float grad[Lanes], values[Lanes];
-    gradient_and_values<Fused>(*this, loaded.grad_output, loaded.input, loaded.side, constants,
-                               grad, values);
-    if (Fused && grad_residual) {
+    gradient_and_values<F, MayHaveSide>(*this, loaded.grad_output, loaded.input, loaded.side,
+                                        constants, grad, values);
+    if (MayHaveSide && grad_residual) {
       store_lanes(Pack<T, Lanes>::round(grad), static_cast<T*>(grad_residual) + offset, mask);
     }
     unrolled<Lanes>([&](int i) { out[i] = {grad[i], values[i] - constants[i].affine.mean}; });
@@ -55,8 +58,19 @@ struct ParameterGradientPass : ParameterGradientArgs {
   }
 };
 
-bool is_fused(const ParameterGradientArgs& args) {
-  return args.activation.is_present() || args.from_output;
+// Calls `body` with the pass for these arguments.
+template <typename Body>
+void with_pass(const ParameterGradientArgs& args, DType dtype, Body body) {
+  with_element_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    const Fusion wanted = args.from_output ? Fusion::kBasic : args.activation.fusion();
+    if (wanted == Fusion::kExtended && args.residual) {
+      return body(ParameterGradientPass<T, Fusion::kExtended, true>{args});
+    }
+    with_constant_fusion(wanted, [&](auto fusion) {
+      body(ParameterGradientPass<T, decltype(fusion)::value>{args});
+    });
+  });
 }
 
 }  // namespace
@@ -64,27 +78,22 @@ bool is_fused(const ParameterGradientArgs& args) {
 Plan plan_parameter_gradients(const ParameterGradientArgs& args, const Problem& problem,
                               const DeviceLimits& limits) {
   Plan plan;
-  with_element_type(problem.dtype, [&](auto element) {
-    using T = decltype(element);
-    plan = is_fused(args) ? plan_reduction_of<ParameterGradientPass<T, true>>(problem, limits)
-                          : plan_reduction_of<ParameterGradientPass<T, false>>(problem, limits);
-  });
+  with_pass(args, problem.dtype,
+            [&](auto pass) { plan = plan_reduction_of<decltype(pass)>(problem, limits); });
   return plan;
 }
 
 void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan, const Queue& queue) {
-  with_element_type(plan.dtype, [&](auto element) {
-    using T = decltype(element);
-    const bool fused = is_fused(args);
-    if (fused) return reduce(ParameterGradientPass<T, true>{args}, plan, args.partials, queue);
-    reduce(ParameterGradientPass<T, false>{args}, plan, args.partials, queue);
-  });
+  with_pass(args, plan.dtype, [&](const auto& pass) { reduce(pass, plan, args.partials, queue); });
 }
 
 void load_parameter_gradients(DType dtype) {
   with_element_type(dtype, [](auto element) {
-    load_reduction<ParameterGradientPass<decltype(element), true>>();
-    load_reduction<ParameterGradientPass<decltype(element), false>>();
+    using T = decltype(element);
+    load_reduction<ParameterGradientPass<T, Fusion::kExtended, true>>();
+    load_reduction<ParameterGradientPass<T, Fusion::kExtended>>();
+    load_reduction<ParameterGradientPass<T, Fusion::kBasic>>();
+    load_reduction<ParameterGradientPass<T, Fusion::kNone>>();
   });
 }
 
