@@ -53,7 +53,8 @@ __device__ void activate(Activation activation, float (&z)[Lanes]) {
   using Kind = Activation::Kind;
   if constexpr (F == Fusion::kExtended) {
     if (activation.kind == Kind::kRelu6) {
-      unrolled<Lanes>([&](int i) { z[i] = z[i] <= 0.f ? 0.f : z[i] >= 6.f ? 6.f : z[i]; });
+      unrolled<Lanes>([&](int i) { z[i] = z[i] <= 0.f ? 0.f : z[i]; });
+      unrolled<Lanes>([&](int i) { z[i] = z[i] >= 6.f ? 6.f : z[i]; });
     } else if (activation.kind == Kind::kHardswish) {
       unrolled<Lanes>([&](int i) { z[i] *= __saturatef((z[i] + 3.f) * (1.f / 6)); });
     } else if (activation.kind == Kind::kGelu) {
