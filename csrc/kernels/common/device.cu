@@ -39,7 +39,7 @@ int attribute(cudaDeviceAttr which, int device) {
 }
 
 // Clusters can't span the chip's groups of multiprocessors, so large ones leave some unused.
-int resident_clusters(int size, int shared_bytes) {
+int resident_clusters(int size, int shared_bytes, int device) {
   cudaLaunchAttribute cluster = cluster_attribute(size);
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(size);
@@ -47,7 +47,7 @@ int resident_clusters(int size, int shared_bytes) {
   config.dynamicSmemBytes = shared_bytes;
   config.attrs = &cluster;
   config.numAttrs = 1;
-  allow_shared_bytes(reinterpret_cast<const void*>(probe_kernel), shared_bytes);
+  allow_shared_bytes(reinterpret_cast<const void*>(probe_kernel), shared_bytes, device);
   int clusters = 0;
   if (cudaOccupancyMaxActiveClusters(&clusters, probe_kernel, &config) == cudaSuccess) {
     return clusters;
@@ -83,7 +83,7 @@ DeviceLimits query_limits(int device) {
   limits.resident_clusters[1] = limits.multiprocessors;
   if (probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, device)) {
     for (int size = 2; size <= kMaxCluster; size *= 2) {
-      limits.resident_clusters[size] = resident_clusters(size, limits.shared_bytes);
+      limits.resident_clusters[size] = resident_clusters(size, limits.shared_bytes, device);
     }
   }
   return limits;
@@ -91,9 +91,7 @@ DeviceLimits query_limits(int device) {
 
 }  // namespace
 
-void allow_shared_bytes(const void* kernel, int bytes) {
-  int device = 0;
-  check_cuda(cudaGetDevice(&device));
+void allow_shared_bytes(const void* kernel, int bytes, int device) {
   static std::mutex mutex;
   static std::map<std::pair<const void*, int>, int> granted;
   const std::lock_guard lock(mutex);

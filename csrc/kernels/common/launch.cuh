@@ -79,7 +79,8 @@ auto once_per_device(int device) {
 }
 
 // A kernel gets more than 48 KiB of shared memory only if it asks, once on each device.
-void allow_shared_bytes(const void* kernel, int bytes);
+// `device` must be current.
+void allow_shared_bytes(const void* kernel, int bytes, int device);
 
 // How many fit a multiprocessor of the current device, with no dynamic shared memory.
 int resident_blocks(const void* kernel, int threads);

@@ -251,7 +251,8 @@ void backward(const BackwardArgs& args, float* partials, const Plan& plan, const
     return args.is_fused() ? backward_kernel<kFormat, Variant::kFused>
                            : backward_kernel<kFormat, Variant::kPlain>;
   });
-  allow_shared_bytes(reinterpret_cast<const void*>(kernel), queue.limits.shared_bytes);
+  allow_shared_bytes(reinterpret_cast<const void*>(kernel), queue.limits.shared_bytes,
+                     queue.limits.device);
   const auto run = [&](SliceSums slice_sums) {
     launch(kernel, Grid(plan.groups * plan.slices, plan.cluster), dim3(plan.team, plan.teams),
            plan.shared_bytes, queue, args, plan, sums, slice_sums);

@@ -62,7 +62,7 @@ uint64_t now_ns() { return clock_ns; }
 void set_clock_back(uint64_t ns) { clock_origin_ns -= ns; }
 uint64_t syncnorm::kernels::nanoseconds() { return clock_origin_ns + clock_ns; }
 
-void syncnorm::kernels::allow_shared_bytes(const void* kernel, int bytes) {
+void syncnorm::kernels::allow_shared_bytes(const void* kernel, int bytes, int /*device*/) {
   shared_bytes_asked_for[kernel] = bytes;
 }
 

@@ -93,7 +93,7 @@ void run_ends_of_grid(const std::function<void()>& run_thread) {
 
 }  // namespace
 
-void syncnorm::kernels::allow_shared_bytes(const void* kernel, int bytes) {
+void syncnorm::kernels::allow_shared_bytes(const void* kernel, int bytes, int /*device*/) {
   shared_bytes_asked_for[kernel] = bytes;
 }
 

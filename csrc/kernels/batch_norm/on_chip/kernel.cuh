@@ -275,7 +275,7 @@ void run(const Direction& direction, const Plan& plan, const Workspace& workspac
       : plan.shape.plane % kLanes == 0 ? on_chip_kernel<Direction, PlaneTraverser<kLanes, false>>
                                        : on_chip_kernel<Direction, PlaneTraverser<kLanes, true>>;
   const bool has_finalizer = workspace.ranks > 1 || direction.tracks();
-  allow_shared_bytes(reinterpret_cast<const void*>(kernel), plan.shared_bytes);
+  allow_shared_bytes(reinterpret_cast<const void*>(kernel), plan.shared_bytes, queue.limits.device);
   launch(kernel, plan.workers() + has_finalizer, plan.threads, plan.shared_bytes, queue, direction,
          plan, workspace, Needs{has_finalizer || plan.parts > 1, has_finalizer});
 }
