@@ -3,7 +3,16 @@
 import os
 from collections.abc import Sequence
 
-_NAMES = ("SYNCNORM_DEBUG", "SYNCNORM_DEBUG_TIMEOUT", "SYNCNORM_PEER_TIMEOUT")
+_NAMES = (
+    "SYNCNORM_DEBUG",
+    "SYNCNORM_DEBUG_TIMEOUT",
+    "SYNCNORM_PEER_TIMEOUT",
+    "SYNCNORM_GRAPH_TIMEOUT",
+)
+
+
+def is_debugging() -> bool:
+    return os.environ.get("SYNCNORM_DEBUG", "") not in ("", "0")
 
 
 def own() -> dict[str, str]:

@@ -5,7 +5,6 @@ with no name has 0 and 1. Each named layer adds [1, tag, tag^2] to its message, 
 message shows whether all of them sent the same tag.
 """
 
-import os
 import zlib
 from collections import Counter
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._cluster.switches import is_debugging
 from .._common.torch_compat import dynamic_module_ints, run_while_tracing
 
 TAG_VALUES = 3
@@ -61,7 +61,7 @@ def instance_of(name: LayerName | None) -> int:
 
 @run_while_tracing
 def _is_debugging() -> bool:
-    return os.environ.get("SYNCNORM_DEBUG", "") not in ("", "0")
+    return is_debugging()
 
 
 def with_tag(values: Tensor, tag: int) -> Tensor:

@@ -1,7 +1,6 @@
 """`graphed`, and the choice in each call between replaying and running eagerly."""
 
 import gc
-import os
 import warnings
 import weakref
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from .._batch_norm.functional import sync_batch_norm
+from .._cluster.switches import is_debugging
 from .._common import torch_compat
 from .._common.torch_compat import CALL_OVERRIDE
 from .._exchange.communicators import communicators
@@ -52,7 +52,7 @@ def graphed(model: _Model, *sample_inputs: Any, **sample_keywords: Any) -> _Mode
     device = next((each for each in devices if each.type == cuda.Graphs.DEVICE_TYPE), None)
     if device is None:
         return model
-    if os.environ.get("SYNCNORM_DEBUG", "") not in ("", "0"):
+    if is_debugging():
         message = "syncnorm.graphed captured nothing, because SYNCNORM_DEBUG can't check a replay"
         warnings.warn(message, stacklevel=2)
         return model

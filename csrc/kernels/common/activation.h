@@ -22,6 +22,8 @@ struct Activation {
   Kind kind = Kind::kNone;
   float slope = 0.f;  // of kLeakyRelu
 
+  constexpr bool is_known() const { return kind >= Kind::kNone && kind <= Kind::kGeluTanh; }
+
   SYNCNORM_HOST_DEVICE constexpr bool is_present() const { return kind != Kind::kNone; }
 
   constexpr Fusion fusion() const {

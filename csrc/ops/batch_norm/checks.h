@@ -78,6 +78,10 @@ inline void check_can_be_transformed(const Call& call) {
 
 inline void check_call(const Call& call) {
   check_input(call.input, call.residual);
+  // A program that a later release exported may hold one.
+  TORCH_CHECK_VALUE(call.fused_activation().is_known(),
+                    "sync_batch_norm: this syncnorm has no activation of kind ",
+                    static_cast<int>(call.activation));
   check_channel_vector("weight", call.weight, call.input);
   check_channel_vector("bias", call.bias, call.input);
   check_running_statistics(call);
