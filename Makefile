@@ -70,8 +70,10 @@ sanitize:
 	done
 	test -z "$$failed" || { echo "failed:$$failed" >&2; exit 1; }
 
+# The scripts leave out the models of an optional library that is missing.
 benchmark:
-	python=$$("$(PYTHON)" scripts/environment.py benchmark)
+	python=$$("$(PYTHON)" scripts/environment.py benchmark \
+		--optional diffusers mmcv-lite timm transformers)
 	"$$python" -m syncnorm build
 	"$$python" benchmarks/publish.py $(ARGS)
 

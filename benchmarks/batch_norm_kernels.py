@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import importlib.util
 import itertools
 import operator
 import statistics
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -19,6 +21,7 @@ from syncnorm._exchange.groups import Exchange
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 ROUTES: dict[str, Exchange] = {"syncnorm collective": "collective", "syncnorm peer": "peer"}
 COMPILED = "compiled nn.BatchNorm2d"
+CUDNN = "cuDNN"
 
 Case = tuple[tuple[int, ...], str]  # a shape, and a layout's name
 
@@ -38,6 +41,18 @@ def compiled_step(channels: int) -> Step:
     return layer_step(nn.BatchNorm2d(channels), compiled=True)
 
 
+def cudnn_step(channels: int) -> Step:
+    import cudnn_peer
+
+    layer = nn.BatchNorm2d(channels).cuda()
+    running = layer.running_mean, layer.running_var
+    return as_step(
+        lambda *operands: cudnn_peer.BatchNorm.apply(*operands, *running),
+        list(layer.parameters()),
+        backward=True,
+    )
+
+
 def run_compiled_once(case: Case) -> None:
     shape, layout = case
     compiled_step(shape[1])(*random_pair(shape, LAYOUTS[layout]))
@@ -55,43 +70,55 @@ def contenders(channels: int, with_compile: bool) -> dict[str, Step]:
     return steps
 
 
-def print_summary(multiples: dict[str, list[float]]) -> None:
+def print_summary(multiples: dict[str, list[float]], over_cudnn: Sequence[float] = ()) -> None:
+    """cuDNN has no mean, since it runs only some of the cases."""
+    blank = [""] if over_cudnn else []
     means = (f"**{statistics.geometric_mean(values):.3f}**" for values in multiples.values())
-    print_row("geometric mean", "", "", *means)
+    print_row("geometric mean", "", "", *means, *blank)
     if rival := multiples.get(COMPILED):
         wins = (
             f"**{sum(map(operator.lt, values, rival))} of {len(rival)}**" if name in ROUTES else ""
             for name, values in multiples.items()
         )
-        print_row("ahead of compiled", "", "", *wins)
+        print_row("ahead of compiled", "", "", *wins, *blank)
+    if over_cudnn:
+        blanks = [""] * (2 + len(multiples))
+        print_row("best route over cuDNN, at worst", *blanks, f"**{max(over_cudnn):.3f}**")
 
 
-def measure_section(section: str, table: str, with_compile: bool) -> None:
+def measure_section(section: str, table: str, *, with_compile: bool, with_cudnn: bool) -> None:
     multiples: dict[str, list[float]] = {}
+    over_cudnn = []
     for shape, layout in cases(section):
         inputs = rotating_inputs(shape, LAYOUTS[layout])
         steps = contenders(shape[1], with_compile)
         times = {name: microseconds(step, inputs) for name, step in steps.items()}
         floor = times.pop("floor")
         if not multiples:
-            print_header("shape", "layout", "floor, µs", *times, table=table)
+            print_header("shape", "layout", "floor, µs", *times, *[CUDNN] * with_cudnn, table=table)
         for name, time in times.items():
             multiples.setdefault(name, []).append(time / floor)
-        cells = (f"{time:.1f} ({time / floor:.2f})" for time in times.values())
-        print_row(shape, layout, f"{floor:.1f}", *cells)
-    print_summary(multiples)
+        if with_cudnn and layout == "channels_last":  # the only layout that its peer takes
+            times[CUDNN] = microseconds(cudnn_step(shape[1]), inputs)
+            over_cudnn.append(min(times[name] for name in ROUTES) / times[CUDNN])
+        cells = [f"{time:.1f} ({time / floor:.2f})" for time in times.values()]
+        print_row(
+            shape, layout, f"{floor:.1f}", *cells, *[""] * (with_cudnn and CUDNN not in times)
+        )
+    print_summary(multiples, over_cudnn)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile (slow)")
     with_compile = not parser.parse_args().no_compile
-    with nccl_group_of_one("triton"), contextlib.ExitStack() as stack:
+    with_cudnn = importlib.util.find_spec("cudnn") is not None
+    with nccl_group_of_one("triton", "nvidia-cudnn-frontend"), contextlib.ExitStack() as stack:
         # First, so that a fault shows before the wait for the compiler.
-        measure_section("batch_norm_awkward", "awkward", with_compile=False)
+        measure_section("batch_norm_awkward", "awkward", with_compile=False, with_cudnn=False)
         if with_compile:
             stack.enter_context(precompiled(run_compiled_once, cases("batch_norm")))
-        measure_section("batch_norm", "resnet", with_compile)
+        measure_section("batch_norm", "resnet", with_compile=with_compile, with_cudnn=with_cudnn)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ import yaml
 
 from runs import FINISHED, HEADING, TABLE_NAME, as_line
 
-SHAPES_FILE = Path(__file__).resolve().parents[1] / "configs" / "benchmark.yaml"
+CONFIGS = Path(__file__).resolve().parents[1] / "configs"
+SHAPES_FILE = CONFIGS / "benchmark.yaml"
 
 
 def shapes(section: str) -> list[tuple[int, ...]]:
@@ -28,30 +29,41 @@ def installed_versions(*packages: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def gpu_run(*packages: str) -> Iterator[None]:
+def gpu_run(*packages: str, device: str = "cuda") -> Iterator[None]:
     """Frames a script's tables with what `publish.py` needs: where they are from, and the end."""
-    if not torch.cuda.is_available():
+    if device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("The benchmarks need a CUDA device.")
     command = " ".join([f"benchmarks/{Path(sys.argv[0]).name}", *sys.argv[1:]])
     torch_versions = f"torch {torch.__version__}", f"CUDA {torch.version.cuda}"
     versions = ", ".join([*torch_versions, *installed_versions(*packages)])
-    print(f"{HEADING}`{command}` on {torch.cuda.get_device_name()}, {versions}", flush=True)
+    machine = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    print(f"{HEADING}`{command}` on {machine}, {versions}", flush=True)
     start = time.perf_counter()
     yield
     print(f"\n{FINISHED}{time.perf_counter() - start:.0f} s.\n", flush=True)
 
 
+def join_group_of_one(device: str) -> None:
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    backend, gpu = ("nccl", torch.device("cuda", 0)) if device == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=gpu)
+
+
+@contextlib.contextmanager
+def group_of_one(device: str) -> Iterator[None]:
+    join_group_of_one(device)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
 @contextlib.contextmanager
 def nccl_group_of_one(*packages: str) -> Iterator[None]:
     """A `gpu_run` with a process group."""
-    with gpu_run(*packages):
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        gpu = torch.device("cuda", 0)
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=gpu)
-        try:
-            yield
-        finally:
-            dist.destroy_process_group()
+    with gpu_run(*packages), group_of_one("cuda"):
+        yield
 
 
 def print_row(*cells: object) -> None:

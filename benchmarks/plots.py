@@ -4,6 +4,7 @@ import hashlib
 import io
 import itertools
 import json
+import math
 import re
 
 import matplotlib
@@ -21,7 +22,13 @@ PLOTS = {
 
 _MULTIPLE = re.compile(r"[\d.]+ \(([\d.]+)\)$")  # a cell's last is forward plus backward
 _OUR_STYLES = [("o", "#0072b2"), ("d", "#56b4e9")]
-_PEER_STYLES = [("s", "#d55e00"), ("^", "#009e73"), ("v", "#cc79a7"), ("p", "#e69f00")]
+_PEER_STYLES = [
+    ("s", "#d55e00"),
+    ("^", "#009e73"),
+    ("v", "#cc79a7"),
+    ("p", "#e69f00"),
+    ("h", "#666666"),
+]
 _TICKS = [1, 1.5, 2, 3, 5, 10, 20, 50, 100]
 # Text as text keeps the files small, and a fixed salt keeps a redrawn one the same.
 _SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "syncnorm", "font.size": 9}
@@ -29,16 +36,25 @@ _SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "syncnorm", "font.size": 9}
 
 def multiples(table: Table) -> tuple[list[str], dict[str, list[float]]]:
     """The cases' labels, and each contender's multiples of the floor. Summary rows are left out."""
-    rows = [row for row in table[1:] if _MULTIPLE.search(row[-1])]
+    rows = [row for row in table[1:] if any(map(_MULTIPLE.search, row))]
     if not rows:
         raise PublishError("a plotted table has no cell with a multiple of the floor")
     floor = [column.startswith("floor") for column in table[0]].index(True)
     series = {
-        column: [float(_MULTIPLE.findall(row[index])[0]) for row in rows]
+        column: [_multiple_in(row[index]) for row in rows]
         for index, column in enumerate(table[0])
         if index > floor
     }
     return [" ".join(row[:floor]) for row in rows], series
+
+
+def _multiple_in(cell: str) -> float:
+    """A peer's cell is empty for a case that it can't run, and NaN is not drawn."""
+    if match := _MULTIPLE.search(cell):
+        return float(match[1])
+    if cell:
+        raise PublishError(f"a plotted cell has no multiple of the floor: {cell!r}")
+    return math.nan
 
 
 def fingerprint(file: str, tables: dict[str, Table]) -> str:
@@ -71,7 +87,7 @@ def _draw_panel(axes: Axes, title: str, labels: list[str], series: dict[str, lis
         fill = "full" if is_ours else "none"  # so that a peer close by hides nothing
         axes.plot(values, labels, marker, color=colour, fillstyle=fill, markersize=5, label=name)
     axes.set_xscale("log")
-    largest = max(map(max, series.values()))
+    largest = max(each for values in series.values() for each in values if not math.isnan(each))
     ticks = [tick for tick in _TICKS if tick <= max(largest, axes.get_xlim()[1])]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())

@@ -5,23 +5,19 @@ round, so that a drift of the host's speed falls on all alike.
 """
 
 import dataclasses
-import gc
+import functools
 import math
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torchvision
-from torch import Tensor, nn
+from torch import nn
 
 import syncnorm
 from harness import nccl_group_of_one, print_header, print_row, shapes
+from step_timing import ROUNDS, SharedMemory, TrainingStep, wall_milliseconds
 from syncnorm._cli.speed import TorchSyncBatchNorm
-
-ROUNDS = 5
-STEPS_IN_ROUND = 5
 
 
 class Contender(NamedTuple):
@@ -55,10 +51,10 @@ WITH_LEAKY_RELU = {
 @dataclasses.dataclass(frozen=True)
 class Result:
     milliseconds: float
-    peak_bytes: int
+    peak_mebibytes: float
 
     def __str__(self) -> str:
-        return f"{self.milliseconds:.1f} ms, {self.peak_bytes / 2**20:,.1f} MiB"
+        return f"{self.milliseconds:.1f} ms, {self.peak_mebibytes:,.1f} MiB"
 
 
 def new_model(contender: Contender, leaky: bool) -> nn.Module:
@@ -74,49 +70,25 @@ def new_model(contender: Contender, leaky: bool) -> nn.Module:
     return model
 
 
-def run_steps(model: nn.Module, images: Tensor, labels: Tensor, steps: int) -> None:
-    for _ in range(steps):
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = nn.functional.cross_entropy(model(images), labels)
-        loss.backward()
-        model.zero_grad()
-    torch.cuda.synchronize()
-
-
 class Field:
     """The contenders' models, which stay on the device together from one input to the next."""
 
     def __init__(self, contenders: dict[str, Contender], leaky: bool = False) -> None:
-        self.models: dict[str, nn.Module] = {}
-        self.resting_bytes: dict[str, int] = {}
-        for name, contender in contenders.items():
-            before = torch.cuda.memory_allocated()
-            self.models[name] = new_model(contender, leaky)
-            self.resting_bytes[name] = torch.cuda.memory_allocated() - before
+        self.memory = SharedMemory()
+        self.models = {
+            name: self.memory.add(name, functools.partial(new_model, contender, leaky))
+            for name, contender in contenders.items()
+        }
 
     def measure(self, shape: tuple[int, ...]) -> dict[str, Result]:
         images = torch.randn(shape, device="cuda").contiguous(memory_format=torch.channels_last)
         labels = torch.randint(1000, shape[:1], device="cuda")
-        times = self._milliseconds(images, labels)  # first, so that cuDNN has made its choices
-        return {name: Result(times[name], self._peak_bytes(name, images, labels)) for name in times}
-
-    def _milliseconds(self, images: Tensor, labels: Tensor) -> dict[str, float]:
-        rounds: dict[str, list[float]] = {name: [] for name in self.models}
-        for _ in range(ROUNDS):
-            for name, model in self.models.items():
-                run_steps(model, images, labels, 1)
-                start = time.perf_counter()
-                run_steps(model, images, labels, STEPS_IN_ROUND)
-                rounds[name].append((time.perf_counter() - start) * 1000 / STEPS_IN_ROUND)
-        return {name: statistics.median(times) for name, times in rounds.items()}
-
-    def _peak_bytes(self, name: str, images: Tensor, labels: Tensor) -> int:
-        """As if this model were alone on the device."""
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        run_steps(self.models[name], images, labels, 1)
-        others = sum(self.resting_bytes.values()) - self.resting_bytes[name]
-        return torch.cuda.max_memory_allocated() - others
+        loss = functools.partial(nn.functional.cross_entropy, target=labels)
+        steps = {name: TrainingStep(model, (images,), loss) for name, model in self.models.items()}
+        return {
+            name: Result(milliseconds, self.memory.peak_mebibytes(name, steps[name]))
+            for name, milliseconds in wall_milliseconds(steps, ROUNDS).items()
+        }
 
 
 def measure_with_relu() -> None:
@@ -138,7 +110,6 @@ def measure_with_leaky_relu() -> None:
 def main() -> None:
     with nccl_group_of_one("torchvision"):
         measure_with_relu()
-        gc.collect()  # a model caught in a reference cycle would count towards the next peaks
         measure_with_leaky_relu()
 
 

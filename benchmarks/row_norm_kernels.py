@@ -42,6 +42,10 @@ def contenders(centred: bool, with_compile: bool) -> dict[str, Function]:
         from quack.rmsnorm import rmsnorm
 
         functions["quack"] = lambda x, weight: rmsnorm(x, weight, eps=EPS)
+    if importlib.util.find_spec("cudnn"):
+        import cudnn_peer
+
+        functions["cuDNN"] = (cudnn_peer.LayerNorm if centred else cudnn_peer.RMSNorm).apply
     return functions
 
 
@@ -173,7 +177,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile (slow)")
     with_compile = not parser.parse_args().no_compile
-    with gpu_run("triton", "liger-kernel", "quack-kernels"):
+    with gpu_run("triton", "liger-kernel", "quack-kernels", "nvidia-cudnn-frontend"):
         for norm in IS_CENTRED:
             measure_norm(norm, with_compile)
         measure_decoding(with_compile)

@@ -1,8 +1,11 @@
 """The benchmark scripts, on tiny CPU tensors: do they print what the performance page takes?"""
 
 import contextlib
+import importlib.machinery
+import math
 import os
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -21,6 +24,7 @@ import resnet50_step
 import row_norm_calls
 import row_norm_kernels
 import scaling
+import step_timing
 import syncnorm
 from page import tables_in, with_run
 from precompile import precompiled
@@ -70,6 +74,10 @@ def published(alone, conversions, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(harness, "SHAPES_FILE", tmp_path / "shapes.yaml")
     harness.SHAPES_FILE.write_text(yaml.safe_dump(SHAPES))
     monkeypatch.setattr(graph_timing, "ROTATED_BYTES", 1)
+    monkeypatch.setattr(step_timing, "STEPS_IN_ROUND", 1)
+    monkeypatch.setattr(step_timing.gc, "collect", lambda: 0)  # slow, beside the whole suite
+    for optional_peer in "liger_kernel", "quack", "cudnn":
+        monkeypatch.setitem(sys.modules, optional_peer, None)
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     monkeypatch.setattr(torch, "autocast", lambda *arguments: contextlib.nullcontext())
     for name in "synchronize", "empty_cache", "reset_peak_memory_stats":
@@ -93,7 +101,6 @@ def published(alone, conversions, monkeypatch, tmp_path, capsys):
         "microseconds": one_microsecond,
         "precompiled": lambda run_once, cases: contextlib.nullcontext(run_once(cases[0])),
         "ROUNDS": 1,
-        "STEPS_IN_ROUND": 1,
     }
 
     def run(script, *flags, keep=()):
@@ -117,6 +124,65 @@ def test_batch_norm_kernels(published, conversions, flags):
     assert list(series)[:2] == ["syncnorm collective", "syncnorm peer"]
     assert (batch_norm_kernels.COMPILED in series) == (not flags)
     assert [options["exchange"] for _, options in conversions[:2]] == ["collective", "peer"]
+
+
+@pytest.fixture
+def with_cudnn(published, monkeypatch):
+    """torch's norms stand in for cuDNN's."""
+    F = nn.functional
+
+    def batch_norm(x, weight, bias, mean, var):
+        assert x.is_contiguous(memory_format=torch.channels_last)
+        return F.batch_norm(x, mean, var, weight, bias, training=True)
+
+    peer = types.SimpleNamespace(
+        BatchNorm=types.SimpleNamespace(apply=batch_norm),
+        LayerNorm=types.SimpleNamespace(apply=lambda x, w, b: F.layer_norm(x, w.shape, w, b)),
+        RMSNorm=types.SimpleNamespace(apply=lambda x, w: F.rms_norm(x, w.shape, w)),
+    )
+    library = types.SimpleNamespace(__spec__=importlib.machinery.ModuleSpec("cudnn", None))
+    monkeypatch.setitem(sys.modules, "cudnn", library)
+    monkeypatch.setitem(sys.modules, "cudnn_peer", peer)
+
+
+def test_cudnn_has_the_channels_last_rows_of_the_table_and_the_plot(published, with_cudnn):
+    tables = published(batch_norm_kernels)
+    table = tables["batch_norm_kernels/resnet"]
+    assert [row[-1] for row in table] == ["cuDNN", *["", "1.0 (1.00)"] * 2, "", "", "**1.000**"]
+    assert [math.isnan(each) for each in plots.multiples(table)[1]["cuDNN"]] == [True, False] * 2
+    assert ">cuDNN<" in plots.draw("batch-norm.svg", tables)
+
+
+def test_cudnn_joins_the_row_norms(published, with_cudnn):
+    tables = published(row_norm_kernels, "--no-compile")
+    for region in plots.PLOTS["row-norms.svg"].values():
+        assert list(plots.multiples(tables[region])[1]) == ["syncnorm", "torch", "cuDNN"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm", ["BatchNorm", "LayerNorm", "RMSNorm"])
+def test_cudnn_computes_what_torch_does(norm, monkeypatch):
+    pytest.importorskip("cudnn")
+    import cudnn_peer
+
+    monkeypatch.setattr(cudnn_peer, "PLANS", 2)
+    is_batch = norm == "BatchNorm"
+    layout = torch.channels_last if is_batch else torch.contiguous_format
+    x, grad = graph_timing.random_pair((8, 64, 28, 28) if is_batch else (2048, 1024), layout)
+    layer = getattr(nn, "BatchNorm2d" if is_batch else norm)(x.size(1), cudnn_peer.EPS).cuda()
+    for parameter in layer.parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    dtype = torch.float32 if is_batch else x.dtype
+    parameters = [each.detach().to(dtype).requires_grad_() for each in layer.parameters()]
+    running = [each.clone() for each in layer.buffers() if each.dim()]
+
+    output = getattr(cudnn_peer, norm).apply(x, *parameters, *running)
+    got = [output, *torch.autograd.grad(output, [x, *parameters], grad), *running]
+    output = layer(x.float())
+    expected = [output, *torch.autograd.grad(output, [x, *layer.parameters()], grad.float())]
+    expected += [each for each in layer.buffers() if each.dim()]
+    for ours, theirs in zip(got, expected, strict=True):
+        assert (ours.float() - theirs).abs().max() < 1e-2 * theirs.abs().max()
 
 
 def test_a_tie_with_the_compiled_layer_is_no_win(capsys):
@@ -145,9 +211,7 @@ def test_resnet50_step(published, conversions, monkeypatch):
     assert len(conversions) == 5
 
 
-def test_row_norm_kernels(published, monkeypatch):
-    for optional_peer in "liger_kernel", "quack":
-        monkeypatch.setitem(sys.modules, optional_peer, None)
+def test_row_norm_kernels(published):
     tables = published(row_norm_kernels)
     for region in plots.PLOTS["row-norms.svg"].values():
         labels, series = plots.multiples(tables[region])
