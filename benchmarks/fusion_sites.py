@@ -64,7 +64,7 @@ def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
 
 class _Dataflow(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.norm_outputs: dict[NormCall, _Value] = {}
         self._values: dict[int, tuple[Tensor, _Value]] = {}  # kept alive, so that ids stay unique
         self._calls: Counter[str] = Counter()

@@ -5,6 +5,7 @@ once, and are then timed one after another. A cell is wall ms / busy ms / peak M
 """
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import json
@@ -12,12 +13,13 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from harness import gpu_run, print_header, print_row
 from model_cases import Case, Figures, add_common_options, measure, read_cases
 from step_timing import ROUNDS
-from turns import take_turns
+from turns import Outcome, take_turns
 from variants import VARIANTS
 
 FORMATS = {"wall": ".2f", "busy": ".2f", "peak": ",.0f"}
@@ -65,20 +67,18 @@ def print_ratios(table: str, rows: dict[str, Figures]) -> None:
         print_row(*line)
 
 
-def measure_cases(cases: list[Case], arguments: argparse.Namespace, lock: Path) -> list[str]:
+def print_tables(cases: list[Case], outcomes: Iterable[Outcome], saved: Path | None) -> list[str]:
     """Prints and saves each row as it comes. Returns what failed."""
-    job = functools.partial(measure, device=arguments.device, rounds=arguments.rounds, lock=lock)
-    jobs = {case.name: functools.partial(job, case=case) for case in cases}
     tables: dict[str, dict[str, Figures]] = {}
     failures = []
-    for case, outcome in zip(cases, take_turns(jobs, arguments.timeout), strict=True):
+    for case, outcome in zip(cases, outcomes, strict=True):
         if case.table not in tables:
             print_header("model", *case.variants, table=case.table)
         rows = tables.setdefault(case.table, {})
         rows[case.name] = figures = outcome.result or {}
         print_row(case.name, *(as_cell(figures.get(variant)) for variant in case.variants))
-        if arguments.json:
-            with arguments.json.open("a") as file:
+        if saved:
+            with saved.open("a") as file:
                 print(json.dumps({"case": case.name, **figures}), file=file)
         if outcome.failure:
             failures.append(f"{case.name} ({outcome.failure})")
@@ -151,7 +151,11 @@ def main() -> None:
         gpu_run("triton", *libraries, device=arguments.device),
         tempfile.NamedTemporaryFile() as lock,
     ):
-        if failures := measure_cases(cases, arguments, Path(lock.name)):
+        options = {"device": arguments.device, "rounds": arguments.rounds, "lock": Path(lock.name)}
+        jobs = {case.name: functools.partial(measure, case=case, **options) for case in cases}
+        with contextlib.closing(take_turns(jobs, arguments.timeout)) as outcomes:
+            failures = print_tables(cases, outcomes, arguments.json)
+        if failures:
             sys.exit(f"These failed: {', '.join(failures)}.")
 
 

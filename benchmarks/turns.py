@@ -5,7 +5,7 @@ import fcntl
 import multiprocessing
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
     failure: str | None
 
 
-def take_turns(jobs: Mapping[str, Job], timeout: float) -> Iterator[Outcome]:
+def take_turns(jobs: Mapping[str, Job], timeout: float) -> Generator[Outcome, None, None]:
     """In the jobs' order. `timeout` is in seconds, for getting ready and again for each turn."""
     with contextlib.ExitStack() as stack:
         workers = {}

@@ -56,12 +56,12 @@ def _replace_forward(norm: nn.Module, normalise: Callable[[Tensor], Tensor]) -> 
 def set_norms(model: nn.Module, norms: str) -> None:
     if norms in CONVERSIONS:
         syncnorm.convert(model, **CONVERSIONS[norms])
-    layer: Any
+    synchronised: Any = TorchSyncBatchNorm.forward  # it reads only what any batch norm has
     for layer in model.modules():
         if norms == "no_norm" and is_norm(layer):
             _replace_forward(layer, lambda input: input)
         elif norms == "torch_sync" and isinstance(layer, BatchNormBase):
-            _replace_forward(layer, functools.partial(TorchSyncBatchNorm.forward, layer))
+            _replace_forward(layer, functools.partial(synchronised, layer))
 
 
 def new_inputs(architecture: Architecture, device: torch.device) -> tuple[Tensor, ...]:
