@@ -19,6 +19,7 @@ QUICK_TESTS := \
 	tests/distributed/test_across_ranks.py::test_a_gloo_group_serves_any_device \
 	tests/convert/test_convert.py \
 	tests/convert/test_fuse.py::test_a_forward \
+	tests/graphed/test_replay.py \
 	tests/cluster/test_init_distributed.py \
 	tests/training/test_config.py \
 	tests/tooling/test_readme.py \

@@ -393,3 +393,11 @@ def group_in(argument: Any) -> dist.ProcessGroup | None:
 def stop_allocating_to(pool: Any, device: torch.device) -> None:
     """Raises RuntimeError if no capture is allocating from the pool."""
     torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+@_checked
+def inductor_benchmarker() -> Any:
+    """The one object through whose `benchmark_gpu` Inductor times kernels while it autotunes."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    return benchmarker
