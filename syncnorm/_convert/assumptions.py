@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._common.torch_compat import parameters_of
+from .._common.torch_compat import buffers_of, children_of, parameters_of
 from .bytecode import codes_in
 from .refusal import UnconvertibleError
 
@@ -132,9 +132,10 @@ class _Search:
         if name in self.live or parameters_of(layer).get(name) is not None:
             return
         owners = [each for each in self.classes if name in vars(each)]
+        parts = {*vars(layer), *parameters_of(layer), *buffers_of(layer), *children_of(layer)}
         if name == "forward" or isinstance(inspect.getattr_static(cls, name, None), property):
             self._note(cls, name)
-        elif owners or name in {*vars(layer), *parameters_of(layer), *self.optional}:
+        elif owners or name in parts or name in self.optional:
             self._note(None, name)
         if "super" in self.names:
             for owner in owners[1:]:

@@ -15,6 +15,7 @@ from .._common.torch_compat import PRINTED_NAME_METHOD, let_ddp_take_on_cpu
 from .._row_norm.modules import LayerNorm, RMSNorm
 from . import forwards
 from .batch_norms import BATCH_NORMS, run_synchronised
+from .frozen import FrozenNorm
 from .fusing_norms import PLAIN_NORMS
 from .kinds import BATCH, LAYER, torch_class_of
 from .options import check_not_ignored, mentioned_by, names_used_by
@@ -29,6 +30,8 @@ Recipe = tuple[Any, Any, Forward | None]  # the arguments of `adapted_class`
 _READERS: dict[Forward | None, readings.Reader] = {
     forwards.run_formula: readings.formula_attributes,
     forwards.run_permuted: readings.permutation_attributes,
+    forwards.run_frozen: readings.frozen_attributes,
+    forwards.run_frozen_act: readings.frozen_act_attributes,
 }
 # These run the class's own forward, or check for themselves that it is as it was.
 _FOLLOWING = (*_READERS, forwards.run_rerouted)
@@ -108,6 +111,11 @@ def _bases(original: type, base: type) -> tuple[type, ...]:
 
 
 def _add_forward(adapted: Any, original: Any, base: Any, forward: Any) -> dict[str, Any]:
+    if forward is forwards.run_frozen:
+        PLAIN_NORMS.add(adapted)
+        return {"forward": forward, "_unpatched_forward": forward}
+    if forward is forwards.run_frozen_act:
+        return {"forward": forward, "_syncnorm_forward": forwards.run_timm_norm_act}
     if forward in _FOLLOWING:
         return {"forward": forward}
 
@@ -195,14 +203,15 @@ def _add_options(adapted: Any, original: Any, base: Any, forward: Any) -> dict[s
     is_registered = replaces_forward(forward) and forward not in forwards.TIMM_NORM_ACTS
     used = names_used_by(original, forward if is_registered else None)
     members: dict[str, Any] = {"_own_options": ()}
-    options = BATCH.beyond_twin if issubclass(base, SyncBatchNorm) else LAYER.beyond_twin
+    is_batch_norm = issubclass(base, SyncBatchNorm | FrozenNorm)
+    options = BATCH.beyond_twin if is_batch_norm else LAYER.beyond_twin
     if base is nn.Module:  # registered, as any kind
         options += BATCH.beyond_twin
     elif issubclass(base, LayerNorm | RMSNorm):
         members["_own_options"] = options
         if not is_registered or "forward" in mentioned_by(forward):
             return members
-    elif forward in _FOLLOWING and "out_dtype" not in used:
+    elif not is_batch_norm and forward in _FOLLOWING and "out_dtype" not in used:
         members = {"_own_options": ("out_dtype",), "out_dtype": None}
         used.add("out_dtype")
     ignored = set(options) - used

@@ -220,4 +220,28 @@ def run_timm_sync_norm_act(layer: Any, x: Tensor) -> Tensor:
     return output
 
 
+def run_frozen(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if len(arguments) == 1 and not keywords and _is_as_read(layer):
+        return layer._normalise(arguments[0], None, None)
+    return layer._converted_from.forward(layer, *arguments, **keywords)
+
+
+def run_frozen_act(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """For a frozen norm that holds its activation."""
+    parts = children_of(layer)
+    has_parts = parts.get("act") is not None and parts.get("drop") is not None
+    is_usual = has_parts and len(arguments) == 1 and not keywords and _is_as_read(layer)
+    if is_usual and layer._out_dtype_for(arguments[0]):
+        return run_timm_norm_act(layer, arguments[0])
+    return layer._converted_from.forward(layer, *arguments, **keywords)
+
+
+def _is_as_read(layer: Any) -> bool:
+    """A compiler gets a frozen norm's own forward either way, and is spared the check's guards."""
+    if torch.compiler.is_compiling():
+        return False
+    return layer._assumptions is not None and not layer._assumptions.broken_for(layer)
+
+
+FROZEN_FORWARDS = (run_frozen, run_frozen_act)
 TIMM_NORM_ACTS = (run_timm_norm_act, run_timm_sync_norm_act)

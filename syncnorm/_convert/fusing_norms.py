@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from .._batch_norm.modules import SyncBatchNorm
+from .frozen import FrozenNorm
 
 # The attribute by which a batch norm shows that convert(fuse=True) selected it.
 MAY_FUSE = "_may_fuse"
 # Our classes that have `_normalise(input, residual, activation)` and `memory_efficient`.
-FUSING_NORMS = (SyncBatchNorm,)
+FUSING_NORMS = (SyncBatchNorm, FrozenNorm)
 # The classes whose forward is `_normalise` and no more. Adapted classes join as they are made.
-PLAIN_NORMS: set[type] = {*FUSING_NORMS}
+PLAIN_NORMS: set[type] = {SyncBatchNorm}
 
 _NORM_FORWARD = SyncBatchNorm.forward
 
@@ -19,3 +22,11 @@ def is_plain_norm(norm: Any, cls: Any) -> bool:
     if cls not in PLAIN_NORMS or SyncBatchNorm.forward is not _NORM_FORWARD:
         return False
     return getattr(norm, "activation", None) is None if cls in FUSING_NORMS else cls._is_plain(norm)
+
+
+def widens_to(norm: Any, input: Tensor, residual: Tensor) -> bool:
+    """Whether its output has the residual's dtype, which isn't the input's.
+
+    Under autocast, a frozen norm turns a convolution's half precision into its buffers' float32.
+    """
+    return isinstance(norm, FrozenNorm) and norm._out_dtype_for(input) is residual.dtype

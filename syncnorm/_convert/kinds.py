@@ -13,6 +13,7 @@ from .._exchange.layer_tags import LayerName
 from .._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
 from .batch_norms import BATCH_NORMS, ConvertedBatchNorm
 from .forwards import InnerBatchNorm, InnerSyncBatchNorm
+from .frozen import FrozenNorm
 
 KindName: TypeAlias = Literal["batch", "layer", "rms"]
 
@@ -70,6 +71,10 @@ def _row_norm_names(layer: nn.Module, new_class: type) -> list[str]:
     return sorted(name for name in added if not name.startswith("__"))
 
 
+def _frozen_names(layer: nn.Module, new_class: type) -> list[str]:
+    return ["_assumptions", *sorted(set(dir(FrozenNorm)) - set(dir(nn.Module)))]
+
+
 BATCH = Kind(
     name="batch",
     title="batch norm",
@@ -109,6 +114,20 @@ RMS = dataclasses.replace(
     torch_classes=(nn.RMSNorm,),
     bases={nn.RMSNorm: RMSNorm},
     attributes=(("_takes_any_weight", True),),
+)
+# It isn't in KINDS: users select it as "batch", and only `fuse=True` converts it.
+FROZEN = Kind(
+    name="batch",
+    title="frozen batch norm",
+    ours=FrozenNorm,
+    twin=nn.Module,
+    beyond_twin=(),
+    torch_classes=(),
+    bases={},
+    reserved=_frozen_names,
+    fused_with=lambda layer: None,
+    options=(),
+    is_recognised=True,
 )
 KINDS: dict[str, Kind] = {kind.name: kind for kind in (BATCH, LAYER, RMS)}
 

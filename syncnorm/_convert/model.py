@@ -1,5 +1,6 @@
 """Converting a model in place, and reverting it. Both decide all before they change a layer."""
 
+import contextlib
 import itertools
 import warnings
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ from .fusion.classes import recipe_of
 from .fusion.kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
 from .fusion.notes import FUSE_ASKED
 from .fusion.planning import apply_fusion, marked_norms, plan_fusion, unfused_class
-from .kinds import BATCH, KINDS, Kind
+from .kinds import BATCH, FROZEN, KINDS, Kind
 from .plans import Plan, Planner, is_ours
 from .refusal import CLASS_HAS_CHANGED, UnconvertibleError, a_few
 from .registry import is_frozen, kind_of
@@ -56,6 +57,7 @@ def convert(
             A loaded `SyncBatchNorm` that lacks its group gets this one.
         fuse: run the activation after a batch norm, and an add between the two, in its kernels.
             The modules that call them take on subclasses with rewritten methods.
+            Frozen batch norms, which are otherwise left, are converted and fused too.
         memory_efficient: keep each norm's output for backward, and not its input. With `fuse`,
             batch norms that are seen to need their input keep it, and a warning names them.
         exchange: for the batch norms, as in `SyncBatchNorm`. "local" is this rank's own
@@ -77,13 +79,19 @@ def convert(
         "exchange": exchange,
     }
     options = {kind: {name: given[name] for name in kind.options} for kind in KINDS.values()}
+    options[FROZEN] = {}
     plans: list[tuple[str, nn.Module, Plan]] = []
     switching: list[Any] = []
     left: _Left = {}
     layers = selected_layers(model, include, exclude)
     for name, layer in layers.items():
         kind = kind_of(layer)
-        if kind is None or is_frozen(layer):
+        if kind is None:
+            continue
+        if is_frozen(layer):  # it has nothing to synchronise, so leaving it needs no warning
+            if fuse and BATCH in chosen and not is_ours(layer):
+                with contextlib.suppress(UnconvertibleError):
+                    plans.append((name, layer, planner.plan(layer, FROZEN)))
             continue
         try:
             if is_ours(layer):
@@ -100,13 +108,14 @@ def convert(
 
     operators.load()
     fusion = None
-    if fuse and (fusing := tuple(kind.ours for kind in chosen if kind.ours in FUSING_NORMS)):
+    if fuse and BATCH in chosen:
         classes = {layer: type(layer) for layer in layers.values()}
         classes |= {layer: plan.new_class for _, layer, plan in plans}
-        norms = {layer: cls for layer, cls in classes.items() if issubclass(cls, fusing)}
+        norms = {layer: cls for layer, cls in classes.items() if issubclass(cls, FUSING_NORMS)}
         fusion = plan_fusion(model, marked_norms(model) | norms)
     _warn_of("convert", left, stacklevel=3)
-    keeping_input = find_kept_inputs(fusion, layers, memory_efficient) if fusion else []
+    unfrozen = {name: layer for name, layer in layers.items() if not is_frozen(layer)}
+    keeping_input = find_kept_inputs(fusion, unfrozen, memory_efficient) if fusion else []
     for _, layer, plan in plans:
         _apply(layer, plan, options[plan.kind])
     for layer in switching:

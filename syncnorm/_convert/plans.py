@@ -12,8 +12,10 @@ from .._common.torch_compat import buffers_of, children_of
 from . import forwards, registry
 from .bytecode import calls_super_forward, direct_names_in
 from .classes import Forward, adapted_class, replaces_forward, unadapted
+from .frozen import FrozenNorm
 from .fusion.classes import recipe_of
-from .kinds import KINDS, LAYER, RMS, Kind, torch_class_of
+from .kinds import FROZEN, KINDS, LAYER, RMS, Kind, inherited_kind, torch_class_of
+from .recognise import readings
 from .recognise.readings import Attributes, Reader, formula_attributes, permutation_attributes
 from .recognise.stand_in import as_instance_of
 from .refusal import CallsTorchNormError, UnconvertibleError
@@ -49,7 +51,8 @@ def why_bypassed(layer: nn.Module) -> str | None:
         return "its class's forward has been replaced since"
     if forward in (None, forwards.run_timm_sync_norm_act):
         return _torch_patch(cls, "has been patched since")
-    if forward is forwards.run_formula:  # any other class keeps our kernels when it changes
+    # Any other class keeps our kernels when it changes.
+    if forward in (forwards.run_formula, *forwards.FROZEN_FORWARDS):
         assumptions: Any = layer._assumptions
         changed = assumptions.broken_for(layer) if assumptions else "forward"
         what = "its class's code" if changed in ("forward", "__code__") else changed
@@ -88,7 +91,7 @@ class Planner:
             layer = as_instance_of(original, layer)
         try:
             _check_is_ordinary(layer, kind)
-            plan = self._choose(layer, kind)
+            plan = self._read_frozen(layer) if kind is FROZEN else self._choose(layer, kind)
             reserved = plan.kind.reserved(layer, plan.new_class)
             if taken := [name for name in reserved if hasattr(layer, name)]:
                 raise UnconvertibleError(f"it has an attribute {taken[0]!r}, which syncnorm needs")
@@ -153,6 +156,17 @@ class Planner:
         formula = reading["_formula"]
         return Plan(LAYER if formula.centred else RMS, new_class, dict(reading), _describe(formula))
 
+    def _read_frozen(self, layer: nn.Module) -> Plan:
+        cls: Any = type(layer)
+        if inherited_kind(cls):
+            raise UnconvertibleError("it derives from one of torch's norms")
+        if children_of(layer):
+            read, forward = readings.frozen_act_attributes, forwards.run_frozen_act
+        else:
+            read, forward = readings.frozen_attributes, forwards.run_frozen
+        reading = self._once(read, layer)
+        return Plan(FROZEN, adapted_class(cls, FrozenNorm, forward), dict(reading), "frozen")
+
     def _once(self, read: Reader, layer: nn.Module) -> Attributes:
         settings = [
             (name, repr(value) if isinstance(value, (int, float, str, tuple)) else id(value))
@@ -160,7 +174,8 @@ class Planner:
             if name not in _MODULE_STATE
         ]
         parts = [(name, each.shape) for name, each in layer.named_parameters()]
-        key = (read, type(layer), *settings, *parts, *buffers_of(layer), *children_of(layer))
+        parts += [(name, each is None) for name, each in buffers_of(layer).items()]
+        key = (read, type(layer), *settings, *parts, *children_of(layer))
         if key not in self._readings:
             try:
                 self._readings[key] = read(layer)
@@ -182,8 +197,6 @@ def _describe(formula: forwards.Formula) -> str:
 
 
 def _check_is_ordinary(layer: nn.Module, kind: Kind) -> None:
-    if registry.is_frozen(layer):
-        raise UnconvertibleError("it is frozen, and has no statistics to synchronise")
     if registry.is_scripted(layer):
         raise UnconvertibleError("it is compiled by TorchScript")
     if "forward" in vars(layer):

@@ -6,12 +6,12 @@ from torch import nn
 
 from .folding import Row, table
 from .fusion.notes import fusion_notes, was_asked_to_fuse
-from .kinds import KINDS, Kind, in_prose
+from .kinds import FROZEN, KINDS, Kind, in_prose
 from .model import check_is_module
 from .other_norms import class_name, why_unknown
 from .plans import Planner, is_ours, why_bypassed
 from .refusal import UnconvertibleError
-from .registry import kind_of
+from .registry import is_frozen, kind_of
 
 _Notes = dict[nn.Module, tuple[bool, str]]
 
@@ -63,8 +63,18 @@ def _status(layer: nn.Module, kind: Kind, planner: Planner, notes: _Notes) -> tu
         return "converted", conversion["how"]
     if is_ours(layer):
         return "native", "made as a syncnorm layer"
+    if is_frozen(layer):
+        return "skipped", f"it is frozen, and {_why_frozen_is_left(layer, planner)}"
     try:
         planner.plan(layer, kind)
     except UnconvertibleError as refusal:
         return "skipped", str(refusal)
     return "skipped", "convertible, but no call of convert selected it"
+
+
+def _why_frozen_is_left(layer: nn.Module, planner: Planner) -> str:
+    try:
+        planner.plan(layer, FROZEN)
+    except UnconvertibleError as refusal:
+        return str(refusal)
+    return "no call of convert with fuse=True selected it"

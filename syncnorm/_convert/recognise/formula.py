@@ -5,6 +5,7 @@ result is a norm's formula term for term. Comparing outputs instead would miss w
 values don't reach, such as a clamp, and every difference in the gradient.
 """
 
+import contextlib
 import inspect
 import itertools
 import operator
@@ -73,21 +74,22 @@ def _weightless_shape(layer: nn.Module) -> torch.Size:
 
 
 def _eps_attribute(layer: nn.Module, shape: torch.Size, terms: Formula) -> str | None:
-    """The one, of the layer or its class, that eps follows when it changes."""
-
     def follows(name: str, eps: float) -> bool:
-        try:
-            return _Trace(layer, shape, changes={name: eps}).terms() == terms._replace(eps=eps)
-        except UnconvertibleError:
-            return False
+        return _Trace(layer, shape, changes={name: eps}).terms() == terms._replace(eps=eps)
 
+    return attribute_for_eps(layer, terms.eps, follows)
+
+
+def attribute_for_eps(
+    layer: nn.Module, eps: float, follows: Callable[[str, float], bool]
+) -> str | None:
+    """The one, of the layer or its class, that eps follows when it changes."""
     for owner in layer, *type(layer).__mro__:
         for name, value in vars(owner).items():
-            is_equal = (
-                type(value) is not bool and isinstance(value, float | int) and value == terms.eps
-            )
-            if is_equal and all(follows(name, eps) for eps in _TRIAL_EPS):
-                return name
+            is_equal = type(value) is not bool and isinstance(value, float | int) and value == eps
+            with contextlib.suppress(UnconvertibleError):
+                if is_equal and all(follows(name, trial) for trial in _TRIAL_EPS):
+                    return name
     return None
 
 

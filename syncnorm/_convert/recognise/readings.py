@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..assumptions import assumptions_of
+from ..frozen import BUFFERS, LAYERS_AFTER
 from ..refusal import UnconvertibleError
 from .permutations import permutations_of
 from .stand_in import as_instance_of
@@ -22,6 +23,18 @@ def formula_attributes(layer: nn.Module) -> Attributes:
 
     formula = read_formula(layer)
     return {"_formula": formula, "_assumptions": assumptions_of(layer, [formula.eps_attribute])}
+
+
+def frozen_attributes(layer: nn.Module, layers_after: tuple[str, ...] = ()) -> Attributes:
+    from .frozen import read_frozen  # which imports sympy
+
+    formula = read_frozen(layer, layers_after)
+    assumptions = assumptions_of(layer, [formula.eps_attribute, *BUFFERS, *layers_after])
+    return {"_frozen_formula": formula, "_assumptions": assumptions}
+
+
+def frozen_act_attributes(layer: nn.Module) -> Attributes:
+    return frozen_attributes(layer, LAYERS_AFTER)
 
 
 def permutation_attributes(layer: nn.Module) -> Attributes:
