@@ -1,9 +1,39 @@
-"""Noticing that a `forward` which our code stands in for has been patched or reloaded."""
+"""Noticing that a `forward` which our code stands in for has been patched or reloaded.
+
+A patch of the norm function of torch's that it calls counts too.
+"""
 
 import functools
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+import torch.nn.functional as F
+
+# Each is torch's own function, or None for as long as only a patch of it has been seen.
+NORM_FUNCTIONS: dict[str, Any] = dict.fromkeys(("batch_norm", "layer_norm", "rms_norm"))
+
+
+def _find_norm_functions() -> None:
+    for name in NORM_FUNCTIONS:
+        function = getattr(F, name)
+        # functools.wraps copies a function's name, but not its globals or its code.
+        if getattr(function, "__globals__", None) is vars(F) and function.__code__.co_name == name:
+            NORM_FUNCTIONS[name] = function
+
+
+_find_norm_functions()
+
+
+def patched_function(names: Iterable[str]) -> str | None:
+    """The first of these norm functions that isn't torch's own, as a message would name it."""
+    _find_norm_functions()  # a patch may be older than the import of syncnorm, and be gone now
+    return next((f"F.{name}" for name in names if is_patched(name)), None)
+
+
+def is_patched(name: str) -> bool:
+    return getattr(F, name) is not NORM_FUNCTIONS[name]
 
 
 class KnownForward:
@@ -13,12 +43,24 @@ class KnownForward:
         self.cls = cls
         self.function: Any = None
         self.code: Any = None  # IPython's %autoreload swaps this in place
+        self.calls: tuple[str, ...] = ()  # of NORM_FUNCTIONS
 
     def accept(self) -> None:
         self.function = self.cls.forward
         self.code = getattr(self.function, "__code__", None)
+        names = getattr(getattr(inspect.unwrap(self.function), "__code__", None), "co_names", ())
+        self.calls = tuple(name for name in NORM_FUNCTIONS if name in names)
 
     def is_unchanged(self) -> bool:
+        """Every call of a layer asks, so this calls no helper."""
+        for name in self.calls:
+            if getattr(F, name) is not NORM_FUNCTIONS[name]:
+                return False
+        function = self.cls.forward
+        return function is self.function and (self.code is None or function.__code__ is self.code)
+
+    def has_same_code(self) -> bool:
+        """Whatever has become of the functions that it calls."""
         function = self.cls.forward
         return function is self.function and (self.code is None or function.__code__ is self.code)
 

@@ -1,6 +1,7 @@
 """What a forward's behaviour depended on when it was read, so that each call can check it.
 
 That is the code of the forward and of its helpers, and every attribute and global that they name.
+Of torch's own functions, only the norms are watched.
 """
 
 import copy
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._common.known_forward import NORM_FUNCTIONS, patched_function
 from .._common.torch_compat import buffers_of, children_of, parameters_of
 from .bytecode import codes_in
 from .refusal import UnconvertibleError
@@ -126,6 +128,10 @@ class _Search:
 
     def look_up(self, name: str) -> None:
         layer, cls = self.layer, type(self.layer)
+        if name in NORM_FUNCTIONS:
+            if patched := patched_function([name]):
+                raise UnconvertibleError(f"{patched} has been patched")
+            self.entries[id(nn.functional), name] = nn.functional, name, NORM_FUNCTIONS[name]
         for holder in list(self.holders.values()):
             if name in self.optional or hasattr(holder, name):
                 self._note(holder, name)

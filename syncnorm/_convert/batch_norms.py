@@ -1,43 +1,16 @@
 """What torch's batch norms become: each is ours, and still torch's by name and by isinstance."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.fx.proxy import Proxy
-from torch.overrides import TorchFunctionMode
 
 from .._batch_norm import modules
-from .._batch_norm.functional import sync_batch_norm
 from .._common.activations import activate, kind_and_slope
 from .._common.known_forward import KnownForward, library_forward
 from .._common.torch_compat import BatchNormBase
 from .fusing_norms import PLAIN_NORMS
-
-
-class _Synchronising(TorchFunctionMode):
-    """Sends calls of torch's batch norm function to ours."""
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        layer, kwargs = self.layer, kwargs or {}
-        if func is nn.functional.batch_norm and layer.training:
-            kwargs = {**kwargs, "process_group": layer.process_group, "exchange": layer.exchange}
-            return sync_batch_norm(*args, **kwargs)
-        return func(*args, **kwargs)
-
-
-def run_synchronised(
-    forward: Callable[..., Any], layer: Any, /, *arguments: Any, **keywords: Any
-) -> Any:
-    """For a forward that was patched after convert. It must run, and ranks must still exchange."""
-    with _Synchronising(layer):
-        return forward(layer, *arguments, **keywords)
+from .patched_batch_norms import run_patched_torch_forward
 
 
 class ConvertedBatchNorm(modules.SyncBatchNorm):
@@ -47,9 +20,12 @@ class ConvertedBatchNorm(modules.SyncBatchNorm):
         known = self._torch_forward
         if known.is_unchanged() or isinstance(input, Proxy):
             return modules.SyncBatchNorm.forward(self, input, residual)
-        # A second argument may be one of the patch's own, so it isn't taken for a residual.
-        arguments = (input,) if residual is None else (input, residual)
-        output = run_synchronised(known.cls.forward, self, *arguments)
+        if residual is None:
+            output = run_patched_torch_forward(self, input)
+        elif known.has_same_code():
+            output = run_patched_torch_forward(self, input) + residual
+        else:  # a second argument may be one of the patch's own
+            output = run_patched_torch_forward(self, input, residual)
         return activate(output, *kind_and_slope(self.activation))
 
     @classmethod

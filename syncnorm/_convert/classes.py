@@ -14,11 +14,12 @@ from .._common.known_forward import KnownForward, known_forward, library_forward
 from .._common.torch_compat import PRINTED_NAME_METHOD, let_ddp_take_on_cpu
 from .._row_norm.modules import LayerNorm, RMSNorm
 from . import forwards
-from .batch_norms import BATCH_NORMS, run_synchronised
+from .batch_norms import BATCH_NORMS
 from .frozen import FrozenNorm
 from .fusing_norms import PLAIN_NORMS
 from .kinds import BATCH, LAYER, torch_class_of
 from .options import check_not_ignored, mentioned_by, names_used_by
+from .patched_batch_norms import run_synchronised
 from .recognise import readings
 from .refusal import UnconvertibleError
 from .reloads import follow_reloads

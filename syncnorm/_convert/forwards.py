@@ -9,13 +9,15 @@ from torch.fx.proxy import Proxy
 from torch.overrides import TorchFunctionMode
 
 from .._batch_norm.modules import SyncBatchNorm
-from .._common.known_forward import KnownForward
+from .._common.known_forward import KnownForward, is_patched
 from .._common.precision import as_kernel_parameter
 from .._common.torch_compat import BatchNormBase, children_of, parameter
 from .._common.weight_check import Affine, ChecksWeight
+from .._row_norm.modules import refuse_patch
 from .._row_norm.op import operator
-from .batch_norms import TorchSyncBatchNorm, run_synchronised
+from .batch_norms import TorchSyncBatchNorm
 from .fused_calls import activate_within
+from .patched_batch_norms import run_patched_torch_forward
 
 LAYER_NORMS = (nn.functional.layer_norm, torch.layer_norm)
 RMS_NORMS = (nn.functional.rms_norm, torch.rms_norm)
@@ -166,6 +168,11 @@ def run_rerouted(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
             options[name] = value
     if arguments and isinstance(arguments[0], Proxy) and not options:
         return forward(layer, *arguments, **keywords)  # feature extractors go by the nodes' names
+    # Under a function mode, torch runs a patch of one of its functions twice.
+    if is_patched("layer_norm") or is_patched("rms_norm"):
+        if options.keys() - {"out_dtype"}:
+            refuse_patch("F.layer_norm" if is_patched("layer_norm") else "F.rms_norm", layer)
+        return in_dtype(forward(layer, *arguments, **keywords), options.get("out_dtype"))
     with _Rerouting(layer, options):
         output = forward(layer, *arguments, **keywords)
     return in_dtype(output, options.get("out_dtype"))
@@ -187,11 +194,9 @@ class InnerBatchNorm(SyncBatchNorm):
     _torch_forward: KnownForward
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
-        known = self._torch_forward
-        if known.is_unchanged():
+        if self._torch_forward.is_unchanged():
             return self._normalise(input, None, None)
-        output: Tensor = run_synchronised(known.cls.forward, self, input)
-        return output
+        return run_patched_torch_forward(self, input)
 
     def extra_repr(self) -> str:
         return str(BatchNormBase.extra_repr(self))

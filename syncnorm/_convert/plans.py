@@ -7,14 +7,14 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from .._batch_norm.modules import FX_LEAF
-from .._common.known_forward import known_forward, library_forward
+from .._common.known_forward import known_forward, library_forward, patched_function
 from .._common.torch_compat import buffers_of, children_of
 from . import forwards, registry
 from .bytecode import calls_super_forward, direct_names_in
 from .classes import Forward, adapted_class, replaces_forward, unadapted
 from .frozen import FrozenNorm
 from .fusion.classes import recipe_of
-from .kinds import FROZEN, KINDS, LAYER, RMS, Kind, inherited_kind, torch_class_of
+from .kinds import BATCH, FROZEN, KINDS, LAYER, RMS, Kind, inherited_kind, torch_class_of
 from .recognise import readings
 from .recognise.readings import Attributes, Reader, formula_attributes, permutation_attributes
 from .recognise.stand_in import as_instance_of
@@ -46,9 +46,11 @@ def why_bypassed(layer: nn.Module) -> str | None:
         return None
     _, _, forward = getattr(cls, "_syncnorm_recipe", (None, None, None))
     keeps_forward = forward is None and not registry.reaches_torch_forward(original)
-    is_stale = replaces_forward(forward) and not known_forward(original).is_unchanged()
+    is_stale = replaces_forward(forward) and not known_forward(original).has_same_code()
     if keeps_forward or is_stale or not _reaches_our_forward(cls):
         return "its class's forward has been replaced since"
+    if patched := patched_function(_functions_behind(original, forward)):
+        return f"{patched} has been patched"
     if forward in (None, forwards.run_timm_sync_norm_act):
         return _torch_patch(cls, "has been patched since")
     # Any other class keeps our kernels when it changes.
@@ -58,6 +60,15 @@ def why_bypassed(layer: nn.Module) -> str | None:
         what = "its class's code" if changed in ("forward", "__code__") else changed
         return f"{what} has changed since, so its own forward runs" if changed else None
     return None
+
+
+def _functions_behind(original: type, forward: Forward | None) -> tuple[str, ...]:
+    """Those of torch's norm functions whose patches a converted layer checks for."""
+    if forward in (forwards.run_rerouted, forwards.run_permuted):
+        return ("layer_norm", "rms_norm")
+    if forward is None or forward is forwards.run_timm_sync_norm_act:
+        return known_forward(torch_class_of(original)).calls
+    return known_forward(original).calls if replaces_forward(forward) else ()
 
 
 def _reaches_our_forward(cls: type) -> bool:
@@ -71,7 +82,7 @@ def _reaches_our_forward(cls: type) -> bool:
 
 def _torch_patch(cls: type, verb: str) -> str | None:
     ancestor = torch_class_of(cls)
-    if ancestor is nn.Module or library_forward(ancestor).is_unchanged():
+    if ancestor is nn.Module or library_forward(ancestor).has_same_code():
         return None
     return f"nn.{ancestor.__name__}.forward {verb}"
 
@@ -92,6 +103,7 @@ class Planner:
         try:
             _check_is_ordinary(layer, kind)
             plan = self._read_frozen(layer) if kind is FROZEN else self._choose(layer, kind)
+            _check_functions(layer, plan)
             reserved = plan.kind.reserved(layer, plan.new_class)
             if taken := [name for name in reserved if hasattr(layer, name)]:
                 raise UnconvertibleError(f"it has an attribute {taken[0]!r}, which syncnorm needs")
@@ -121,7 +133,7 @@ class Planner:
             if patch and registry.reaches_torch_forward(cls):
                 raise UnconvertibleError(patch)
         if registration:
-            is_sound = registration.replaced.is_unchanged()
+            is_sound = registration.replaced.has_same_code()
             if not (is_sound if replacement else registry.reaches_torch_forward(cls)):
                 raise UnconvertibleError("its class's forward has been patched or reloaded")
             known_forward(cls).accept()
@@ -194,6 +206,13 @@ def _describe(formula: forwards.Formula) -> str:
     if any(early for _, early in formula.roundings.values()):
         features.append("rounded before the weight")
     return ", ".join(features)
+
+
+def _check_functions(layer: nn.Module, plan: Plan) -> None:
+    _, _, forward = getattr(plan.new_class, "_syncnorm_recipe", (None, None, None))
+    patched = patched_function(_functions_behind(type(layer), forward))
+    if patched and plan.kind is not BATCH:  # which runs the patch, since it must still synchronise
+        raise UnconvertibleError(f"{patched} has been patched")
 
 
 def _check_is_ordinary(layer: nn.Module, kind: Kind) -> None:

@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from .._common import operators
 from .._common.exporters import refuse_scripting
-from .._common.known_forward import KnownForward, library_forward
+from .._common.known_forward import KnownForward, library_forward, patched_function
 from .._common.precision import as_kernel_parameter
 from .._common.torch_compat import forward_pre_hooks_of, parameter
 from .._common.weight_check import Affine, ChecksWeight
@@ -23,6 +23,12 @@ _TORCH_LAYER_NORM, _TORCH_RMS_NORM = library_forward(nn.LayerNorm), library_forw
 
 def _keep_forward(module: nn.Module, arguments: object) -> None:
     """Without a hook, nn.TransformerEncoderLayer's fast path applies a norm's parameters itself."""
+
+
+def refuse_patch(patched: str, layer: nn.Module) -> NoReturn:
+    raise RuntimeError(
+        f"{patched} has been patched, and the patch would ignore the options of {layer}"
+    )
 
 
 class _RowNorm(ChecksWeight):
@@ -94,14 +100,11 @@ class _RowNorm(ChecksWeight):
     def _run_patched(
         self, known: KnownForward, input: Tensor, out_dtype: torch.dtype | None
     ) -> Tensor:
-        """torch's forward has been patched, which a converted layer follows."""
+        """torch's forward or its function has been patched, which a converted layer follows."""
         if "_converted_from" not in vars(self):
             return self._run_operator(input, out_dtype)
         if self.zero_centered_weight or self.round_before_weight:
-            raise RuntimeError(
-                f"nn.{known.cls.__name__}.forward has been patched, and the patch would ignore "
-                f"the options of {self}"
-            )
+            refuse_patch(patched_function(known.calls) or f"nn.{known.cls.__name__}.forward", self)
         output: Tensor = known.cls.forward(self, input)
         dtype = out_dtype or self.out_dtype
         return output.to(dtype) if dtype else output

@@ -4,18 +4,22 @@ import copy
 import functools
 import gc
 import pickle
+import subprocess
 import sys
 import types
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.fx import Interpreter
 from torch.testing import assert_close
 
 import syncnorm
 from syncnorm._convert.plans import why_bypassed
 from tests.compat import models
+from tests.support.jobs import ROOT
 from tests.support.twins import convert_quietly, converted_copy, perturb_vectors
 
 SHAPE = (4, 4, 4, 4)
@@ -229,6 +233,147 @@ def means_under_a_patch(rank):
 def test_a_patched_batch_norm_still_synchronises(ranks):
     for means in ranks.run(means_under_a_patch):
         assert_close(means, torch.full((3, 4), 0.15))
+
+
+NORM_FUNCTIONS = ("batch_norm", "layer_norm", "rms_norm")
+
+
+class WideningRMSNorm(models.FunctionalRMSNorm):
+    def forward(self, x):
+        return F.rms_norm(x.float(), self.weight.shape, None, 0.03) * self.weight
+
+
+CALLERS = [*dict.fromkeys(make for make, _ in LAYERS + REROUTED)]
+CALLERS += [models.FunctionalRMSNorm, WideningRMSNorm]
+
+
+def patch_functions(monkeypatch):
+    def with_offset(old):
+        return functools.wraps(old)(lambda *arguments, **keywords: old(*arguments, **keywords) + 1)
+
+    for name in NORM_FUNCTIONS:
+        monkeypatch.setattr(F, name, with_offset(getattr(F, name)))
+
+
+@pytest.mark.parametrize("make", CALLERS)
+def test_a_function_that_is_patched_after_convert(monkeypatch, make):
+    converted, original = pair(make)
+    patch_functions(monkeypatch)
+    for training in True, False:
+        assert_agree(converted.train(training), original.train(training))
+    assert_close(converted.state_dict(), original.state_dict())
+    assert "_norm has " in why_bypassed(converted)
+    for each in copy.deepcopy(converted), pickle.loads(pickle.dumps(converted)):
+        assert_agree(each, original)
+    monkeypatch.undo()
+    assert why_bypassed(converted) is None
+    assert uses_our_operators(converted)
+
+
+@pytest.mark.parametrize("make", CALLERS)
+def test_a_function_that_was_patched_before_convert(monkeypatch, make):
+    original = perturb_vectors(make(4))
+    patch_functions(monkeypatch)
+    if hasattr(original, "running_mean"):
+        layer = converted_copy(original)
+        assert isinstance(layer, syncnorm.SyncBatchNorm)
+    else:
+        with pytest.warns(UserWarning, match="_norm has been patched|its formula"):
+            layer = syncnorm.convert(copy.deepcopy(original))
+        assert type(layer) is type(original)
+    assert_agree(layer, original)
+
+
+@pytest.mark.parametrize("make", [nn.BatchNorm2d, nn.LayerNorm, norm_act, WideningRMSNorm])
+def test_a_compiled_layer_follows_a_patched_function(monkeypatch, make):
+    converted, original = pair(make)
+    torch.compiler.reset()
+    # The eager backend's code would name the function, and so run the patch a second time.
+    compiled = torch.compile(converted, fullgraph=True, backend=lambda g, _: Interpreter(g).run)
+    assert_agree(compiled, original)
+    patch_functions(monkeypatch)
+    assert_agree(compiled, original)
+
+
+def test_a_function_that_was_patched_before_the_import(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    code = """
+import torch, torch.distributed as dist, torch.nn.functional as F
+old = F.batch_norm
+F.batch_norm = lambda *arguments, **keywords: old(*arguments, **keywords) + 1
+import syncnorm
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+layer, x = syncnorm.convert(torch.nn.BatchNorm1d(2), exchange="collective"), torch.randn(4, 2)
+for each in layer, torch.compile(layer, backend="eager"):
+    torch.testing.assert_close(each(x), old(x, None, None, training=True) + 1)
+F.batch_norm = old
+assert "converted" in syncnorm.report(layer)
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_a_patched_function_keeps_an_exchange_out_of_a_compiled_graph(monkeypatch, alone):
+    original = nn.Sequential(nn.BatchNorm2d(4), norm_act(4), nn.Tanh())
+    converted = converted_copy(original, exchange="collective")
+    patch_functions(monkeypatch)
+    torch.compiler.reset()
+    assert_agree(torch.compile(converted, backend="eager"), original)
+    assert_close(converted.state_dict(), original.state_dict())
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=r"F\.batch_norm has been patched"):
+        torch.compile(converted, fullgraph=True, backend="eager")(torch.randn(SHAPE))
+
+
+def test_fused_calls_and_options_under_a_patched_function(monkeypatch):
+    original = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU())
+    fused, x = converted_copy(original, fuse=True), torch.randn(SHAPE)
+    rows = [pair(make)[0] for make in (nn.LayerNorm, models.SquashedLayerNorm)]
+    patch_functions(monkeypatch)
+    assert_agree(fused, original)
+    assert_close(fused[0](x, x), original[0](x) + x)
+    for layer in rows:
+        layer.out_dtype = torch.float16
+        assert layer(x).dtype == torch.float16
+        layer.zero_centered_weight = True
+        with pytest.raises(RuntimeError, match=r"F.layer_norm has been patched.*zero_centered"):
+            layer(x)
+
+
+def test_a_tracer_that_wraps_the_functions_leaves_no_trace():
+    makers = nn.BatchNorm2d, norm_act, nn.LayerNorm, models.ChannelsFirstLayerNorm
+    converted, original = (nn.Sequential(*each) for each in zip(*map(pair, makers), strict=True))
+    graph = torch.fx.Tracer(autowrap_modules=(F,)).trace(converted)
+    assert_agree(torch.fx.GraphModule(converted, graph), original)
+    assert [why_bypassed(each) for each in converted] == [None] * 4
+
+
+def through_the_builtin(x, mean, var, weight, bias, training, momentum, eps):
+    return torch.batch_norm(x, weight, bias, mean, var, training, momentum, eps, False)
+
+
+def means_under_a_patched_function(rank):
+    makers = nn.BatchNorm2d, models.PlainBatchNorm, norm_act, nn.SyncBatchNorm, sync_norm_act
+    layers = [syncnorm.convert(make(4).to(rank.device)) for make in makers]
+    x = torch.full(SHAPE, float(rank.index), device=rank.device)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        patch_functions(monkeypatch)
+        for layer in layers:
+            layer(x)
+        monkeypatch.setattr(F, "batch_norm", through_the_builtin)
+        for layer in layers:
+            layer(x)
+        monkeypatch.setattr(F, "batch_norm", lambda x, *_: x)
+        for layer in layers[:3]:
+            with pytest.raises(RuntimeError, match=r"F\.batch_norm has been patched"):
+                layer(x)
+            layer.exchange = "local"
+            assert_close(layer(x), x)
+    return torch.stack([layer.running_mean.cpu() for layer in layers])
+
+
+def test_under_a_patched_function_a_batch_norm_synchronises_or_raises(ranks):
+    for means in ranks.run(means_under_a_patched_function):
+        assert_close(means, torch.full((5, 4), 0.9 * 0.15 + 0.15))
 
 
 def halved(self, x):

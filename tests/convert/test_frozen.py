@@ -1,4 +1,4 @@
-"""With fuse=True, a frozen batch norm runs as one call of the operator, and nothing else changes."""
+"""With fuse=True, a frozen batch norm is one call of the operator, and nothing else changes."""
 
 import copy
 import functools
