@@ -182,7 +182,11 @@ def _positional_names(function: Forward) -> list[str]:
 
 def _unless_patched(known: KnownForward, run: Forward) -> Forward:
     def forward(layer: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-        return (run if known.is_unchanged() else known.cls.forward)(layer, *arguments, **keywords)
+        if known.is_unchanged():
+            return run(layer, *arguments, **keywords)
+        if "exchange" in vars(layer).get("_conversion", {}).get("added", ()):  # a batch norm
+            return run_synchronised(known.cls.forward, layer, *arguments, **keywords)
+        return known.cls.forward(layer, *arguments, **keywords)
 
     return forward
 

@@ -44,7 +44,7 @@ class FrozenNorm(nn.Module):
     @classmethod
     def _is_plain(cls, layer: nn.Module) -> bool:
         """Whether the layer would run `_normalise` and no more, as an instance of this class."""
-        if is_compiling() or cls.forward is not cls._unpatched_forward:
+        if is_compiling() or is_jit_tracing() or cls.forward is not cls._unpatched_forward:
             return False
         state = layer.__dict__
         if "_assumptions" not in state:  # it is about to be converted

@@ -26,6 +26,7 @@ class _Synchronising(TorchFunctionMode):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         self.layer, self.has_synchronised = layer, False
+        operators.load()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -85,7 +86,9 @@ def run_patched_torch_forward(layer: Any, input: Tensor, *others: Any) -> Tensor
 def _run_patched_function(forward: Forward, layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
     with _Synchronising(layer) as mode:
         output = forward(layer, *arguments, **keywords)
-    if not mode.has_synchronised and layer._torch_forward.has_same_code() and _exchanges(layer):
+    # A patched forward needn't normalise at all. A registered class may lack one of torch's.
+    known = getattr(layer, "_torch_forward", None)
+    if not mode.has_synchronised and (known is None or known.has_same_code()) and _exchanges(layer):
         raise RuntimeError(
             "F.batch_norm has been patched with code that doesn't call torch's batch norm, so a "
             "converted layer can't synchronise its statistics. Remove the patch, or give the "

@@ -75,6 +75,25 @@ def run_registered(layer, x):
 syncnorm.register(Registered, run_registered, kind="layer")
 
 
+class RegisteredBatchNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("running_mean", torch.zeros(width))
+        self.register_buffer("running_var", torch.ones(width))
+
+    def forward(self, x):
+        state = self.running_mean, self.running_var
+        return F.batch_norm(x, *state, None, None, self.training, 0.1, 1e-5)
+
+
+def run_registered_batch_norm(layer, x):
+    state, options = (layer.running_mean, layer.running_var), {"exchange": layer.exchange}
+    return syncnorm.functional.sync_batch_norm(x, *state, training=layer.training, **options)
+
+
+syncnorm.register(RegisteredBatchNorm, run_registered_batch_norm, kind="batch")
+
+
 def norm_act(width):
     from timm.layers import BatchNormAct2d
 
@@ -219,7 +238,7 @@ def test_a_fused_call_follows_an_activation_that_is_set_later():
 
 
 def means_under_a_patch(rank):
-    layers = [nn.BatchNorm2d(4), models.PlainBatchNorm(4), norm_act(4)]
+    layers = [nn.BatchNorm2d(4), models.PlainBatchNorm(4), norm_act(4), RegisteredBatchNorm(4)]
     x = torch.full(SHAPE, float(rank.index), device=rank.device)
     for layer in layers:
         cls = type(layer)
@@ -232,7 +251,7 @@ def means_under_a_patch(rank):
 
 def test_a_patched_batch_norm_still_synchronises(ranks):
     for means in ranks.run(means_under_a_patch):
-        assert_close(means, torch.full((3, 4), 0.15))
+        assert_close(means, torch.full((4, 4), 0.15))
 
 
 NORM_FUNCTIONS = ("batch_norm", "layer_norm", "rms_norm")
@@ -324,6 +343,16 @@ def test_a_patched_function_keeps_an_exchange_out_of_a_compiled_graph(monkeypatc
         torch.compile(converted, fullgraph=True, backend="eager")(torch.randn(SHAPE))
 
 
+def test_a_patched_forward_keeps_its_exchange_in_a_compiled_graph(monkeypatch, alone):
+    original, graphs = nn.Sequential(nn.BatchNorm2d(4)), []
+    converted = converted_copy(original, exchange="collective")
+    patch(monkeypatch, nn.BatchNorm2d)
+    torch.compiler.reset()
+    compiled = torch.compile(converted, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    assert_agree(compiled, original)
+    assert "syncnorm.sync_batch_norm" in graphs[0].code
+
+
 def test_fused_calls_and_options_under_a_patched_function(monkeypatch):
     original = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU())
     fused, x = converted_copy(original, fuse=True), torch.randn(SHAPE)
@@ -352,7 +381,8 @@ def through_the_builtin(x, mean, var, weight, bias, training, momentum, eps):
 
 
 def means_under_a_patched_function(rank):
-    makers = nn.BatchNorm2d, models.PlainBatchNorm, norm_act, nn.SyncBatchNorm, sync_norm_act
+    makers = [nn.BatchNorm2d, models.PlainBatchNorm, norm_act, RegisteredBatchNorm]
+    makers += [nn.SyncBatchNorm, models.PlainSyncBatchNorm, sync_norm_act]  # these don't call it
     layers = [syncnorm.convert(make(4).to(rank.device)) for make in makers]
     x = torch.full(SHAPE, float(rank.index), device=rank.device)
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -363,7 +393,7 @@ def means_under_a_patched_function(rank):
         for layer in layers:
             layer(x)
         monkeypatch.setattr(F, "batch_norm", lambda x, *_: x)
-        for layer in layers[:3]:
+        for layer in layers[:4]:
             with pytest.raises(RuntimeError, match=r"F\.batch_norm has been patched"):
                 layer(x)
             layer.exchange = "local"
@@ -373,7 +403,7 @@ def means_under_a_patched_function(rank):
 
 def test_under_a_patched_function_a_batch_norm_synchronises_or_raises(ranks):
     for means in ranks.run(means_under_a_patched_function):
-        assert_close(means, torch.full((5, 4), 0.9 * 0.15 + 0.15))
+        assert_close(means, torch.full((7, 4), 0.9 * 0.15 + 0.15))
 
 
 def halved(self, x):

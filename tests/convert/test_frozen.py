@@ -445,6 +445,13 @@ def test_later_patches_are_followed(monkeypatch, owner, name):
     assert calls_in(converted, torch.randn(SHAPE)) == ["relu", "add relu"]
 
 
+def test_a_patch_of_torchs_function_is_followed(monkeypatch):
+    (converted, original), old = pair(BranchingFrozenBatchNorm()), F.batch_norm
+    monkeypatch.setattr(F, "batch_norm", lambda *given, **named: old(*given, **named) + 1)
+    for layer in converted, converted_copy(original, fuse=True):
+        assert_agree(layer, original)
+
+
 def test_a_patch_of_its_new_class_and_hooks_are_followed(monkeypatch):
     converted, original = pair(Residual())
     outputs = []
