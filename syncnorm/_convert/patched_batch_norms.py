@@ -43,8 +43,8 @@ class _Synchronising(TorchFunctionMode):
 
     def _synchronise(self, *arguments: Any, **keywords: Any) -> Tensor:
         self.has_synchronised = True
-        group, exchange = self.layer.process_group, self.layer.exchange
-        return sync_batch_norm(*arguments, **keywords, process_group=group, exchange=exchange)
+        keywords.update(process_group=self.layer.process_group, exchange=self.layer.exchange)
+        return sync_batch_norm(*arguments, **keywords)
 
     def _synchronise_builtin(
         self,

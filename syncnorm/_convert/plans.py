@@ -186,8 +186,8 @@ class Planner:
             if name not in _MODULE_STATE
         ]
         parts = [(name, each.shape) for name, each in layer.named_parameters()]
-        parts += [(name, each is None) for name, each in buffers_of(layer).items()]
-        key = (read, type(layer), *settings, *parts, *children_of(layer))
+        buffers = [(name, each is None) for name, each in buffers_of(layer).items()]
+        key = (read, type(layer), *settings, *parts, *buffers, *children_of(layer))
         if key not in self._readings:
             try:
                 self._readings[key] = read(layer)

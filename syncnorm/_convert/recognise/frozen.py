@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import sympy
@@ -28,7 +29,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 _DTYPES = [(dtype, dtype) for dtype in (torch.float32, torch.float64, *_HALVES)]
 _DTYPES += [(dtype, torch.float32) for dtype in _HALVES]
 _VIEWS = {"view", "unsqueeze", "slice", "alias", "detach"}
-_ARITHMETIC = _ELEMENTWISE | {
+_ARITHMETIC: dict[str, Callable[..., Any]] = _ELEMENTWISE | {
     "neg": lambda x: -x,
     "addcmul": lambda x, first, second: x + first * second,
 }
@@ -87,7 +88,8 @@ def _normalised(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: A
 def _eps_in(value: Any) -> float:
     roots = [power.base for power in value.atoms(sympy.Pow) if power.exp == -_HALF]
     eps = roots[0].as_coeff_Add()[0] if roots else 0
-    if sympy.expand(value - _normalised(_X, *_SYMBOLS.values(), eps)) != 0:
+    weight, bias, mean, variance = _SYMBOLS.values()
+    if sympy.expand(value - _normalised(_X, weight, bias, mean, variance, eps)) != 0:
         raise UnconvertibleError("its formula isn't batch norm's")
     return float(eps)
 
