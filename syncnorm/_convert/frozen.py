@@ -113,6 +113,7 @@ class FrozenNorm(nn.Module):
             group=None,
             route=_LOCAL,
             from_output=False,
+            frozen=True,
         )
         return _activate_apart(output, activation) if stays_apart else output
 
