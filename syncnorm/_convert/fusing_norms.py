@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._batch_norm.modules import SyncBatchNorm
@@ -24,9 +25,9 @@ def is_plain_norm(norm: Any, cls: Any) -> bool:
     return getattr(norm, "activation", None) is None if cls in FUSING_NORMS else cls._is_plain(norm)
 
 
-def widens_to(norm: Any, input: Tensor, residual: Tensor) -> bool:
-    """Whether its output has the residual's dtype, which isn't the input's.
+def output_dtype(norm: Any, input: Tensor) -> torch.dtype | None:
+    """Which a fused residual must have. None if the norm would run its class's own forward.
 
     Under autocast, a frozen norm turns a convolution's half precision into its buffers' float32.
     """
-    return isinstance(norm, FrozenNorm) and norm._out_dtype_for(input) is residual.dtype
+    return norm._out_dtype_for(input) if isinstance(norm, FrozenNorm) else input.dtype
