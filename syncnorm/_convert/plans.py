@@ -7,13 +7,15 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from .._batch_norm.modules import FX_LEAF
-from .._common.known_forward import known_forward, library_forward
+from .._common.known_forward import known_forward, library_forward, patched_function
 from .._common.torch_compat import buffers_of, children_of
 from . import forwards, registry
 from .bytecode import calls_super_forward, direct_names_in
 from .classes import Forward, adapted_class, replaces_forward, unadapted
+from .frozen import FrozenNorm
 from .fusion.classes import recipe_of
-from .kinds import KINDS, LAYER, RMS, Kind, torch_class_of
+from .kinds import BATCH, FROZEN, KINDS, LAYER, RMS, Kind, inherited_kind, torch_class_of
+from .recognise import readings
 from .recognise.readings import Attributes, Reader, formula_attributes, permutation_attributes
 from .recognise.stand_in import as_instance_of
 from .refusal import CallsTorchNormError, UnconvertibleError
@@ -44,17 +46,29 @@ def why_bypassed(layer: nn.Module) -> str | None:
         return None
     _, _, forward = getattr(cls, "_syncnorm_recipe", (None, None, None))
     keeps_forward = forward is None and not registry.reaches_torch_forward(original)
-    is_stale = replaces_forward(forward) and not known_forward(original).is_unchanged()
+    is_stale = replaces_forward(forward) and not known_forward(original).has_same_code()
     if keeps_forward or is_stale or not _reaches_our_forward(cls):
         return "its class's forward has been replaced since"
+    if patched := patched_function(_functions_behind(original, forward)):
+        return f"{patched} has been patched"
     if forward in (None, forwards.run_timm_sync_norm_act):
         return _torch_patch(cls, "has been patched since")
-    if forward is forwards.run_formula:  # any other class keeps our kernels when it changes
+    # Any other class keeps our kernels when it changes.
+    if forward in (forwards.run_formula, *forwards.FROZEN_FORWARDS):
         assumptions: Any = layer._assumptions
         changed = assumptions.broken_for(layer) if assumptions else "forward"
         what = "its class's code" if changed in ("forward", "__code__") else changed
         return f"{what} has changed since, so its own forward runs" if changed else None
     return None
+
+
+def _functions_behind(original: type, forward: Forward | None) -> tuple[str, ...]:
+    """Those of torch's norm functions whose patches a converted layer checks for."""
+    if forward in (forwards.run_rerouted, forwards.run_permuted):
+        return ("layer_norm", "rms_norm")
+    if forward is None or forward is forwards.run_timm_sync_norm_act:
+        return known_forward(torch_class_of(original)).calls
+    return known_forward(original).calls if replaces_forward(forward) else ()
 
 
 def _reaches_our_forward(cls: type) -> bool:
@@ -68,7 +82,7 @@ def _reaches_our_forward(cls: type) -> bool:
 
 def _torch_patch(cls: type, verb: str) -> str | None:
     ancestor = torch_class_of(cls)
-    if ancestor is nn.Module or library_forward(ancestor).is_unchanged():
+    if ancestor is nn.Module or library_forward(ancestor).has_same_code():
         return None
     return f"nn.{ancestor.__name__}.forward {verb}"
 
@@ -88,7 +102,8 @@ class Planner:
             layer = as_instance_of(original, layer)
         try:
             _check_is_ordinary(layer, kind)
-            plan = self._choose(layer, kind)
+            plan = self._read_frozen(layer) if kind is FROZEN else self._choose(layer, kind)
+            _check_functions(layer, plan)
             reserved = plan.kind.reserved(layer, plan.new_class)
             if taken := [name for name in reserved if hasattr(layer, name)]:
                 raise UnconvertibleError(f"it has an attribute {taken[0]!r}, which syncnorm needs")
@@ -118,7 +133,7 @@ class Planner:
             if patch and registry.reaches_torch_forward(cls):
                 raise UnconvertibleError(patch)
         if registration:
-            is_sound = registration.replaced.is_unchanged()
+            is_sound = registration.replaced.has_same_code()
             if not (is_sound if replacement else registry.reaches_torch_forward(cls)):
                 raise UnconvertibleError("its class's forward has been patched or reloaded")
             known_forward(cls).accept()
@@ -153,6 +168,17 @@ class Planner:
         formula = reading["_formula"]
         return Plan(LAYER if formula.centred else RMS, new_class, dict(reading), _describe(formula))
 
+    def _read_frozen(self, layer: nn.Module) -> Plan:
+        cls: Any = type(layer)
+        if inherited_kind(cls):
+            raise UnconvertibleError("it derives from one of torch's norms")
+        if children_of(layer):
+            read, forward = readings.frozen_act_attributes, forwards.run_frozen_act
+        else:
+            read, forward = readings.frozen_attributes, forwards.run_frozen
+        reading = self._once(read, layer)
+        return Plan(FROZEN, adapted_class(cls, FrozenNorm, forward), dict(reading), "frozen")
+
     def _once(self, read: Reader, layer: nn.Module) -> Attributes:
         settings = [
             (name, repr(value) if isinstance(value, (int, float, str, tuple)) else id(value))
@@ -160,7 +186,8 @@ class Planner:
             if name not in _MODULE_STATE
         ]
         parts = [(name, each.shape) for name, each in layer.named_parameters()]
-        key = (read, type(layer), *settings, *parts, *buffers_of(layer), *children_of(layer))
+        buffers = [(name, each is None) for name, each in buffers_of(layer).items()]
+        key = (read, type(layer), *settings, *parts, *buffers, *children_of(layer))
         if key not in self._readings:
             try:
                 self._readings[key] = read(layer)
@@ -181,9 +208,14 @@ def _describe(formula: forwards.Formula) -> str:
     return ", ".join(features)
 
 
+def _check_functions(layer: nn.Module, plan: Plan) -> None:
+    _, _, forward = getattr(plan.new_class, "_syncnorm_recipe", (None, None, None))
+    patched = patched_function(_functions_behind(type(layer), forward))
+    if patched and plan.kind is not BATCH:  # which runs the patch, since it must still synchronise
+        raise UnconvertibleError(f"{patched} has been patched")
+
+
 def _check_is_ordinary(layer: nn.Module, kind: Kind) -> None:
-    if registry.is_frozen(layer):
-        raise UnconvertibleError("it is frozen, and has no statistics to synchronise")
     if registry.is_scripted(layer):
         raise UnconvertibleError("it is compiled by TorchScript")
     if "forward" in vars(layer):
