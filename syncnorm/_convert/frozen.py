@@ -89,19 +89,14 @@ class FrozenNorm(nn.Module):
             return _activate_apart(output if residual is None else output + residual, activation)
 
         buffers = buffers_of(self)
-        weight, bias = buffers["weight"], buffers["bias"]
         kind, slope = kind_and_slope(activation)
-        stays_apart = False
         needs_gradient = input.requires_grad or (residual is not None and residual.requires_grad)
-        if needs_gradient and torch.is_grad_enabled():
-            stays_apart = kind not in _NEED_NO_INPUT
-            # Backward must not keep the buffers, which DDP overwrites before each forward.
-            weight, bias = weight.clone(), bias.clone()
+        stays_apart = needs_gradient and kind not in _NEED_NO_INPUT and torch.is_grad_enabled()
         output = op.operator("sync_batch_norm")(
             input if input.dtype is out_dtype else input.to(out_dtype),
             residual=residual,
-            weight=weight,
-            bias=bias,
+            weight=buffers["weight"],
+            bias=buffers["bias"],
             running_mean=buffers["running_mean"],
             running_var=buffers["running_var"],
             batches_tracked=None,

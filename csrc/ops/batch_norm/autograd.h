@@ -78,7 +78,10 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     call.moments = moments;
     call.has_residual = call.residual.has_value();
     if (call.frozen) {
+      // Backward needs only the scale, and must not keep buffers, which DDP overwrites.
+      if (call.weight) moments.select(0, 1).mul_(*call.weight);
       call.input = Tensor();
+      call.weight = call.bias = std::nullopt;
       call.residual.reset();
       if (call.activation == ActivationKind::kRelu) call.output = output;
     } else if (call.from_output) {

@@ -16,7 +16,10 @@ bool is_transformed(const Call& call) {
 // torch's ReLU keeps its output too, so a model that had one doesn't overwrite it.
 bool can_drop_input(const Call& call) {
   const auto learns = [](const MaybeTensor& each) { return each && each->requires_grad(); };
-  return !call.training && !call.from_output && !learns(call.weight) && !learns(call.bias) &&
+  const bool has_backward =
+      at::GradMode::is_enabled() && (learns(call.input) || learns(call.residual));
+  return has_backward && !call.training && !call.from_output && !learns(call.weight) &&
+         !learns(call.bias) &&
          (call.activation == ActivationKind::kNone || call.activation == ActivationKind::kRelu);
 }
 
