@@ -9,14 +9,18 @@ from torch import Tensor, nn
 
 Activation: TypeAlias = str | nn.Module | None
 
+# The formulas call operators, as the kernels don't follow a patch of torch's functions either.
+aten = torch.ops.aten
+
 
 class Entry(NamedTuple):
     name: str | None
-    module: type[nn.Module] | None
+    module: type[nn.Module] | None  # None too if an option of another entry's module selects it
     # torch's functions for it, each with what makes that module from its arguments after the input.
     functions: dict[Any, Callable[..., nn.Module]]
     forward: Callable[[Tensor, float], Tensor]  # of z and the slope
     backward: Callable[[Tensor, Tensor, float], Tensor]  # of the output's gradient, z and the slope
+    module_calls: str | None = None  # the function of F's, if it has another name than the entry
     # Whether torch's own backward keeps this module's output.
     keeps_output: Callable[[Any], bool] = lambda module: False
     is_invertible: Callable[[float], bool] = lambda slope: False
@@ -26,6 +30,12 @@ class Entry(NamedTuple):
 def _silu_backward(grad: Tensor, z: Tensor, slope: float) -> Tensor:
     gate = torch.sigmoid(z)
     return grad * gate * (1 + z * (1 - gate))
+
+
+def _gelu_module(*, approximate: str = "none") -> nn.Module:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"F.gelu has no approximation {approximate!r}")
+    return nn.GELU(approximate)
 
 
 # A kind is a place here, and a value of Activation::Kind in csrc/kernels/common/activation.h.
@@ -43,7 +53,7 @@ TABLE = (
         name="relu",
         module=nn.ReLU,
         functions={F.relu: nn.ReLU, torch.relu: nn.ReLU, torch.relu_: lambda: nn.ReLU(True)},
-        forward=lambda z, slope: torch.relu(z),
+        forward=lambda z, slope: aten.relu.default(z),
         backward=lambda grad, z, slope: torch.where(z <= 0, 0.0, grad),
         keeps_output=lambda module: True,
     ),
@@ -54,7 +64,7 @@ TABLE = (
             F.leaky_relu: nn.LeakyReLU,
             F.leaky_relu_: lambda negative_slope=0.01: nn.LeakyReLU(negative_slope, True),
         },
-        forward=lambda z, slope: F.leaky_relu(z, slope),
+        forward=lambda z, slope: aten.leaky_relu.default(z, slope),
         backward=lambda grad, z, slope: torch.where(z > 0, grad, grad * slope),
         keeps_output=lambda module: module.inplace and module.negative_slope >= 0,
         is_invertible=lambda slope: slope > 0,
@@ -64,33 +74,82 @@ TABLE = (
         name="silu",
         module=nn.SiLU,
         functions={F.silu: nn.SiLU},
-        forward=lambda z, slope: F.silu(z),
+        forward=lambda z, slope: aten.silu.default(z),
         backward=_silu_backward,
+    ),
+    Entry(
+        name="relu6",
+        module=nn.ReLU6,
+        functions={F.relu6: nn.ReLU6},
+        forward=lambda z, slope: aten.hardtanh.default(z, 0.0, 6.0),
+        backward=lambda grad, z, slope: aten.hardtanh_backward.default(grad, z, 0.0, 6.0),
+        module_calls="hardtanh",
+    ),
+    Entry(
+        name="hardswish",
+        module=nn.Hardswish,
+        functions={F.hardswish: nn.Hardswish},
+        forward=lambda z, slope: aten.hardswish.default(z),
+        backward=lambda grad, z, slope: aten.hardswish_backward.default(grad, z),
+    ),
+    Entry(
+        name="gelu",
+        module=nn.GELU,
+        functions={F.gelu: _gelu_module},
+        forward=lambda z, slope: aten.gelu.default(z),
+        backward=lambda grad, z, slope: aten.gelu_backward.default(grad, z),
+    ),
+    Entry(
+        name="gelu_tanh",
+        module=None,
+        functions={},
+        forward=lambda z, slope: aten.gelu.default(z, approximate="tanh"),
+        backward=lambda grad, z, slope: aten.gelu_backward.default(grad, z, approximate="tanh"),
     ),
 )
 
 NONE = 0
-# By exact type, since a subclass may compute something else.
+# By exact type, since a subclass may compute something else. Its options may make it another kind.
 KIND_OF_MODULE = {entry.module: kind for kind, entry in enumerate(TABLE) if entry.module}
+_KIND_OF_NAME = {entry.name: kind for kind, entry in enumerate(TABLE)}
+_LEAKY_RELU = _KIND_OF_NAME["leaky_relu"]
+_RELU6, _GELU, _GELU_TANH = ((_KIND_OF_NAME[name], 0.0) for name in ("relu6", "gelu", "gelu_tanh"))
 
-
-def _slope_of(module: nn.Module) -> float:
-    return float(module.negative_slope) if type(module) is nn.LeakyReLU else 0.0
-
-
-_BY_NAME = {TABLE[kind].name: (kind, _slope_of(cls())) for cls, kind in KIND_OF_MODULE.items()}
+# For the modules whose options count, which can change at any time. None if the kernels lack them.
+READ_OPTIONS: dict[type, Callable[[Any], tuple[int, float] | None]] = {
+    nn.LeakyReLU: lambda module: (_LEAKY_RELU, float(module.negative_slope)),
+    nn.ReLU6: lambda module: _RELU6 if module.min_val == 0 and module.max_val == 6 else None,
+    nn.GELU: lambda module: (
+        _GELU if (form := module.approximate) == "none" else _GELU_TANH if form == "tanh" else None
+    ),
+}
+_BY_TYPE: dict[type, tuple[int, float]] = {type(None): (NONE, 0.0)}
+_BY_TYPE |= {cls: (kind, 0.0) for cls, kind in KIND_OF_MODULE.items() if cls not in READ_OPTIONS}
+_BY_NAME = {
+    TABLE[kind].name: _BY_TYPE.get(cls) or READ_OPTIONS[cls](cls())
+    for cls, kind in KIND_OF_MODULE.items()
+}
 
 
 def kind_and_slope(activation: Activation) -> tuple[int, float]:
-    if activation is None:
-        return NONE, 0.0
+    found = _BY_TYPE.get(type(activation))
+    if found is not None:
+        return found
     if isinstance(activation, str):
-        if activation in _BY_NAME:
-            return _BY_NAME[activation]
-    elif type(activation) in KIND_OF_MODULE:
-        return KIND_OF_MODULE[type(activation)], _slope_of(activation)
+        found = _BY_NAME.get(activation)
+    elif type(activation) in READ_OPTIONS:
+        found = READ_OPTIONS[type(activation)](activation)
+    if found is None:
+        raise ValueError(_why_refused(activation))
+    return found
+
+
+def _why_refused(activation: Any) -> str:
+    if type(activation) is nn.ReLU6:  # which doesn't print its bounds
+        bounds = f"{activation.min_val} and {activation.max_val}"
+        return f"an activation nn.ReLU6 must have the bounds 0 and 6, but has {bounds}"
     *others, last = (f"nn.{cls.__name__}" for cls in KIND_OF_MODULE)
-    raise ValueError(
+    return (
         f"activation must be None, {', '.join(map(repr, _BY_NAME))}, or an {', '.join(others)} or "
         f"{last} module, but got {activation!r}"
     )

@@ -7,25 +7,43 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .._common.activations import KIND_OF_MODULE, TABLE
+from .._common.activations import KIND_OF_MODULE, READ_OPTIONS, TABLE
 from .._common.known_forward import library_forward
+from .recognise.activation_readings import reading_of
 
 
 def is_known(layer: object) -> bool:
     """Whether a fused call should be made for it. That call asks `twin_of` each time."""
-    return type(layer) in KIND_OF_MODULE
+    cls = type(layer)
+    if cls in KIND_OF_MODULE:
+        return cls not in READ_OPTIONS or READ_OPTIONS[cls](layer) is not None
+    return reading_of(layer) is not None
 
 
 def twin_of(layer: Any) -> nn.Module | None:
     """The module of torch's that does what the layer's forward would now, if the kernels can."""
-    known = _ACTIVATIONS.get(type(layer))
+    cls = type(layer)
+    if cls is _RELU:  # the commonest, without the table's look-ups
+        is_unchanged = (
+            _RELU.forward is _RELU_FORWARD
+            and _RELU_FORWARD.__code__ is _RELU_CODE
+            and F.relu is _RELU_FUNCTION
+            and torch.relu is _TORCH_RELU  # which F.relu calls
+            and torch.relu_ is _TORCH_RELU_
+        )
+        return layer if is_unchanged else None
+    known = _AS_WRITTEN.get(cls)
     if known is None:
-        return None
-    forward, name, function = known
-    return layer if forward.is_unchanged() and getattr(F, name) is function else None
+        reading = reading_of(layer)
+        return None if reading is None else reading.twin_in_call_of(layer)
+    forward, code, name, function, read_options = known
+    if cls.forward is forward and forward.__code__ is code and getattr(F, name) is function:
+        return layer if read_options is None or read_options(layer) is not None else None
+    return None
 
 
 def twin_maker_of(function: object) -> Callable[..., nn.Module] | None:
@@ -36,14 +54,29 @@ def twin_maker_of(function: object) -> Callable[..., nn.Module] | None:
 
 def is_torchs_function(function: Any, twin: type[nn.Module]) -> bool:
     """Whether it is one of torch's functions for that activation, in place or not."""
+    return (
+        _is_torchs(function) and function.__name__.rstrip("_") == TABLE[KIND_OF_MODULE[twin]].name
+    )
+
+
+def _is_torchs(function: Any) -> bool:
     # functools.wraps copies a function's name, but not its globals.
-    is_torchs = inspect.isbuiltin(function) or getattr(function, "__globals__", None) is vars(F)
-    return is_torchs and function.__name__.rstrip("_") == TABLE[KIND_OF_MODULE[twin]].name
+    return inspect.isbuiltin(function) or getattr(function, "__globals__", None) is vars(F)
 
 
-def _function_called_by(cls: type[nn.Module]) -> tuple[str, Any]:
-    name = str(TABLE[KIND_OF_MODULE[cls]].name)
-    return name, getattr(F, name) if is_torchs_function(getattr(F, name), cls) else None
+def _unpatched(holder: Any, name: str) -> Any:
+    function = getattr(holder, name)
+    return function if _is_torchs(function) and function.__name__ == name else None
 
 
-_ACTIVATIONS = {cls: (library_forward(cls), *_function_called_by(cls)) for cls in KIND_OF_MODULE}
+def _as_written(cls: type[nn.Module]) -> tuple[Any, Any, str, Any, Any]:
+    """Its forward and that one's code, the function that it calls, and what reads its options."""
+    entry, forward = TABLE[KIND_OF_MODULE[cls]], library_forward(cls)
+    name = str(entry.module_calls or entry.name)
+    return forward.function, forward.code, name, _unpatched(F, name), READ_OPTIONS.get(cls)
+
+
+_AS_WRITTEN = {cls: _as_written(cls) for cls in KIND_OF_MODULE}
+_RELU = nn.ReLU
+_RELU_FORWARD, _RELU_CODE, _, _RELU_FUNCTION, _ = _AS_WRITTEN[_RELU]
+_TORCH_RELU, _TORCH_RELU_ = _unpatched(torch, "relu"), _unpatched(torch, "relu_")

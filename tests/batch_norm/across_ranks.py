@@ -32,6 +32,7 @@ CASES = [
     Case([(4, 8, 6, 6), (2, 8, 6, 6)], training=False),
     Case([(4, 8, 7, 7), (0, 8, 7, 7), (1, 8, 7, 7)], activation="relu", residual=True),
     Case([(4, 8, 7, 7), (3, 8, 7, 7)], BF16, layout="channels_last", activation="silu"),
+    Case([(4, 8, 7, 7), (3, 8, 7, 7)], activation="hardswish", residual=True),
 ]
 
 

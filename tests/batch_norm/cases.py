@@ -22,7 +22,12 @@ ACTIVATIONS = {
     "leaky_relu": nn.LeakyReLU(0.2),
     "sign_flipping_leaky_relu": nn.LeakyReLU(-0.5),
     "silu": nn.SiLU(),
+    "relu6": nn.ReLU6(),
+    "hardswish": nn.Hardswish(),
+    "gelu": nn.GELU(),
+    "gelu_tanh": nn.GELU("tanh"),
 }
+KINKS = {"relu6": (0, 6), "hardswish": (-3, 3)}  # by default, 0
 EPS = 1e-5
 MOMENTUM = 0.25
 
@@ -116,7 +121,8 @@ def make_data(case):
     state = {"running_mean": normal(case.channels) + case.mean}
     state["running_var"] = normal(case.channels).abs() + 0.5
     if case.affine:
-        state["weight"] = normal(case.channels)
+        # Wide enough to pass every kink.
+        state["weight"] = normal(case.channels) * (3 if case.activation in KINKS else 1)
         if case.bias:
             state["bias"] = normal(case.channels)
     state = {name: value.to(case.layer_dtype) for name, value in state.items()}
@@ -132,7 +138,8 @@ def make_data(case):
         # Rounding may put a value on either side of a kink, so no gradient arrives near one.
         linear = dataclasses.replace(case, activation=None)
         before = _torch_results(linear, state, data, torch.float64, torch.float64)["output"]
-        data["grad"][before.abs() < 0.1] = 0
+        for kink in KINKS.get(case.activation, (0,)):
+            data["grad"][(before - kink).abs() < 0.1] = 0
     return state, data
 
 

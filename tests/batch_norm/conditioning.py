@@ -5,19 +5,26 @@ import torch
 from tests.batch_norm import cases
 from tests.support.conditioning import Estimate, Normalisation
 
+# Bounds on the first two derivatives of the activations that are z times a gate.
+_GATED = {
+    "silu": (1.1, 0.5),
+    "hardswish": (1.5, 0.34),
+    "gelu": (1.13, 0.8),
+    "gelu_tanh": (1.13, 0.8),
+}
+
 
 def _activate(name, z):
     """The activation's value and derivative. No gradient arrives near a kink."""
     leaf = z.value.clone().requires_grad_()
     value = cases.ACTIVATIONS[name](leaf)
     (slope,) = torch.autograd.grad(value.sum(), leaf)
-    if name != "silu":
+    if name not in _GATED:
         return Estimate(value.detach(), z.error, z.eps) * 1, Estimate(slope, 0 * slope, z.eps)
-    # SiLU's first two derivatives are at most 1.1 and 0.5; the fast sigmoid is good to four units.
-    sigmoid_error = 4 * z.eps
+    (first, second), gate_error = _GATED[name], 4 * z.eps  # a fast gate is good to four units
     return (
-        Estimate(value.detach(), 1.1 * z.error + sigmoid_error * z.value.abs(), z.eps),
-        Estimate(slope, 0.5 * z.error + sigmoid_error * (1 + z.value.abs()), z.eps),
+        Estimate(value.detach(), first * z.error + gate_error * z.value.abs(), z.eps),
+        Estimate(slope, second * z.error + gate_error * (1 + z.value.abs()), z.eps),
     )
 
 

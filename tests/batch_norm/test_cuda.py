@@ -59,7 +59,13 @@ def test_channels_take_turns_on_chip_where_they_can():
 @on_a_large_gpu
 @pytest.mark.parametrize(
     ("dtype", "activation"),
-    [(torch.float32, None), (torch.float32, "silu"), (torch.bfloat16, "relu")],
+    [
+        (torch.float32, None),
+        (torch.float32, "silu"),
+        (torch.bfloat16, "relu"),
+        (torch.bfloat16, "relu6"),
+        (torch.float32, "gelu"),
+    ],
     ids=str,
 )
 def test_one_launch_reads_again_what_the_chip_has_no_room_for(dtype, activation):

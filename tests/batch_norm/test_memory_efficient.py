@@ -123,7 +123,10 @@ def test_the_input_is_freed(device):
     assert is_kept(syncnorm.SyncBatchNorm(8, device=device, activation="leaky_relu"))[0]
 
 
-@pytest.mark.parametrize("activation", ["relu", nn.SiLU(), nn.LeakyReLU(0.0), nn.LeakyReLU(-0.5)])
+@pytest.mark.parametrize(
+    "activation",
+    ["relu", "relu6", "hardswish", "gelu", nn.SiLU(), nn.LeakyReLU(0.0), nn.LeakyReLU(-0.5)],
+)
 def test_an_activation_with_no_inverse_is_refused_by_name(activation):
     options = {"activation": activation, "memory_efficient": True}
     for call in (

@@ -253,8 +253,10 @@ def test_bad_function_arguments(changes, error, message):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"activation": "gelu"}, ValueError, "activation must be"),
-        ({"activation": nn.ReLU6()}, ValueError, "activation must be"),
+        ({"activation": "mish"}, ValueError, "activation must be"),
+        ({"activation": "gelu_tanh"}, ValueError, "activation must be"),
+        ({"activation": nn.Hardtanh()}, ValueError, "activation must be"),
+        ({"activation": nn.GELU("sigmoid")}, ValueError, "activation must be.*'sigmoid'"),
         ({"exchange": "ring"}, ValueError, "exchange must be"),
     ],
 )
@@ -265,12 +267,13 @@ def test_bad_options(options, error, message):
         F.sync_batch_norm(torch.randn(4, 3), None, None, training=True, **options)
 
 
-@pytest.mark.parametrize("name", ["relu", "leaky_relu", "silu"])
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "silu", "relu6", "hardswish", "gelu"])
 def test_activations_by_name(device, name):
     x = torch.randn(8, 3, device=device)
     plain = nn.functional.batch_norm(x, None, None, training=True)
     layer = syncnorm.SyncBatchNorm(3, activation=name, device=device)
-    assert_close(layer(x), getattr(nn.functional, name)(plain))
+    nn.init.constant_(layer.weight, 8)
+    assert_close(layer(x), getattr(nn.functional, name)(8 * plain))
 
 
 @pytest.mark.parametrize("training", [True, False])

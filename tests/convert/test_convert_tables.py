@@ -21,7 +21,9 @@ def calling(function):
     return Block()
 
 
-@pytest.mark.parametrize("entry", TABLE[1:], ids=lambda entry: entry.name)
+@pytest.mark.parametrize(
+    "entry", [each for each in TABLE if each.module], ids=lambda entry: entry.name
+)
 def test_an_activation_fuses_as_a_module_and_as_each_function(entry):
     x = torch.randn(6, 4)
     for model in nn.Sequential(nn.BatchNorm1d(4), entry.module()), *map(calling, entry.functions):

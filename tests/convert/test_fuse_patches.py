@@ -184,6 +184,44 @@ def test_a_patch_of_torch_runs(monkeypatch, holder, name, is_earlier):
     assert_same(fused, original)
 
 
+class Calls(Parts):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        y = self.layer(self.bn(x) + x)
+        y = y + self.layer(self.bn(x))
+        y = y + F.relu6(self.bn(x))
+        y = y + F.hardswish(self.bn(x))
+        return y + F.gelu(self.bn(x), approximate="tanh")
+
+
+@pytest.mark.parametrize("is_earlier", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize(
+    ("layer", "holder", "name", "fused"),
+    [
+        (nn.ReLU(), torch, "relu", ["relu6", "hardswish", "gelu_tanh"]),
+        (nn.ReLU(True), torch, "relu_", ["relu6", "hardswish", "gelu_tanh"]),
+        (nn.ReLU6(), F, "hardtanh", ["relu6", "hardswish", "gelu_tanh"]),
+        (nn.ReLU6(), nn.Hardtanh, "forward", ["relu6", "hardswish", "gelu_tanh"]),
+        (nn.ReLU6(), F, "relu6", ["add", "relu6", "hardswish", "gelu_tanh"]),  # it never calls it
+        (nn.Hardswish(), F, "hardswish", ["relu6", "gelu_tanh"]),
+        (nn.Hardswish(), nn.Hardswish, "forward", ["relu6", "hardswish", "gelu_tanh"]),
+        (nn.GELU(), F, "gelu", ["relu6", "hardswish"]),
+        (nn.GELU("tanh"), nn.GELU, "forward", ["relu6", "hardswish", "gelu_tanh"]),
+    ],
+)
+def test_a_patch_of_an_activation_runs(monkeypatch, layer, holder, name, fused, is_earlier):
+    original, patch = Calls(layer), negated(getattr(holder, name))
+    if is_earlier:
+        monkeypatch.setattr(holder, name, patch)
+    model = converted_copy(original, fuse=True)
+    monkeypatch.setattr(holder, name, patch)
+    assert fused_calls(model, example()) == fused
+    assert_same(model, original)
+
+
 @pytest.mark.parametrize("whose", ["torch's", "ours", "converted", "derived", "derived, converted"])
 def test_a_patch_of_a_norms_class_runs(monkeypatch, whose):
     cls = type("Derived", (nn.BatchNorm1d,), {}) if "derived" in whose else nn.BatchNorm1d
@@ -214,7 +252,8 @@ def negated(function):
 nn.Sequential.forward = negated(nn.Sequential.forward)
 nn.LeakyReLU.forward = negated(nn.LeakyReLU.forward)
 nn.Identity.forward = negated(nn.Identity.forward)
-F.silu = F.elu
+F.silu, F.hardswish = F.elu, F.relu6
+F.hardtanh, F.gelu = negated(F.hardtanh), negated(F.gelu)
 import syncnorm
 
 class Model(nn.Module):
@@ -222,8 +261,11 @@ class Model(nn.Module):
         super().__init__()
         self.bn, self.leaky, self.silu = nn.BatchNorm1d(4), nn.LeakyReLU(), nn.SiLU()
         self.nothing, self.stack = nn.Identity(), nn.Sequential(nn.BatchNorm1d(4), nn.ReLU())
+        self.relu6, self.hardswish, self.gelu = nn.ReLU6(), nn.Hardswish(), nn.GELU()
 
     def forward(self, x):
+        x = self.relu6(self.bn(x)) * self.hardswish(self.bn(x)) * self.gelu(self.bn(x))
+        x = F.gelu(self.bn(x)) * F.hardswish(self.bn(x))
         y = self.bn(x)
         y = self.nothing(y)
         y = F.relu(y)

@@ -153,6 +153,35 @@ def test_an_option_that_would_be_ignored_raises(make, name, value):
     assert getattr(layer, name) is None
 
 
+@pytest.mark.parametrize("value", ["gelu", "relu6", nn.Hardswish()], ids=str)
+def test_a_layers_own_activation_may_be_one_that_the_release_lacked(value):
+    original, x = models.PlainBatchNorm(8), torch.randn(SHAPE)
+    original.activation = None
+    layer = converted_copy(original)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        layer.activation = value
+    assert_close(layer(x), original(x))
+    del layer.activation
+    with pytest.warns(UserWarning, match="PlainBatchNorm would ignore activation="):
+        layer.activation = value
+    assert layer.activation is value
+
+
+def test_a_class_that_applies_its_own_gelu_gets_it_once():
+    class Gated(nn.BatchNorm2d):
+        activation = "gelu"
+
+        def forward(self, x):
+            return getattr(nn.functional, self.activation)(super().forward(x))
+
+    original, x = nn.Sequential(Gated(8), nn.ReLU6()), torch.randn(SHAPE)
+    model = converted_copy(original, fuse=True)
+    assert_close(model(x), original(x))
+    model[0].activation = original[0].activation = "hardswish"
+    assert_close(model(x), original(x))
+
+
 def test_a_hook_may_keep_its_activation_on_a_layer():
     layer = convert_quietly(models.PlainBatchNorm(8))
     layer.register_forward_hook(lambda layer, _, output: setattr(layer, "activation", output))
