@@ -53,7 +53,7 @@ TABLE = (
         name="relu",
         module=nn.ReLU,
         functions={F.relu: nn.ReLU, torch.relu: nn.ReLU, torch.relu_: lambda: nn.ReLU(True)},
-        forward=lambda z, slope: aten.relu.default(z),
+        forward=lambda z, slope: aten.relu(z),
         backward=lambda grad, z, slope: torch.where(z <= 0, 0.0, grad),
         keeps_output=lambda module: True,
     ),
@@ -64,7 +64,7 @@ TABLE = (
             F.leaky_relu: nn.LeakyReLU,
             F.leaky_relu_: lambda negative_slope=0.01: nn.LeakyReLU(negative_slope, True),
         },
-        forward=lambda z, slope: aten.leaky_relu.default(z, slope),
+        forward=lambda z, slope: aten.leaky_relu(z, slope),
         backward=lambda grad, z, slope: torch.where(z > 0, grad, grad * slope),
         keeps_output=lambda module: module.inplace and module.negative_slope >= 0,
         is_invertible=lambda slope: slope > 0,
@@ -74,37 +74,37 @@ TABLE = (
         name="silu",
         module=nn.SiLU,
         functions={F.silu: nn.SiLU},
-        forward=lambda z, slope: aten.silu.default(z),
+        forward=lambda z, slope: aten.silu(z),
         backward=_silu_backward,
     ),
     Entry(
         name="relu6",
         module=nn.ReLU6,
         functions={F.relu6: nn.ReLU6},
-        forward=lambda z, slope: aten.hardtanh.default(z, 0.0, 6.0),
-        backward=lambda grad, z, slope: aten.hardtanh_backward.default(grad, z, 0.0, 6.0),
+        forward=lambda z, slope: aten.hardtanh(z, 0.0, 6.0),
+        backward=lambda grad, z, slope: aten.hardtanh_backward(grad, z, 0.0, 6.0),
         module_calls="hardtanh",
     ),
     Entry(
         name="hardswish",
         module=nn.Hardswish,
         functions={F.hardswish: nn.Hardswish},
-        forward=lambda z, slope: aten.hardswish.default(z),
-        backward=lambda grad, z, slope: aten.hardswish_backward.default(grad, z),
+        forward=lambda z, slope: aten.hardswish(z),
+        backward=lambda grad, z, slope: aten.hardswish_backward(grad, z),
     ),
     Entry(
         name="gelu",
         module=nn.GELU,
         functions={F.gelu: _gelu_module},
-        forward=lambda z, slope: aten.gelu.default(z),
-        backward=lambda grad, z, slope: aten.gelu_backward.default(grad, z),
+        forward=lambda z, slope: aten.gelu(z),
+        backward=lambda grad, z, slope: aten.gelu_backward(grad, z),
     ),
     Entry(
         name="gelu_tanh",
         module=None,
         functions={},
-        forward=lambda z, slope: aten.gelu.default(z, approximate="tanh"),
-        backward=lambda grad, z, slope: aten.gelu_backward.default(grad, z, approximate="tanh"),
+        forward=lambda z, slope: aten.gelu(z, approximate="tanh"),
+        backward=lambda grad, z, slope: aten.gelu_backward(grad, z, approximate="tanh"),
     ),
 )
 
@@ -132,13 +132,14 @@ _BY_NAME = {
 
 
 def kind_and_slope(activation: Activation) -> tuple[int, float]:
-    found = _BY_TYPE.get(type(activation))
+    cls = type(activation)
+    found = _BY_TYPE.get(cls)
     if found is not None:
         return found
     if isinstance(activation, str):
         found = _BY_NAME.get(activation)
-    elif type(activation) in READ_OPTIONS:
-        found = READ_OPTIONS[type(activation)](activation)
+    elif cls in READ_OPTIONS:
+        found = READ_OPTIONS[cls](activation)
     if found is None:
         raise ValueError(_why_refused(activation))
     return found

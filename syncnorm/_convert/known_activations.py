@@ -32,8 +32,8 @@ def twin_of(layer: Any) -> nn.Module | None:
             _RELU.forward is _RELU_FORWARD
             and _RELU_FORWARD.__code__ is _RELU_CODE
             and F.relu is _RELU_FUNCTION
-            and torch.relu is _TORCH_RELU  # which F.relu calls
-            and torch.relu_ is _TORCH_RELU_
+            and _IN_TORCH["relu"] is _TORCH_RELU  # which F.relu calls
+            and _IN_TORCH["relu_"] is _TORCH_RELU_
         )
         return layer if is_unchanged else None
     known = _AS_WRITTEN.get(cls)
@@ -79,4 +79,5 @@ def _as_written(cls: type[nn.Module]) -> tuple[Any, Any, str, Any, Any]:
 _AS_WRITTEN = {cls: _as_written(cls) for cls in KIND_OF_MODULE}
 _RELU = nn.ReLU
 _RELU_FORWARD, _RELU_CODE, _, _RELU_FUNCTION, _ = _AS_WRITTEN[_RELU]
+_IN_TORCH = vars(torch)  # quicker to read than the module, which has a __getattr__
 _TORCH_RELU, _TORCH_RELU_ = _unpatched(torch, "relu"), _unpatched(torch, "relu_")

@@ -175,6 +175,7 @@ def test_a_class_that_applies_its_own_gelu_gets_it_once():
         def forward(self, x):
             return getattr(nn.functional, self.activation)(super().forward(x))
 
+    syncnorm.register(Gated)
     original, x = nn.Sequential(Gated(8), nn.ReLU6()), torch.randn(SHAPE)
     model = converted_copy(original, fuse=True)
     assert_close(model(x), original(x))

@@ -16,7 +16,7 @@ class Expected:
     """
 
     def __init__(self, cls: type) -> None:
-        self.cls = cls
+        self.cls: Any = cls
         self.assumptions = Assumptions((), ())
         self.methods: tuple[str, ...] = ()  # its attributes that must be bound to it
         self.parts: tuple[tuple[Any, str, Expected], ...] = ()

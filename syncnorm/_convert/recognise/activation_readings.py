@@ -44,8 +44,8 @@ def reading_of(layer: Any) -> Reading | None:
         return None
     if not torch.compiler.is_dynamo_compiling():
         return _current_reading(layer)
-    reading: Reading
-    for reading in getattr(_for_compiler, _publish_readings_of(type(layer))):
+    readings: tuple[Reading, ...] = getattr(_for_compiler, _publish_readings_of(type(layer)))
+    for reading in readings:
         if reading.expected.holds_for(layer):  # traced, so these become the graph's guards
             return reading
     return None

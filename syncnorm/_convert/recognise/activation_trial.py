@@ -105,7 +105,7 @@ class Trial:
         tensor = _Tensor(method, _refuse, [formula, operator])
         return tensor
 
-    def _apply(self, operator: str, input: Any, /, *arguments: Any, **keywords: Any) -> _Tensor:
+    def _operate(self, operator: str, input: Any, /, *arguments: Any, **keywords: Any) -> _Tensor:
         def operand(value: Any) -> Any:
             if type(value) is _Tensor:
                 return value.__value__[0]
@@ -191,7 +191,7 @@ class Trial:
             return function(*arguments, **keywords)
         if _is_operator(function):
             name = _ARITHMETIC.get(function.__name__, function.__name__)
-            return self._apply(name, *arguments, **keywords)
+            return self._operate(name, *arguments, **keywords)
         module = str(function.__globals__.get("__name__"))
         # The rest of torch may answer otherwise to a compiler, as `is_dynamo_compiling` does.
         if module.partition(".")[0] == "torch" and not module.startswith("torch.nn."):
