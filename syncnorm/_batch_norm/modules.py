@@ -31,7 +31,8 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
     Args:
         process_group: the ranks to synchronise with; by default, all.
         bias: with `affine`, whether to learn a bias as well as a weight.
-        activation: None, "relu", "leaky_relu", "silu", or the matching `torch.nn` module.
+        activation: None, "relu", "leaky_relu", "silu", "relu6", "hardswish", "gelu", or the
+            matching `torch.nn` module, which may have another slope or be `nn.GELU("tanh")`.
         memory_efficient: keep the output for backward, and not the input. The activation must be
             none or a leaky ReLU, and a zero weight can't be trained.
         exchange: "auto" all-reduces unless the group is one rank or there is none; "collective"

@@ -112,6 +112,7 @@ def has_hooks_or_own_forward(module: nn.Module) -> object:
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
         or state["_backward_pre_hooks"]
+        or (torch.compiler.is_dynamo_compiling() and module.forward is None)  # to guard `forward`
     )
 
 
