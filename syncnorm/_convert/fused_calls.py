@@ -53,6 +53,11 @@ def is_patched(layer: nn.Module) -> bool:
     return is_known(layer) and twin_of(layer) is None
 
 
+def is_bare_identity(layer: Any) -> bool:
+    is_identity = type(layer) is nn.Identity and IDENTITY_FORWARD.is_unchanged()
+    return is_identity and not has_hooks_or_own_forward(layer)
+
+
 def makes_new_tensor(layer: Any) -> bool:
     return getattr(type(layer), "forward", None) in _NEW_TENSOR_FORWARDS
 
@@ -72,8 +77,7 @@ def _for_kernels(activation: Any, norm: Any, input: Any, between: tuple[Any, ...
     if type(input) is not Tensor or MAY_FUSE not in norm.__dict__ or all_modules_have_hooks():
         return None
     for layer in between:
-        is_identity = type(layer) is nn.Identity and IDENTITY_FORWARD.is_unchanged()
-        if not is_identity or has_hooks_or_own_forward(layer):
+        if not is_bare_identity(layer):
             return None
     if type(activation) is ActivationFunction:
         return activation.twin
@@ -104,20 +108,20 @@ def norm_add_activate(
     """activation(norm(input) + residual), with the layers of `between` after the norm."""
     if is_plain_norm(norm, type(norm)) and not has_hooks_or_own_forward(norm):
         fused = _for_kernels(activation, norm, input, between)
-        if fused is not None and _adds_alike(norm, input, residual, add):
+        if fused is not None and adds_alike(norm, input, residual, add):
             if fuses_after_add(fused, norm.memory_efficient):
                 return norm._normalise(input, residual, fused)
             return activate(norm._normalise(input, residual, None), *kind_and_slope(fused))
     output = _through(between, norm(input))
     if add == "norm += residual":
-        if _backward_needs(output, norm):
+        if backward_needs(output, norm):
             output = output.clone()
         output += residual
         return activation(output)
     return activation(output + residual if add == "norm + residual" else residual + output)
 
 
-def _adds_alike(norm: nn.Module, input: Tensor, residual: Any, add: Add) -> bool:
+def adds_alike(norm: nn.Module, input: Tensor, residual: Any, add: Add) -> bool:
     return (
         type(residual) is Tensor
         and residual.dtype == input.dtype
@@ -142,12 +146,12 @@ def _through(layers: tuple[Any, ...], value: Any) -> Any:
 
 
 def _activate_apart(activation: Any, norm: Any, output: Any) -> Any:
-    if _backward_needs(output, norm) and getattr(activation, "inplace", False):
+    if backward_needs(output, norm) and getattr(activation, "inplace", False):
         output = output.clone()
     return activation(output)
 
 
-def _backward_needs(output: Any, norm: Any) -> bool:
+def backward_needs(output: Any, norm: Any) -> bool:
     """Then it must not be overwritten, or a hook would break a model that works when fused."""
     is_selected = isinstance(norm, FUSING_NORMS) and MAY_FUSE in norm.__dict__
     return is_selected and norm.memory_efficient and type(output) is Tensor and output.requires_grad
@@ -159,20 +163,3 @@ def unshared(parent: nn.Module, source: str, input: Any) -> Any:
     if makes_new_tensor(layer) and not others_see_output(layer):
         return input
     return input.clone() if isinstance(input, Tensor) else input
-
-
-def run_sequential(self: nn.Sequential, input: Any) -> Any:
-    """Pairs the layers anew in each call, since a Sequential may be sliced or edited."""
-    waiting_norm = None
-    for layer in self:
-        if waiting_norm is not None:
-            norm, waiting_norm = waiting_norm, None
-            if is_known(layer):
-                input = norm_activate(layer, norm, input)
-                continue
-            input = norm(input)
-        if isinstance(layer, FUSING_NORMS):
-            waiting_norm = layer
-        else:
-            input = layer(input)
-    return input if waiting_norm is None else waiting_norm(input)

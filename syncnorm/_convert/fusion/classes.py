@@ -18,10 +18,12 @@ from ..refusal import UnconvertibleError
 from ..reloads import follow_reloads
 from ..subclassing import subclass
 from .metaclass import stand_in
+from .outlines import Outline
 from .overrides import Override, override_in
 from .patterns import REPLACED_METHODS, Finding
+from .pending import PENDING_FORWARD
 from .rewrite import rewritten
-from .roles import NORM_ROLES, Roles
+from .roles import NORM_ROLES, SOURCE_ROLES, Roles
 
 
 class Method(NamedTuple):
@@ -34,6 +36,17 @@ class Method(NamedTuple):
 class Recipe:
     original: type[nn.Module]
     roles: Roles
+
+
+@dataclasses.dataclass
+class Rewriting:
+    # The new methods, by the class that has the old.
+    members: dict[type, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    outlines: list[Outline] = dataclasses.field(default_factory=list)
+    # The forward that a fused caller runs, which may return a pending call.
+    pending_forward: Override | None = None
+    pending_outline: Outline | None = None
 
 
 def recipe_of(layer: nn.Module) -> Recipe | None:
@@ -65,14 +78,16 @@ def runs_rewritten(layer: nn.Module) -> bool:
         return False
     reached = {(owner, name) for owner, name, _ in methods_of(type(layer))}
     overrides = _overrides_in(type(layer))
-    return bool(overrides) and all(
+    pending = getattr(type(layer), PENDING_FORWARD)
+    if not overrides:  # only its callers fuse
+        return bool(pending and pending.is_current())
+    return all(
         each.is_current() and (each.holder, each.name) in reached and each.name not in vars(layer)
         for each in overrides
     )
 
 
-def rewriting(recipe: Recipe) -> tuple[dict[type, dict[str, Any]], list[Finding]]:
-    """The new methods, by the class that has the old, and all that was found."""
+def rewriting(recipe: Recipe) -> Rewriting:
     return _rewriting(recipe, _version(recipe.original))
 
 
@@ -96,26 +111,31 @@ def _version(cls: type) -> Hashable:
 
 
 @functools.cache
-def _rewriting(
-    recipe: Recipe, version: Hashable
-) -> tuple[dict[type, dict[str, Any]], list[Finding]]:
-    norms = [name for name, role in recipe.roles if role in NORM_ROLES]
-    members: dict[type, dict[str, Any]] = {}
-    findings = []
+def _rewriting(recipe: Recipe, version: Hashable) -> Rewriting:
+    roles = recipe.roles
+    norms = [name for name, role in roles if role in NORM_ROLES]
+    sources = {name for name, role in roles if role in SOURCE_ROLES}
+    found = Rewriting()
     for owner, name, names in methods_of(recipe.original):
         function: Any = REPLACED_METHODS.get((owner, name))
         if function and not library_forward(owner).is_unchanged():
             function = None
-        if not function and (used := [norm for norm in norms if norm in names]):
+        if not function and names & sources:
             try:
-                function, found = rewritten(owner, name, recipe.roles)
+                function, findings, outlines = rewritten(owner, name, roles)
+                found.outlines += outlines
+                if name == "forward" and vars(owner)[name] is recipe.original.forward:
+                    pending, _, outlines = rewritten(owner, name, roles, returns_pending=True)
+                    if pending:
+                        found.pending_forward = Override(owner, owner, name, pending)
+                        (found.pending_outline,) = outlines
             except UnconvertibleError as refusal:
                 reason = f"{owner.__name__}.{name} {refusal}"
-                found = [Finding(norm, refusal=reason) for norm in used]
-            findings += found
+                findings = [Finding(norm, refusal=reason) for norm in norms if norm in names]
+            found.findings += findings
         if function:
-            members.setdefault(owner, {})[name] = function
-    return members, findings
+            found.members.setdefault(owner, {})[name] = function
+    return found
 
 
 @functools.cache
@@ -140,13 +160,15 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
             reloaded = fused_class(Recipe(reloaded, recipe.roles))
         object.__setattr__(layer, "__class__", reloaded)
 
-    members, _ = _rewriting(recipe, version)
+    found = _rewriting(recipe, version)
+    members = found.members
     try:
         # Each class's new methods come just before it in the MRO, where super() finds them.
         bases = [_holder_of(owner, methods) for owner, methods in members.items()]
         if original not in members:
             bases.insert(0, original)
         own = {"_fusion_recipe": recipe, "__reduce_ex__": reduce}
+        own[PENDING_FORWARD] = found.pending_forward
         if getattr(original, "__getitem__", None) is nn.Sequential.__getitem__:
             own["__getitem__"] = get_item
         fused: Any = stand_in(original, (*bases,), own)

@@ -12,11 +12,10 @@ from torch import nn
 
 from ..._common.activations import KIND_OF_MODULE, TABLE
 from ..._common.torch_compat import children_of
-from ..fusing_norms import FUSING_NORMS, is_plain_norm
 from ..known_activations import is_known
 from ..refusal import UnconvertibleError
 from .classes import methods_of, recipe_of
-from .roles import is_activation
+from .roles import is_activation, layers_of
 from .source import definition_of
 from .uses import Body
 
@@ -31,13 +30,11 @@ class Step(NamedTuple):
         "activation",
         "other activation",
         "add",
-        "residual",
         "operation",
         "return",
-        "block",
-        "identity",
     ]
     name: str
+    place: tuple[nn.Module, int] | None = None  # of an add: its module, and its line
 
 
 _ADD = Step("add", "an add")
@@ -66,14 +63,14 @@ def activation_name(layer: nn.Module) -> str:
 
 
 def operations_in(steps: tuple[Step, ...]) -> list[Step]:
-    return [step for step in steps if step.kind not in ("return", "block", "identity")]
+    return [step for step in steps if step.kind != "return"]
 
 
 class Consumers:
     def __init__(self, model: nn.Module) -> None:
         self._outputs: dict[nn.Module, list[_Output]] = {}
         for parent in model.modules():
-            for name, layer in children_of(parent).items():
+            for name, layer in layers_of(parent).items():
                 self._outputs.setdefault(layer, []).append(_Output(parent, name))
         self._methods = functools.cache(_methods_run)
         self._tree = functools.cache(_tree_of)
@@ -113,8 +110,7 @@ class Consumers:
         if (nn.Sequential, "forward") not in self._methods(_class_of(parent)):
             yield from (((), call) for call in self._calls(parent, name))
         elif following := dict(itertools.pairwise(children_of(parent))).get(name):
-            steps, then = _into(children_of(parent)[following], _Output(parent, following))
-            yield (steps or (Step("identity", "Identity"),)), then
+            yield _into(children_of(parent)[following], _Output(parent, following))
         else:
             yield from self._from_method(parent, "forward", None, "a Sequential")
 
@@ -141,9 +137,7 @@ class Consumers:
                 _,
                 (ast.Assign([ast.Name(variable)]) | ast.AnnAssign(ast.Name(variable))) as statement,
             ):
-                for use in body.uses_after(statement, variable):
-                    is_direct = body.is_straight(statement, use)
-                    yield () if is_direct else (Step("block", body.name),), _Value(body, use)
+                yield from (((), _Value(body, use)) for use in body.uses_after(statement, variable))
             case _, ast.Return():
                 function = next(n for n in body.ancestors(node) if isinstance(n, ast.FunctionDef))
                 if function is body.tree and not isinstance(node, ast.Tuple | ast.List):
@@ -155,10 +149,8 @@ class Consumers:
             case _, ast.BinOp(op=operator) | ast.AugAssign(op=operator):
                 if not isinstance(operator, ast.Add):
                     yield (Step("operation", "arithmetic"),), result
-                elif _is_residual(body, node, user):
-                    yield (Step("residual", _ADD.name),), result
                 else:
-                    yield (_ADD,), result
+                    yield (_ADD._replace(place=(body.module, user.lineno)),), result
             case _, ast.Subscript():
                 yield (Step("operation", "indexing"),), result
             case _, ast.Tuple() | ast.List() | ast.IfExp() | ast.keyword() | ast.Starred():
@@ -180,15 +172,6 @@ class Consumers:
 
 def _is_method(body: Body, name: str) -> bool:
     return hasattr(type(body.module), name) and any(body.calls_of(name))
-
-
-def _is_residual(body: Body, term: ast.AST, add: ast.BinOp | ast.AugAssign) -> bool:
-    """Whether the sum belongs to the other term: it takes it in place, or is a norm's call."""
-    if isinstance(add, ast.AugAssign):
-        return term is add.value
-    other = add.left if term is add.right else add.right
-    layer = body.attribute(other.func) if isinstance(other, ast.Call) else None
-    return isinstance(layer, FUSING_NORMS) and is_plain_norm(layer, type(layer))
 
 
 def _into(layer: nn.Module, result: _Place) -> _Move:

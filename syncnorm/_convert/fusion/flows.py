@@ -88,7 +88,7 @@ class Flows:
             case ast.Call(layer) if reader.role(layer) not in (None, "shared layer", "shared norm"):
                 return module.union(*(self._held(each, is_run) for each in parts[1:]))
             case ast.Attribute() if reader.attribute(node):
-                return module if reader.role(node) == "value" else {_NORM}
+                return module if reader.role(node) in ("value", "setting") else {_NORM}
             case ast.Name(ctx=ast.Store()):
                 return set()
             case ast.Name(name) if reader.is_local(name):

@@ -15,6 +15,7 @@ KEEPS_INPUT = "_keeps_input"
 
 _NO_INVERSE = "of the fused activations, backward can invert only a LeakyReLU of positive slope"
 _OVERWRITTEN = "an activation or an add that isn't fused may overwrite the output"
+_BEFORE_ADD = "before an add, keeping the output would save nothing"
 
 
 def find_kept_inputs(fusion: Fusion, layers: dict[str, nn.Module], asked: bool) -> list[nn.Module]:
@@ -44,7 +45,11 @@ def keep_inputs(norms: Iterable[nn.Module]) -> None:
 
 def _why_kept(candidate: Candidate) -> str | None:
     activation, add = candidate.activation, candidate.finding.add
+    if candidate.finding.is_pending and add and not candidate.refusal():
+        return _BEFORE_ADD
     if not candidate.refusal():
+        if candidate.finding.crossed and getattr(activation, "inplace", False):
+            return _OVERWRITTEN  # as soon as a module in between has a hook
         is_inside = candidate.fuses_activation(memory_efficient=True)
         has_inverse = is_invertible(*kind_and_slope(candidate.twin))
         return _NO_INVERSE if is_inside and not has_inverse else None

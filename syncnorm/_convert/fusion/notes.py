@@ -1,6 +1,8 @@
 """What `convert(fuse=True)` has made of each batch norm, as the next call would find it."""
 
 import inspect
+from collections.abc import Container
+from typing import Any
 
 from torch import nn
 
@@ -11,13 +13,15 @@ from ..known_activations import is_known
 from .classes import recipe_of, rewriting, runs_rewritten
 from .consumers import Consumers, Step, activation_name, operations_in
 from .kept_inputs import KEEPS_INPUT
-from .patterns import LACKS_ACTIVATION
+from .patterns import LACKS_ACTIVATION, RESIDUAL
+from .pending import COMPILED_CALL, pending_forward_of
 from .planning import Candidate, holds_activation, marked_norms, plan_fusion
 
 # The attribute by which a model shows that convert(fuse=True) found no batch norm to select.
 FUSE_ASKED = "_fuse_asked"
 
 _CHANGED = "the model has changed since convert"
+_ADD_ALONE = "with the add"
 
 
 def was_asked_to_fuse(model: nn.Module) -> bool:
@@ -28,16 +32,24 @@ def fusion_notes(model: nn.Module) -> dict[nn.Module, tuple[bool, str]]:
     """For each selected norm: whether a call of it is fused, and with what or why not."""
     norms, consumers = marked_norms(model), Consumers(model)
     outcomes: dict[nn.Module, list[tuple[bool, str]]] = {norm: [] for norm in norms}
-    for candidate in plan_fusion(model, norms, as_it_is=True).candidates:
-        if _is_irrelevant(candidate, consumers):
+    candidates = plan_fusion(model, norms, as_it_is=True).candidates
+    pending = {each.norm for each in candidates if each.finding.is_pending and not each.refusal()}
+    fused_adds = set()
+    for candidate in candidates:
+        is_overtaken = candidate.norm in pending and candidate.refusal()
+        if is_overtaken or _is_irrelevant(candidate, consumers):
             continue
         obstacle = _refusal(candidate) or _obstacle(candidate)
         outcome = (False, f"not fused: {obstacle}") if obstacle else (True, _describe(candidate))
         outcomes[candidate.norm].append(outcome)
+        if not obstacle:
+            fused_adds.add((candidate.parent, candidate.finding.line))
     notes = {}
     for norm, found in outcomes.items():
         texts = [text for _, text in sorted(set(found), reverse=True)]
-        texts = texts or [f"not fused: {_why_no_candidate(norm, consumers)}"]
+        # A caller may add an activation to what a module fuses by itself.
+        texts = [text for text in texts if text != _ADD_ALONE or text == texts[0]]
+        texts = texts or [f"not fused: {_why_no_candidate(norm, consumers, fused_adds)}"]
         if KEEPS_INPUT in vars(norm) and not norm.memory_efficient:
             texts.append("it keeps its input despite memory_efficient")
         notes[norm] = any(is_fused for is_fused, _ in found), "; ".join(texts)
@@ -61,13 +73,21 @@ def _obstacle(candidate: Candidate) -> str | None:
     if all_modules_have_hooks():
         return "there are global module hooks"
     layers = {"it": candidate.norm} if finding.norm else {}
-    layers["the activation"] = candidate.activation
-    layers |= {name: candidate.layer(name) for name in finding.between}
+    if not candidate.is_add_alone:
+        layers["the activation"] = candidate.activation
+    layers |= {name: candidate.layer(name) for name in (*finding.between, *finding.crossed)}
     for name, layer in layers.items():
         if has_hooks_or_own_forward(layer):
             return f"{name} has {'a replaced forward' if 'forward' in vars(layer) else 'hooks'}"
         if is_patched(layer):
             return f"the class of {name} has a replaced forward"
+    for name in finding.crossed:
+        if COMPILED_CALL in vars(layers[name]):
+            return f"{name} is compiled by itself"
+        if pending_forward_of(layers[name]) is None:
+            return f"the class of {name} has its own __call__, or has changed since convert"
+    if finding.is_pending and finding.add and candidate.norm.memory_efficient:
+        return "with memory_efficient it would keep the sum and the residual"
     if finding.norm and (replaced := _replaced_method(parent)):
         return replaced
     if name := _stale_method(parent):
@@ -86,13 +106,15 @@ def _replaced_method(parent: nn.Module) -> str | None:
 def _stale_method(parent: nn.Module) -> str:
     """The attribute, if any, that holds a bound method which has since been rewritten."""
     recipe = recipe_of(parent)
-    members = rewriting(recipe)[0] if recipe else {}
+    members = rewriting(recipe).members if recipe else {}
     replaced = [vars(owner).get(name) for owner, methods in members.items() for name in methods]
     methods = ((name, each) for name, each in vars(parent).items() if inspect.ismethod(each))
     return next((name for name, method in methods if method.__func__ in replaced), "")
 
 
 def _describe(candidate: Candidate) -> str:
+    if candidate.is_add_alone:
+        return _ADD_ALONE
     activation = type(candidate.activation).__name__
     if not candidate.fuses_activation(bool(candidate.norm.memory_efficient)):
         return f"with the add, but not {activation}: backward would keep one more tensor"
@@ -109,7 +131,7 @@ def _refusal(candidate: Candidate) -> str | None:
     return candidate.refusal()
 
 
-def _why_no_candidate(norm: nn.Module, consumers: Consumers) -> str:
+def _why_no_candidate(norm: nn.Module, consumers: Consumers, fused_adds: Container[Any]) -> str:
     if not (is_plain_norm(norm, type(norm)) or holds_activation(type(norm))):
         return "its class has a forward of its own, or has changed"
     if holds_activation(type(norm)) and callable(vars(norm).get("act")):
@@ -119,8 +141,10 @@ def _why_no_candidate(norm: nn.Module, consumers: Consumers) -> str:
     if replaced := _replaced_method(holder.parent):
         return replaced
     steps = consumers.steps_after(norm)
-    if steps and "activation" in steps[-1].kind:
-        return _why_apart(steps)
+    if any(step.place in fused_adds for step in operations_in(steps)[:1]):
+        return RESIDUAL
+    if reason := _why_apart(steps):
+        return reason
     if route := _route(steps):
         return f"its output {route}"
     for cls in nn.ModuleList, nn.ModuleDict:
@@ -130,26 +154,18 @@ def _why_no_candidate(norm: nn.Module, consumers: Consumers) -> str:
     return f"convert can't tell where {parent} calls it, or what takes its output"
 
 
-def _why_apart(steps: tuple[Step, ...]) -> str:
-    """The steps end in an activation."""
-    *before, activation = operations_in(steps)
-    if between := [step.name for step in before if step.kind == "operation"]:
-        return f"{between[0]} runs between it and {activation.name}"
-    if activation.kind == "other activation":
-        return f"{LACKS_ACTIVATION} {activation.name}"
-    if len(before) > 1:
-        return f"several adds run between it and {activation.name}"
-    following = f"the add and {activation.name}" if before else activation.name
-    if left := _left(steps):
-        return f"its output leaves {left} before {following}"
-    kinds = {step.kind for step in steps}
-    if "residual" in kinds:
-        return f"it is the residual of the add before {activation.name}"
-    if "identity" in kinds:
-        return f"Identity runs between it and {activation.name}"
-    if "block" in kinds:
-        return f"a branch or a block of code parts it from {following}"
-    return f"convert doesn't rewrite this way to call {following}"
+def _why_apart(steps: tuple[Step, ...]) -> str | None:
+    """None unless they reach an add or an activation."""
+    operations = operations_in(steps)
+    ends = [step for step in operations if step.kind != "operation"]
+    if not ends:
+        return None
+    end = "the add" if ends[0].kind == "add" else ends[0].name
+    if operations[0].kind == "operation":
+        return f"{operations[0].name} runs between it and {end}"
+    if ends[0].kind == "other activation":
+        return f"{LACKS_ACTIVATION} {end}"
+    return f"convert can't carry its call as far as {end}"
 
 
 def _route(steps: tuple[Step, ...]) -> str:

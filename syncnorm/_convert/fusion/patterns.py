@@ -8,20 +8,25 @@ from torch import nn
 
 from .. import fused_calls
 from ..known_activations import is_torchs_function, twin_maker_of
+from .pending import run_sequential
 from .roles import NORM_ROLES
 from .syntax import Reader, load
 
 LACKS_ACTIVATION = "the kernels lack the activation"
+RESIDUAL = "it is the residual of an add that is fused with another norm"
 
 
 class Finding(NamedTuple):
-    """A pattern that was found. Layers are given by their names in the parent."""
+    """A pattern that was found. Layers are given by their names or paths in the parent."""
 
     norm: str
     activation: str | nn.Module | None = None  # a module stands for a function
     add: fused_calls.Add | None = None
     between: tuple[str, ...] = ()
     must_be_none: tuple[str, ...] = ()
+    line: int = 0  # of the add, if that is in the parent's own code
+    is_pending: bool = False  # whether it is fused by pending.py
+    crossed: tuple[str, ...] = ()  # the modules that the pending call leaves or enters
     refusal: str | None = None
 
 
@@ -55,7 +60,8 @@ def _norm(reader: Reader, node: Any) -> Iterator[Match]:
 def _add(reader: Reader, node: Any) -> Iterator[Match]:
     def reading(add: fused_calls.Add, input: ast.expr, residual: ast.expr) -> Match:
         operand, is_first = ast.keyword("residual", residual), add == "residual + norm"
-        return Match(node, input, ast.Constant(add), {"add": add}, operand, is_first)
+        facts = {"add": add, "line": node.lineno}
+        return Match(node, input, ast.Constant(add), facts, operand, is_first)
 
     match node:
         case ast.BinOp(left, ast.Add(), right):
@@ -74,6 +80,13 @@ def _activation(reader: Reader, node: Any) -> Iterator[Match]:
         function = reader.value_of(node.func)
         if make_twin := twin_maker_of(function):
             yield _activation_function(reader, node, function, make_twin)
+
+
+def known_activation(reader: Reader, node: ast.Call) -> ast.expr | None:
+    """If it calls one that the kernels have: what to call with the input alone."""
+    match = next(_activation(reader, node), None)
+    is_known = match and not match.refusal and not isinstance(match.input, ast.Starred)
+    return match.argument if match and is_known else None
 
 
 def _activation_function(reader: Reader, node: ast.Call, function: Any, make_twin: Any) -> Match:
@@ -101,4 +114,4 @@ PATTERNS = (
     Pattern((_norm, _add, _activation), fused_calls.norm_add_activate),
 )
 # Methods whose layers can't be read from their source, each with the function that replaces it.
-REPLACED_METHODS: dict[Any, Any] = {(nn.Sequential, "forward"): fused_calls.run_sequential}
+REPLACED_METHODS: dict[Any, Any] = {(nn.Sequential, "forward"): run_sequential}

@@ -1,6 +1,6 @@
 """Planning, applying and undoing the fusion of a model's batch norms with their activations."""
 
-import itertools
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from torch import fx, nn
@@ -14,11 +14,15 @@ from ..known_activations import is_known, twin_of
 from ..refusal import CLASS_HAS_CHANGED, UnconvertibleError
 from ..registry import is_scripted, kind_of
 from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting
-from .patterns import LACKS_ACTIVATION, Finding
-from .roles import is_activation, roles_in
+from .dry_runs import DryRun
+from .patterns import LACKS_ACTIVATION, RESIDUAL, Finding
+from .pending import pending_forward_of, through
+from .roles import attributes_in, layer_at, layers_of, roles_in
 
 # Each norm that may fuse, with the class that it has once converted.
 Norms = dict[nn.Module, type[nn.Module]]
+# The call that each module leaves pending, by the guess for tests that only a call can decide.
+_Endings = dict[bool, dict[nn.Module, Finding]]
 
 
 class Candidate(NamedTuple):
@@ -42,14 +46,18 @@ class Candidate(NamedTuple):
         """The activation as the kernels take it. None while it is patched."""
         return twin_of(self.activation)
 
+    @property
+    def is_add_alone(self) -> bool:
+        return self.finding.is_pending and self.finding.activation is None
+
     def layer(self, name: str) -> Any:
-        return children_of(self.parent).get(name)
+        return layer_at(self.parent, name)
 
     def refusal(self) -> str | None:
         """What keeps the calls apart, other than hooks."""
         if self.finding.refusal:
             return self.finding.refusal
-        if not is_known(self.activation):
+        if not (self.is_add_alone or is_known(self.activation)):
             return f"{LACKS_ACTIVATION} {type(self.activation).__name__}"
         present = [name for name in self.finding.must_be_none if self.layer(name) is not None]
         present += [n for n in self.finding.between if type(self.layer(n)) is not nn.Identity]
@@ -75,27 +83,55 @@ def plan_fusion(model: nn.Module, norms: Norms, *, as_it_is: bool = False) -> Fu
     """Changes nothing. With `as_it_is`, a module that has a fused class keeps that one."""
     fusion = Fusion(norms, {}, [])
     plain = {norm for norm, cls in norms.items() if is_plain_norm(norm, cls)}
-    for parent in model.modules():
+    endings: _Endings = {guess: dict.fromkeys(plain, Finding("")) for guess in (False, True)}
+    classes: dict[nn.Module, type[nn.Module]] = {}
+    needed: set[nn.Module] = set()
+    for parent in _children_first(model, set()):
+        sources = {m for m in parent.children() if any(m in each for each in endings.values())}
         if holds_activation(norms.get(parent)):
-            if type(children_of(parent).get("act")) not in (nn.Identity, type(None)):
-                finding = Finding("", "act", between=("drop",))
-                fusion.candidates.append(Candidate(parent, finding))
-        elif not plain.isdisjoint(parent.children()) and kind_of(parent) is None:
+            act, drop = (type(children_of(parent).get(name)) for name in ("act", "drop"))
+            if act not in (nn.Identity, type(None)):
+                fusion.candidates.append(Candidate(parent, Finding("", "act", between=("drop",))))
+            elif act is drop is nn.Identity:
+                for each in endings.values():
+                    each[parent] = Finding("", between=("drop", "act"))
+        elif sources and kind_of(parent) is None:
             earlier = recipe_of(parent)
-            recipe = (earlier if as_it_is else None) or _recipe_for(parent, plain)
-            findings = _findings(parent, recipe, plain)
+            recipe = (earlier if as_it_is else None) or _recipe_for(parent, plain, sources)
+            findings, own_endings = _findings(parent, recipe, plain, endings)
             # Its methods may have been patched or reloaded since it was fused.
             is_done = recipe == earlier and (as_it_is or not _has_fused_class(parent))
-            if not is_done and not all(each.refusal for each in findings):
+            fuses = not all(each.refusal for each in findings)
+            ends_in_own_code = bool(own_endings) and pending_forward_of(parent) is not through
+            if not is_done and (fuses or ends_in_own_code):
                 try:
                     _check_can_change_class(parent)
-                    fusion.classes[parent] = fused_class(recipe)
+                    classes[parent] = fused_class(recipe)
                 except UnconvertibleError as refusal:
                     findings = [each._replace(refusal=str(refusal)) for each in findings]
-            elif earlier and recipe != earlier and _has_fused_class(parent):
+                    own_endings = {}
+            if earlier and recipe != earlier and _has_fused_class(parent):
                 fusion.classes[parent] = earlier.original  # what was fused no longer may be
-            fusion.candidates.extend(Candidate(parent, finding) for finding in findings)
+            for guess, ending in own_endings.items():
+                endings[guess][parent] = ending
+            for finding in findings:
+                fusion.candidates.append(candidate := Candidate(parent, finding))
+                if not finding.refusal or finding.refusal == RESIDUAL:
+                    crossed = map(candidate.layer, finding.crossed)
+                    needed |= {
+                        parent,
+                        *(m for m in crossed if pending_forward_of(m) is not through),
+                    }
+    fusion.classes.update((parent, cls) for parent, cls in classes.items() if parent in needed)
     return fusion
+
+
+def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
+    seen.add(module)
+    for child in module.children():
+        if child not in seen:
+            yield from _children_first(child, seen)
+    yield module
 
 
 def apply_fusion(fusion: Fusion) -> None:
@@ -120,23 +156,34 @@ def _has_fused_class(parent: nn.Module) -> bool:
     return "_fusion_recipe" in vars(type(parent))
 
 
-def _recipe_for(parent: nn.Module, norms: set[nn.Module]) -> Recipe:
+def _recipe_for(parent: nn.Module, norms: set[nn.Module], sources: Container[nn.Module]) -> Recipe:
     earlier = recipe_of(parent)
     original = earlier.original if earlier else type(parent)
-    norm_names = {name for name, layer in children_of(parent).items() if layer in norms}
-    uses = (method.names for method in methods_of(original) if method.names & norm_names)
-    return Recipe(original, roles_in(parent, norms, set().union(*uses)))
+    names = {name for name, layer in layers_of(parent).items() if layer in sources}
+    uses = (method.names for method in methods_of(original) if method.names & names)
+    return Recipe(original, roles_in(parent, norms, sources, set().union(*uses)))
 
 
-def _findings(parent: nn.Module, recipe: Recipe, norms: set[nn.Module]) -> list[Finding]:
-    layers, (methods, found) = children_of(parent), rewriting(recipe)
-    findings = [each for each in found if layers.get(each.norm) in norms]
-    if "forward" in methods.get(nn.Sequential, ()):
-        for (name, layer), (next_name, following) in itertools.pairwise(layers.items()):
-            if layer in norms and is_activation(following):
-                finding = Finding(name, next_name)
-                findings.append(finding._replace(refusal=Candidate(parent, finding).refusal()))
-    return findings
+def _findings(
+    parent: nn.Module, recipe: Recipe, norms: set[nn.Module], endings: _Endings
+) -> tuple[list[Finding], dict[bool, Finding]]:
+    """And the call that its forward leaves pending, by the guess."""
+    found, attributes = rewriting(recipe), attributes_in(parent, recipe.roles)
+    findings = [each for each in found.findings if layer_at(parent, each.norm) in norms]
+    own_endings = {}
+    for guess, known in endings.items():
+        run, last = DryRun(parent, known), None
+        for outline in found.outlines:
+            outline.run(run, attributes, guess)
+        if "forward" in found.members.get(nn.Sequential, ()):
+            value = run.through(children_of(parent), None)
+            last = run.ending(value) if pending_forward_of(parent) is through else None
+        if found.pending_outline:
+            last = run.ending(found.pending_outline.run(DryRun(parent, known), attributes, guess))
+        findings += run.findings
+        if last:
+            own_endings[guess] = last
+    return list(dict.fromkeys(findings)), own_endings
 
 
 def _check_can_change_class(parent: nn.Module) -> None:

@@ -4,33 +4,48 @@ import ast
 import copy
 import inspect
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..fused_calls import unshared
 from ..refusal import UnconvertibleError
+from .deferring import defer_calls
 from .liveness import Exits, escaping, inner_blocks, live_before
+from .outlines import Outline
 from .patterns import Finding
 from .roles import Roles
 from .sites import Site, site_from, site_in_expression, split_last_step
 from .source import definition_of, rebuilt
-from .syntax import Reader, assignment, load
+from .syntax import Reader, assign, assignment, load
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def rewritten(owner: type, name: str, roles: Roles) -> tuple[FunctionType | None, list[Finding]]:
-    """The method with its sites fused, or None if none can be, and what was found in it."""
+class Rewritten(NamedTuple):
+    function: FunctionType | None  # None if nothing in it can fuse
+    findings: list[Finding]
+    outlines: list[Outline]  # of its functions that have pending calls
+
+
+def rewritten(owner: type, name: str, roles: Roles, *, returns_pending: bool = False) -> Rewritten:
+    """With `returns_pending`, it has a function only if that may return a pending call."""
     function = vars(owner)[name]
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         raise UnconvertibleError("is wrapped by a decorator")
     if function.__code__.co_flags & _SUSPENDS:
         raise UnconvertibleError("is a generator or a coroutine")
     definition = definition_of(function)
-    rewriter = _Rewriter(Reader(function, definition.tree, roles))
-    rewriter.visit(definition.tree)
-    if all(finding.refusal for finding in rewriter.findings):
-        return None, rewriter.findings
-    return rebuilt(function, definition, rewriter.reader.helpers), rewriter.findings
+    tree = definition.tree
+    reader = Reader(function, tree, roles)
+    rewriter = _Rewriter(reader)
+    rewriter.visit(tree)
+    inner = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)][:0:-1]
+    changed = [each for each in inner if defer_calls(reader, each, returns_pending=False)]
+    if defer_calls(reader, tree, returns_pending=returns_pending):
+        changed = [tree] if returns_pending else [tree, *changed]
+    elif returns_pending or (not changed and all(each.refusal for each in rewriter.findings)):
+        return Rewritten(None, rewriter.findings, [])
+    outlines = [Outline(reader, each) for each in changed]
+    return Rewritten(rebuilt(function, definition, reader.helpers), rewriter.findings, outlines)
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -67,7 +82,7 @@ class _Rewriter(ast.NodeTransformer):
                 variable, value = assignment(block[place])
                 _replace(block[place + 1], last.node, load(variable))
                 _replace(last.node, last.input, value)
-                block[place] = _assign(variable, last.node, block[place])
+                block[place] = assign(variable, last.node, block[place])
             place += 1
 
     def _statements(self, site: Site, block: list[ast.stmt]) -> list[ast.stmt]:
@@ -76,11 +91,11 @@ class _Rewriter(ast.NodeTransformer):
         first, last = block[start], block[site.end]
         variable, result = site.statements[start], site.statements[max(site.statements)]
         first_step, *_, last_step = site.matches
-        keep_input = _assign(variable, first_step.input, first)
+        keep_input = assign(variable, first_step.input, first)
         protect = (
-            [_assign(variable, self._input(site, load(variable)), first)] if site.source else []
+            [assign(variable, self._input(site, load(variable)), first)] if site.source else []
         )
-        fused = _assign(result, self._fused(site, load(variable)), last)
+        fused = assign(result, self._fused(site, load(variable)), last)
         _replace(last, last_step.node, load(result))
         others = [place for place in range(start + 1, site.end) if place not in middle]
         if not site.optional_layers:
@@ -96,10 +111,10 @@ class _Rewriter(ast.NodeTransformer):
             return ast.copy_location(ast.If(load(is_apart), body, otherwise), body[0])
 
         _replace(first, first_step.input, load(variable))
-        later_steps = [*(block[at] for at in middle), _assign(result, last_step.node, last)]
+        later_steps = [*(block[at] for at in middle), assign(result, last_step.node, last)]
         return [
             keep_input,
-            _assign(is_apart, ast.BoolOp(ast.Or(), tests), first),
+            assign(is_apart, ast.BoolOp(ast.Or(), tests), first),
             if_apart([first], protect),
             *(if_apart([block[at]], []) if at in site.identities else block[at] for at in others),
             if_apart(copy.deepcopy(later_steps), [fused]),
@@ -138,7 +153,3 @@ def _replace(tree: ast.AST, old: ast.AST, new: ast.AST | None) -> None:
             setattr(holder, name, new)
         elif isinstance(value, list) and old in value:
             value[value.index(old)] = new
-
-
-def _assign(variable: str, value: ast.expr, like: ast.stmt) -> ast.stmt:
-    return ast.copy_location(ast.Assign([ast.Name(variable, ast.Store())], value), like)

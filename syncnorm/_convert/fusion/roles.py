@@ -3,8 +3,12 @@
 Hooks have no part in it, so ranks that differ in them still get the same code.
 """
 
+import contextlib
+import dis
+import functools
 import inspect
-from typing import Literal, TypeAlias, get_args
+from collections.abc import Container
+from typing import Any, Literal, TypeAlias, get_args
 
 from torch import nn
 
@@ -15,7 +19,7 @@ from ..known_activations import is_known
 from .aliases import leading_to_norms
 
 # Pickled models hold these words. A shared layer leads to a norm that has another name, or to its
-# tensors. A value is a constant or a parameter that leads to none.
+# tensors. A value is a constant or a parameter that leads to none, and a setting is such a constant.
 NormRole: TypeAlias = Literal["norm", "shared norm"]
 Role: TypeAlias = Literal[
     NormRole,
@@ -26,22 +30,79 @@ Role: TypeAlias = Literal[
     "layer",
     "shared layer",
     "value",
+    "setting",
+    "ends in norm",
 ]
 NORM_ROLES: tuple[Role, ...] = get_args(NormRole)
+SOURCE_ROLES: tuple[Role, ...] = (*NORM_ROLES, "ends in norm")  # their calls may be left pending
 Roles: TypeAlias = tuple[tuple[str, Role], ...]
 
 
-def roles_in(parent: nn.Module, norms: set[nn.Module], names: set[str]) -> Roles:
-    """For those attributes among `names` that are layers, None in place of one, or values."""
-    layers = {name: None for name, value in vars(parent).items() if value is None}
-    layers |= children_of(parent)
+def roles_in(
+    parent: nn.Module, norms: set[nn.Module], sources: Container[nn.Module], names: set[str]
+) -> Roles:
+    """For those attributes among `names` that are layers, None in place of one, or values.
+
+    `sources` are the modules that end in a norm.
+    """
+    own = layers_of(parent)
+    layers = {name: None for name, value in vars(parent).items() if value is None} | own
     layers = {name: layer for name, layer in layers.items() if name in names}
     values = {name: value for name in names if _is_value(value := _stored(parent, name))}
-    own_norms = {name: layer for name, layer in children_of(parent).items() if layer in norms}
+    own_norms = {name: layer for name, layer in own.items() if layer in norms}
     shared = leading_to_norms(layers | values, own_norms)
     roles = {name: _role(layer, norms, name in shared) for name, layer in layers.items()}
-    roles |= dict.fromkeys(values.keys() - shared, "value")
+    for name, layer in layers.items():
+        if roles[name] == "layer" and layer in sources:
+            roles[name] = "ends in norm"
+    for name in values.keys() - shared:
+        roles[name] = "setting" if _is_constant(values[name]) else "value"
     return tuple(sorted(roles.items()))
+
+
+def attributes_in(parent: nn.Module, roles: Roles) -> dict[str, Any]:
+    layers = layers_of(parent)
+    return {name: layers.get(name, _stored(parent, name)) for name, _ in roles}
+
+
+def layers_of(parent: nn.Module) -> dict[str, Any]:
+    """Its children, and those of its properties that only look one up."""
+    layers = dict(children_of(parent))
+    for name in _lookups_in(type(parent)):  # type: ignore[arg-type]
+        getter = getattr(_stored(parent, name), "fget", None)
+        read = set(getter.__code__.co_names) - {"getattr"} if getter else {name}
+        if all(each in layers or _is_constant(_stored(parent, each)) for each in read):
+            with contextlib.suppress(AttributeError, TypeError):
+                layer = getattr(parent, name)
+                if any(layer is each for each in children_of(parent).values()):
+                    layers[name] = layer
+    return layers
+
+
+def layer_at(parent: Any, path: str) -> Any:
+    for name in path.split("."):
+        if parent is not None:
+            children = children_of(parent)
+            parent = children[name] if name in children else layers_of(parent).get(name)
+    return parent
+
+
+@functools.cache
+def _lookups_in(cls: type) -> list[str]:
+    """Its properties that store nothing, and call nothing but getattr."""
+    found = []
+    for name, member in (each for base in cls.__mro__ for each in vars(base).items()):
+        if isinstance(member, property) and inspect.isfunction(member.fget):
+            steps = list(dis.get_instructions(member.fget))
+            kinds = [each.opname for each in steps]
+            lookups = [each for each in steps if each.argval == "getattr"]
+            calls = [kind for kind in kinds if kind.startswith("CALL")]
+            changes = any(
+                kind.startswith(("STORE", "DELETE", "BINARY", "INPLACE")) for kind in kinds
+            )
+            if len(calls) == len(lookups) and not changes and not member.fget.__closure__:
+                found.append(name)
+    return found
 
 
 def _stored(parent: nn.Module, name: str) -> object:
@@ -52,7 +113,13 @@ def _stored(parent: nn.Module, name: str) -> object:
 def _is_value(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_value, value))
-    return isinstance(value, int | float | str | nn.Parameter)
+    return _is_constant(value) or isinstance(value, nn.Parameter)
+
+
+def _is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, int | float | str)
 
 
 def _role(layer: nn.Module | None, norms: set[nn.Module], is_shared: bool) -> Role:

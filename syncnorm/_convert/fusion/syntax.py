@@ -15,7 +15,13 @@ from .roles import Role, Roles
 _TORCH_FUNCTION_MODULES = ("torch.nn.functional", NATIVE_FUNCTIONAL_MODULE)
 _VALUES = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.List)
 _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call)
-_OPTIONAL_ROLES: tuple[Role, ...] = ("layer", "identity", "convolution", "other activation")
+_OPTIONAL_ROLES: tuple[Role, ...] = (
+    "layer",
+    "ends in norm",
+    "identity",
+    "convolution",
+    "other activation",
+)
 _READ_VARIABLES = {"locals", "vars", "eval", "exec"}
 
 
@@ -39,6 +45,10 @@ class Reader:
 
     def is_local(self, name: str) -> bool:
         return name in self._local_names
+
+    def is_builtin(self, node: ast.expr, *names: str) -> bool:
+        is_named = isinstance(node, ast.Name) and node.id in names and not self.is_local(node.id)
+        return is_named and self.value_of(node) is None
 
     def attribute(self, node: ast.AST) -> str | None:
         """The name in `self.name`."""
@@ -127,10 +137,14 @@ def assignment(statement: ast.stmt) -> tuple[str, ast.expr | None]:
     return "", None
 
 
+def assign(variable: str, value: ast.expr, like: ast.stmt) -> ast.stmt:
+    return ast.copy_location(ast.Assign([ast.Name(variable, ast.Store())], value), like)
+
+
 def leading_nodes(statement: ast.stmt) -> list[Any]:
     """Those that are evaluated before anything else in it, in that order: x, g(x), f(g(x), y)."""
     nodes = [statement.value if isinstance(statement, ast.Assign | ast.Return) else None]
-    while isinstance(call := nodes[0], ast.Call) and call.args and _is_dotted_name(call.func):
+    while isinstance(call := nodes[0], ast.Call) and call.args and is_dotted_name(call.func):
         nodes.insert(0, call.args[0])
     return nodes
 
@@ -143,7 +157,7 @@ def is_variable(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Name) and node.id == name
 
 
-def _is_dotted_name(node: ast.expr) -> bool:
+def is_dotted_name(node: ast.expr) -> bool:
     return isinstance(node, ast.Name) or (
-        isinstance(node, ast.Attribute) and _is_dotted_name(node.value)
+        isinstance(node, ast.Attribute) and is_dotted_name(node.value)
     )

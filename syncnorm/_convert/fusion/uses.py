@@ -58,14 +58,6 @@ class Body:
         fields = (value for _, value in ast.iter_fields(self.around[statement]))
         return next(each for each in fields if isinstance(each, list) and statement in each)
 
-    def is_straight(self, statement: ast.stmt, use: ast.Name) -> bool:
-        """Whether the two are in one block, outside a try, and no block between sets it."""
-        block = self.block_of(statement)
-        between = (each for each in block if statement.lineno < each.lineno < use.lineno)
-        inner = (each for each in between if hasattr(each, "body") and use.id in writes(each))
-        is_guarded = any(isinstance(each, ast.Try) for each in self.ancestors(use))
-        return block is self.block_of(use) and not is_guarded and not any(inner)
-
     def uses_after(self, statement: ast.AST, variable: str) -> list[ast.Name]:
         """Of the value that the statement gives the variable. A loop's next round is left out."""
         found: list[ast.Name] = []

@@ -1,0 +1,102 @@
+"""A rewritten function less all that touches a tensor. Running it shows which calls would fuse."""
+
+import ast
+import contextlib
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from .harmless import Harmless
+from .liveness import mentions
+from .pending import add, result, run_now, through
+from .syntax import Reader, assign, load
+
+_UNKNOWN = "_syncnorm_unknown"
+_MOST_ROUNDS = 64  # of a while loop, whose end may depend on what is left out
+
+
+class Outline:
+    """Its steps are methods of the `steps` that it is run with, and take layers by their names."""
+
+    def __init__(self, reader: Reader, function: ast.FunctionDef) -> None:
+        self._reader, self._harmless = reader, Harmless(reader, function)
+        self._steps = {
+            reader.name_for(each).id: each.__name__ for each in (add, result, run_now, through)
+        }
+        body = self._block(function.body)
+        self._names = sorted({_UNKNOWN, *(name for each in body for name in mentions(each))})
+        module: Any = ast.parse(f"def outline({', '.join(self._names)}): pass")
+        module.body[0].body = body
+        scope: dict[str, Any] = {}
+        exec(compile(ast.fix_missing_locations(module), "<outline>", "exec"), scope)
+        self._function: Callable[..., Any] = scope["outline"]
+
+    def run(self, steps: object, attributes: dict[str, Any], guess: bool) -> Any:
+        """`guess` is taken for each test that only a real call could decide."""
+        unknown = guess or None
+        known = {"len": len, "range": range, "getattr": getattr, "_syncnorm_range": range}
+        known |= self._harmless.flags | self._reader.helpers
+        known |= {name: getattr(steps, step) for name, step in self._steps.items()}
+        known[self._reader.self_name] = SimpleNamespace(**attributes | {"training": guess})
+        with contextlib.suppress(
+            ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+        ):
+            return self._function(*(known.get(name, unknown) for name in self._names))
+
+    def _block(self, block: list[ast.stmt]) -> list[ast.stmt]:
+        return [ast.Pass(), *map(self._statement, block)]
+
+    def _statement(self, statement: ast.stmt) -> ast.stmt:
+        is_known = isinstance(statement, ast.If | ast.While | ast.For) and self._harmless.steers(
+            statement
+        )
+        match statement:
+            case ast.If(test, body, otherwise):
+                test = test if is_known else load(_UNKNOWN)
+                return ast.If(test, self._block(body), self._block(otherwise))
+            case ast.For(target, values, body) if is_known:
+                return ast.For(target, values, self._block(body), [])
+            case ast.While(test, body) | ast.For(_, test, body):
+                count = ast.Constant(_MOST_ROUNDS if is_known else 1)
+                rounds = ast.Call(load("_syncnorm_range"), [count], [])
+                inner = ast.If(
+                    test if is_known else ast.Constant(True), self._block(body), [ast.Break()]
+                )
+                return ast.For(ast.Name("_syncnorm_round", ast.Store()), rounds, [inner], [])
+            case ast.Assign([ast.Name(name)], value):
+                return assign(name, self._value(value), statement)
+            case ast.Return(ast.expr() as value):
+                return ast.Return(self._value(value))
+            case ast.Raise() | ast.Return():
+                return ast.Return(None)
+            case ast.Break() | ast.Continue():
+                return statement
+            case _ if self._harmless.is_count(statement):
+                return statement
+            case ast.Assign(value=value) | ast.AugAssign(value=value) | ast.Expr(value):
+                return ast.Expr(self._value(value))
+        return ast.Pass()
+
+    def _value(self, node: Any) -> ast.expr:
+        match node:
+            case ast.Call(ast.Name(helper), arguments) if helper in self._steps:
+                line = [ast.Constant(node.lineno)] if self._steps[helper] == "add" else []
+                return ast.Call(node.func, [*map(self._argument, arguments), *line], [])
+            case ast.expr() if self._harmless.is_lookup(node):
+                return node
+        parts = [
+            each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr | ast.keyword)
+        ]
+        steps = [self._value(each) for each in parts if self._steps.keys() & mentions(each)]
+        return ast.Subscript(
+            ast.Tuple([*steps, load(_UNKNOWN)], ast.Load()), ast.Constant(-1), ast.Load()
+        )
+
+    def _argument(self, node: ast.expr) -> ast.expr:
+        match node:
+            case ast.Tuple([ast.IfExp(body=function)]):  # an activation's, unless it is patched
+                return ast.Tuple([function], ast.Load())
+            case ast.Tuple([layer]):
+                return ast.Tuple([self._argument(layer)], ast.Load())
+        name = self._reader.attribute(node)
+        return ast.Constant(name) if name else self._value(node)
