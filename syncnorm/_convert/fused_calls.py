@@ -91,7 +91,7 @@ def norm_activate(activation: Any, norm: Any, input: Any, between: tuple[Any, ..
         fused = _for_kernels(activation, norm, input, between)
         if fused is not None:
             return norm._normalise(input, None, fused)
-    return _activate_apart(activation, norm, _through(between, norm(input)))
+    return activate_apart(activation, norm, _through(between, norm(input)))
 
 
 def activate_within(activation: Any, norm: Any, input: Any, between: tuple[Any, ...]) -> Any:
@@ -99,7 +99,7 @@ def activate_within(activation: Any, norm: Any, input: Any, between: tuple[Any, 
     fused = _for_kernels(activation, norm, input, between)
     if fused is not None:
         return norm._normalise(input, None, fused)
-    return _activate_apart(activation, norm, _through(between, norm._normalise(input, None, None)))
+    return activate_apart(activation, norm, _through(between, norm._normalise(input, None, None)))
 
 
 def norm_add_activate(
@@ -145,7 +145,7 @@ def _through(layers: tuple[Any, ...], value: Any) -> Any:
     return value
 
 
-def _activate_apart(activation: Any, norm: Any, output: Any) -> Any:
+def activate_apart(activation: Any, norm: Any, output: Any) -> Any:
     if backward_needs(output, norm) and getattr(activation, "inplace", False):
         output = output.clone()
     return activation(output)

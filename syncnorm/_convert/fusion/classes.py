@@ -21,7 +21,7 @@ from .metaclass import stand_in
 from .outlines import Outline
 from .overrides import Override, override_in
 from .patterns import REPLACED_METHODS, Finding
-from .pending import PENDING_FORWARD
+from .pending import pending_forward_of, through
 from .rewrite import rewritten
 from .roles import NORM_ROLES, SOURCE_ROLES, Roles
 
@@ -78,9 +78,8 @@ def runs_rewritten(layer: nn.Module) -> bool:
         return False
     reached = {(owner, name) for owner, name, _ in methods_of(type(layer))}
     overrides = _overrides_in(type(layer))
-    pending = getattr(type(layer), PENDING_FORWARD)
     if not overrides:  # only its callers fuse
-        return bool(pending and pending.is_current())
+        return pending_forward_of(layer) not in (None, through)
     return all(
         each.is_current() and (each.holder, each.name) in reached and each.name not in vars(layer)
         for each in overrides
@@ -114,7 +113,7 @@ def _version(cls: type) -> Hashable:
 def _rewriting(recipe: Recipe, version: Hashable) -> Rewriting:
     roles = recipe.roles
     norms = [name for name, role in roles if role in NORM_ROLES]
-    sources = {name for name, role in roles if role in SOURCE_ROLES}
+    sources = {name for name, role in roles if role in (*SOURCE_ROLES, "list with norms")}
     found = Rewriting()
     for owner, name, names in methods_of(recipe.original):
         function: Any = REPLACED_METHODS.get((owner, name))
@@ -128,7 +127,7 @@ def _rewriting(recipe: Recipe, version: Hashable) -> Rewriting:
                     pending, _, outlines = rewritten(owner, name, roles, returns_pending=True)
                     if pending:
                         found.pending_forward = Override(owner, owner, name, pending)
-                        (found.pending_outline,) = outlines
+                        found.pending_outline = outlines[0]
             except UnconvertibleError as refusal:
                 reason = f"{owner.__name__}.{name} {refusal}"
                 findings = [Finding(norm, refusal=reason) for norm in norms if norm in names]
@@ -168,12 +167,12 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
         if original not in members:
             bases.insert(0, original)
         own = {"_fusion_recipe": recipe, "__reduce_ex__": reduce}
-        own[PENDING_FORWARD] = found.pending_forward
         if getattr(original, "__getitem__", None) is nn.Sequential.__getitem__:
             own["__getitem__"] = get_item
         fused: Any = stand_in(original, (*bases,), own)
     except TypeError as error:
         raise UnconvertibleError(f"{original.__name__} can't be subclassed ({error})") from error
+    type.__setattr__(fused, "_fusion_classes", (fused, original, found.pending_forward))
     follow_reloads(fused, original, move)
     return fused  # type: ignore[no-any-return]
 

@@ -30,6 +30,7 @@ class Step(NamedTuple):
         "activation",
         "other activation",
         "add",
+        "add to another",
         "operation",
         "return",
     ]
@@ -150,7 +151,9 @@ class Consumers:
                 if not isinstance(operator, ast.Add):
                     yield (Step("operation", "arithmetic"),), result
                 else:
-                    yield (_ADD._replace(place=(body.module, user.lineno)),), result
+                    is_added_to_another = isinstance(user, ast.AugAssign) and node is user.value
+                    step = Step("add to another", _ADD.name) if is_added_to_another else _ADD
+                    yield (step._replace(place=(body.module, user.lineno)),), result
             case _, ast.Subscript():
                 yield (Step("operation", "indexing"),), result
             case _, ast.Tuple() | ast.List() | ast.IfExp() | ast.keyword() | ast.Starred():

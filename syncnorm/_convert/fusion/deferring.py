@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from .harmless import Harmless
-from .liveness import Exits, escaping, inner_blocks, live_before, mentions, writes
+from .liveness import Exits, inner_blocks, live_before, mentions, writes
+from .outlines import Outline
 from .patterns import known_activation
 from .pending import add, result, run_now, through
 from .roles import SOURCE_ROLES
@@ -30,16 +31,54 @@ _Calls: TypeAlias = frozenset[_Call]
 _State: TypeAlias = dict[str, _Calls]  # by the variable
 
 
-def defer_calls(reader: Reader, function: ast.FunctionDef, *, returns_pending: bool) -> bool:
-    """Changes the function's own statements, and returns whether that is of any use."""
-    trial = _Deferrer(reader, function, returns_pending, None)
+def defer_calls(
+    reader: Reader, function: ast.FunctionDef, *, returns_pending: bool
+) -> list[Outline]:
+    """Changes it and its inner functions, and returns the changed ones' outlines, its own first.
+
+    With `returns_pending`, it counts as unchanged unless it may return a pending call.
+    """
+    twins = dict(_pending_twins(reader, function))
+    inner = [
+        outline
+        for each in _inner_functions(function)
+        for outline in defer_calls(reader, each, returns_pending=False)
+    ]
+    trial = _Deferrer(reader, function, twins, returns_pending, chosen=None)
     trial.body()
     if not (trial.returned if returns_pending else trial.taken):
-        return False
-    function.body = _Deferrer(
-        reader, function, returns_pending, trial.taken | trial.returned
-    ).body()
-    return True
+        return [] if returns_pending else inner
+    chosen = trial.taken | trial.returned
+    function.body = _Deferrer(reader, function, twins, returns_pending, chosen=chosen).body()
+    outlines = {twin.tree.name: twin.outline for twin in twins.values()}
+    return [Outline(reader, function, outlines), *inner]
+
+
+class _Twin(NamedTuple):
+    """An inner function's copy for direct calls, which may return a pending call."""
+
+    tree: ast.FunctionDef
+    outline: Outline
+
+
+def _inner_functions(node: ast.AST) -> Iterator[ast.FunctionDef]:
+    for child in ast.iter_child_nodes(node):
+        yield from [child] if isinstance(child, ast.FunctionDef) else _inner_functions(child)
+
+
+def _pending_twins(reader: Reader, function: ast.FunctionDef) -> Iterator[tuple[str, _Twin]]:
+    nodes = list(ast.walk(function))
+    # Definitions, imports, parameters and the like.
+    names = [getattr(n, key, None) for n in nodes for key in ("name", "asname", "arg", "rest")]
+    for inner in (each for each in function.body if isinstance(each, ast.FunctionDef)):
+        is_rebound = names.count(inner.name) > 1 or inner.name in writes(function)
+        has_options = inner.decorator_list or inner.args.defaults or inner.args.kwonlyargs
+        yields = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(inner))
+        if not (is_rebound or has_options or yields):
+            tree = copy.deepcopy(inner)
+            tree.name = f"_syncnorm_pending_{inner.name}"
+            if outlines := defer_calls(reader, tree, returns_pending=True):
+                yield inner.name, _Twin(tree, outlines[0])
 
 
 class _Deferrer:
@@ -49,14 +88,15 @@ class _Deferrer:
         self,
         reader: Reader,
         function: ast.FunctionDef,
+        twins: dict[str, _Twin],
         returns_pending: bool,
         chosen: set[_Place] | None,
     ) -> None:
         self.reader, self.function, self.harmless = reader, function, Harmless(reader, function)
-        self.returns_pending, self.chosen = returns_pending, chosen
+        self.twins, self.returns_pending, self.chosen = twins, returns_pending, chosen
         deletions = (node for node in ast.walk(function) if isinstance(node, ast.Delete))
         handlers = (node for node in ast.walk(function) if isinstance(node, ast.ExceptHandler))
-        self.escaping = escaping(function).union(
+        self.escaping = reader.escaping(function).union(
             *map(writes, deletions), (each.name for each in handlers if each.name)
         )
         self.taken: set[_Place] = set()  # those that may reach an add or an activation
@@ -90,6 +130,8 @@ class _Deferrer:
                 return self._compound(statement, state, after, bound)
             case ast.Pass():
                 return [statement]
+            case ast.FunctionDef(name) if name in self.twins:
+                return [*self._finish(state, state.keys()), statement, self.twins[name].tree]
             case ast.AugAssign(ast.Name(name)) if self.harmless.is_count(statement):
                 return [statement]
             case ast.AugAssign(ast.Name(name), ast.Add(), right) if name not in self.escaping:
@@ -172,7 +214,7 @@ class _Deferrer:
         return before, given
 
     def _events(self, node: ast.expr) -> Iterator[str | ast.expr | None]:
-        """In order: the variables that it reads, the identities that it calls, and None for more."""
+        """In order: the variables it reads, the identities it calls, and None for other code."""
         match node:
             case ast.Name(name):
                 yield name
@@ -182,7 +224,9 @@ class _Deferrer:
                 pass
             case ast.BinOp(left, ast.Add(), right):
                 yield from (*self._events(left), *self._events(right), None)
-            case ast.Call(function, [first, *_]) if is_dotted_name(function):
+            case ast.Call(function, [first, *_]) if is_dotted_name(
+                function
+            ) or self.harmless.is_member(function):
                 yield from self._events(first)
                 yield function if self.reader.called_layer(node, "identity") else None
             case _:
@@ -201,15 +245,27 @@ class _Deferrer:
     def _value(self, node: ast.expr, given: _State) -> tuple[ast.expr, _Calls]:
         """Its new code, and the calls that this may give in place of a tensor."""
         reader, place = self.reader, _place_of(node)
+        own = frozenset([_Call(place)] if self.chosen is None or place in self.chosen else [])
         match node:
             case ast.Name(name):
                 return node, given.get(name, frozenset())
             case ast.BinOp(_, ast.Add()):
                 return self._add(node, given)
             case ast.Call(layer, [input]) if reader.called_layer(node, *SOURCE_ROLES):
-                if self.chosen is None or place in self.chosen:
-                    call = self._through(layer, self._closed(input, given), node)
-                    return call, frozenset([_Call(place)])
+                if own:
+                    return self._through(layer, self._closed(input, given), node), own
+            case ast.Call(ast.Name(name)) if name in self.twins and own:
+                new = self._inside(node, given)
+                new.func = load(self.twins[name].tree.name)
+                return new, own
+            case ast.Call(layer, [input], []) if self.harmless.is_member(layer) and not isinstance(
+                input, ast.Starred
+            ):
+                input, calls = self._value(input, given)
+                self.taken |= _waiting(calls)  # it may be an activation
+                if own or calls:
+                    return self._through(layer, input, node), calls | {_Call(place)}
+                return ast.copy_location(ast.Call(layer, [input], []), node), calls
             case ast.Call(layer, [input, *options]):
                 is_identity = reader.called_layer(node, "identity")
                 if step := layer if is_identity else known_activation(reader, node):

@@ -43,6 +43,8 @@ class DryRun:
         for name in names:
             if type(name) is ActivationFunction:
                 value = self._run(value, activation=name.twin)
+            elif not isinstance(name, str):  # a variable that no longer holds a list's layer
+                value = self.result(value)
             elif not (isinstance(value, _Pending) and self._continue(name, value)):
                 ending = self._endings.get(layer_at(self._parent, name))
                 value = _Pending(_within(name, ending)) if ending else True
@@ -54,7 +56,7 @@ class DryRun:
             call, other, add = right if is_unseen else None, left, "residual + norm"
         else:
             call, other, add = left, right, "norm += residual" if in_place else "norm + residual"
-        if call is None or not _waits(call) or call.finding.add:
+        if call is None or not _waits(call) or call.finding.add or type(other) in (int, float):
             return self.result(left) and self.result(right)
         if isinstance(other, _Pending) and in_place and other is left and not left.finding.add:
             self.findings.append(left.finding._replace(add="norm += residual", refusal=RESIDUAL))

@@ -149,7 +149,7 @@ def _why_no_candidate(norm: nn.Module, consumers: Consumers, fused_adds: Contain
         return f"its output {route}"
     for cls in nn.ModuleList, nn.ModuleDict:
         if isinstance(holder.parent, cls):
-            return f"it is in a {cls.__name__}, and only calls such as self.name(x) are rewritten"
+            return f"it is in a {cls.__name__}, and convert can't tell what takes its output"
     parent = type(holder.parent).__name__
     return f"convert can't tell where {parent} calls it, or what takes its output"
 
@@ -160,12 +160,14 @@ def _why_apart(steps: tuple[Step, ...]) -> str | None:
     ends = [step for step in operations if step.kind != "operation"]
     if not ends:
         return None
-    end = "the add" if ends[0].kind == "add" else ends[0].name
+    end = "the add" if ends[0].kind.startswith("add") else ends[0].name
     if operations[0].kind == "operation":
         return f"{operations[0].name} runs between it and {end}"
     if ends[0].kind == "other activation":
         return f"{LACKS_ACTIVATION} {end}"
-    return f"convert can't carry its call as far as {end}"
+    if ends[0].kind == "add to another":
+        return "it is added in place to a tensor that other code may hold"
+    return f"convert doesn't rewrite the code between it and {end}"
 
 
 def _route(steps: tuple[Step, ...]) -> str:

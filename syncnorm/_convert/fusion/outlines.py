@@ -2,7 +2,8 @@
 
 import ast
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,13 +13,17 @@ from .pending import add, result, run_now, through
 from .syntax import Reader, assign, load
 
 _UNKNOWN = "_syncnorm_unknown"
+_BUILTINS = (len, range, zip, enumerate, getattr)
 _MOST_ROUNDS = 64  # of a while loop, whose end may depend on what is left out
 
 
 class Outline:
     """Its steps are methods of the `steps` that it is run with, and take layers by their names."""
 
-    def __init__(self, reader: Reader, function: ast.FunctionDef) -> None:
+    def __init__(
+        self, reader: Reader, function: ast.FunctionDef, inner: dict[str, "Outline"]
+    ) -> None:
+        self._inner = inner  # of the functions that it calls for a pending call
         self._reader, self._harmless = reader, Harmless(reader, function)
         self._steps = {
             reader.name_for(each).id: each.__name__ for each in (add, result, run_now, through)
@@ -34,7 +39,11 @@ class Outline:
     def run(self, steps: object, attributes: dict[str, Any], guess: bool) -> Any:
         """`guess` is taken for each test that only a real call could decide."""
         unknown = guess or None
-        known = {"len": len, "range": range, "getattr": getattr, "_syncnorm_range": range}
+        known: dict[str, Any] = {each.__name__: each for each in _BUILTINS} | {
+            "_syncnorm_range": range
+        }
+        for name, outline in self._inner.items():
+            known[name] = functools.partial(outline.run, steps, attributes, guess)
         known |= self._harmless.flags | self._reader.helpers
         known |= {name: getattr(steps, step) for name, step in self._steps.items()}
         known[self._reader.self_name] = SimpleNamespace(**attributes | {"training": guess})
@@ -52,8 +61,7 @@ class Outline:
         )
         match statement:
             case ast.If(test, body, otherwise):
-                test = test if is_known else load(_UNKNOWN)
-                return ast.If(test, self._block(body), self._block(otherwise))
+                return ast.If(self._test(test), self._block(body), self._block(otherwise))
             case ast.For(target, values, body) if is_known:
                 return ast.For(target, values, self._block(body), [])
             case ast.While(test, body) | ast.For(_, test, body):
@@ -77,20 +85,28 @@ class Outline:
                 return ast.Expr(self._value(value))
         return ast.Pass()
 
+    def _test(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.BoolOp):
+            return ast.BoolOp(node.op, list(map(self._test, node.values)))
+        return node if self._harmless.is_test(node) else load(_UNKNOWN)
+
     def _value(self, node: Any) -> ast.expr:
         match node:
             case ast.Call(ast.Name(helper), arguments) if helper in self._steps:
                 line = [ast.Constant(node.lineno)] if self._steps[helper] == "add" else []
                 return ast.Call(node.func, [*map(self._argument, arguments), *line], [])
+            case ast.Call(ast.Name(name), arguments) if name in self._inner:
+                return self._after(arguments, ast.Call(node.func, [], []))
             case ast.expr() if self._harmless.is_lookup(node):
                 return node
-        parts = [
-            each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr | ast.keyword)
+        return self._after(ast.iter_child_nodes(node), load(_UNKNOWN))
+
+    def _after(self, parts: Iterable[ast.AST], last: ast.expr) -> ast.expr:
+        """`last`, after the steps in those parts."""
+        steps = [
+            self._value(each) for each in parts if {*self._steps, *self._inner} & {*mentions(each)}
         ]
-        steps = [self._value(each) for each in parts if self._steps.keys() & mentions(each)]
-        return ast.Subscript(
-            ast.Tuple([*steps, load(_UNKNOWN)], ast.Load()), ast.Constant(-1), ast.Load()
-        )
+        return ast.Subscript(ast.Tuple([*steps, last], ast.Load()), ast.Constant(-1), ast.Load())
 
     def _argument(self, node: ast.expr) -> ast.expr:
         match node:

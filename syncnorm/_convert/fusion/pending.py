@@ -9,7 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
+from ..._batch_norm.modules import SyncBatchNorm
 from ..._common.known_forward import library_forward
 from ..._common.torch_compat import (
     all_modules_have_hooks,
@@ -21,28 +23,31 @@ from ..forwards import TIMM_NORM_ACTS
 from ..fused_calls import (
     ActivationFunction,
     Add,
+    activate_apart,
     adds_alike,
     backward_needs,
     fuses_after_add,
     is_bare_identity,
 )
 from ..fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm
-from ..known_activations import twin_of
+from ..known_activations import is_known, twin_of
+from .metaclass import StandsIn
 
-# The member of a fused class that is an `Override` of its forward, and may return a `Pending`.
-PENDING_FORWARD = "_fusion_pending_forward"
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 
 _SEQUENTIAL_FORWARD = library_forward(nn.Sequential)
+# The commonest layers that can't end in a norm, which are spared the other tests.
+_LEAVES = frozenset({nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.Identity, nn.ReLU})
 
 
 class Pending:
-    """A norm's call. Once it has run, this stands for an output that no other code has seen."""
+    """A norm's call. Once it has run, no other code has its output, except as `_guarded` says."""
+
+    residual: Any = None
+    output: Any = None
 
     def __init__(self, norm: Any, input: Any) -> None:
         self.norm, self.input = norm, input
-        self.residual: Any = None
-        self.output: Any = None
 
     def run(self, activation: Any = None) -> Any:
         if self.output is None:
@@ -65,11 +70,20 @@ def run_now(value: Any, unless_identity: Any = None) -> Any:
 def through(layers: Iterable[Any], value: Any) -> Any:
     """Calls the layers in turn. The value and the result may be pending."""
     for layer in layers:
+        cls = type(layer)
         if type(value) is Pending:
             value = _continue(layer, value)
+        elif cls in _LEAVES:
+            value = layer(value)
         elif isinstance(layer, FUSING_NORMS):
-            value = _start(layer, value)
-        elif (forward := pending_forward_of(layer)) and is_called_plainly(layer):
+            is_selected = type(value) is Tensor and MAY_FUSE in layer.__dict__
+            if not is_selected or has_hooks_or_own_forward(layer) or all_modules_have_hooks():
+                value = _guarded(layer(value), layer)
+            elif is_plain_norm(layer, cls):
+                value = Pending(layer, value)
+            else:
+                value = _start_with_own_layers(layer, value)
+        elif (forward := pending_forward_of(layer)) and _is_called_plainly(layer):
             value = forward(layer, value)
         else:
             value = layer(value)
@@ -78,87 +92,96 @@ def through(layers: Iterable[Any], value: Any) -> Any:
 
 def run_sequential(self: nn.Sequential, input: Any) -> Any:
     """Pairs the layers anew in each call, since a Sequential may be sliced or edited."""
-    return result(through(self, input))
+    value = through(self, input)
+    return value.run() if type(value) is Pending else value
 
 
 def add(left: Any, right: Any, in_place: bool) -> Any:
+    is_wrapped = type(left) is Pending
     if type(right) is Pending and right.output is None:
         # `+=` changes its left term, which is of no account only if nothing else has that.
-        is_unseen = not in_place or type(left) is Pending
+        is_unseen = not in_place or (is_wrapped and not left.norm.memory_efficient)
         if is_unseen and _takes(right, result(left), "residual + norm"):
             return right
-    elif type(left) is Pending and left.output is None:
-        if _takes(left, result(right), "norm + residual"):
-            return left
-    total = _overwritable(left) if in_place and type(left) is Pending else result(left)
+    elif is_wrapped and left.output is None and _takes(left, result(right), "norm + residual"):
+        return left
+    total = result(left)
     if not in_place:
         return total + result(right)
+    if is_wrapped and backward_needs(total, left.norm):
+        total = total.clone()
     total += result(right)
     return total
 
 
 def pending_forward_of(layer: Any) -> Any:
     """What does the work of its class's forward as it is now, but may leave a call pending."""
-    cls = type(layer)
-    members = cls.__dict__  # its own, since a subclass may have another forward
-    original = members.get("_fusion_original", cls)
-    forward = getattr(original, "forward", None)
-    if forward is _SEQUENTIAL_FORWARD.function and _SEQUENTIAL_FORWARD.is_unchanged():
-        found = through
-    elif (copy := members.get(PENDING_FORWARD)) and forward is copy.original and copy.is_current():
-        found = copy.rewritten
+    original, copy = type(layer), None
+    if isinstance(original, StandsIn):
+        fused, original, copy = layer._fusion_classes  # the class itself is slow to ask
+        if fused is not type(layer):
+            return None
+    if copy is not None:
+        found = copy.rewritten if original.forward is copy.original and copy.is_current() else None
+    elif isinstance(layer, nn.Sequential) and original.forward is _SEQUENTIAL_FORWARD.function:
+        found = through if original.forward.__code__ is _SEQUENTIAL_FORWARD.code else None
     else:
         return None
     return found if original.__call__ is nn.Module.__call__ else None
 
 
-def is_called_plainly(layer: nn.Module) -> bool:
+def _is_called_plainly(layer: nn.Module) -> bool:
     """Whether nothing would miss the module's call. An exported program records each."""
-    is_watched = has_hooks_or_own_forward(layer) or all_modules_have_hooks()
-    return not (is_watched or COMPILED_CALL in layer.__dict__ or is_exporting())
+    if has_hooks_or_own_forward(layer) or all_modules_have_hooks():
+        return False
+    return not (COMPILED_CALL in layer.__dict__ or (is_dynamo_compiling() and is_exporting()))
 
 
-def _start(norm: Any, input: Any) -> Any:
-    cls = type(norm)
-    is_watched = has_hooks_or_own_forward(norm) or all_modules_have_hooks()
-    if type(input) is Tensor and MAY_FUSE in norm.__dict__ and not is_watched:
-        if is_plain_norm(norm, cls):
-            return Pending(norm, input)
-        if cls.__dict__.get("_syncnorm_forward") in TIMM_NORM_ACTS and cls._is_plain(norm):
-            parts = children_of(norm)
-            if "drop" in parts and "act" in parts and cls.__call__ is nn.Module.__call__:
-                return through((parts["drop"], parts["act"]), Pending(norm, input))
-    output = norm(input)
-    return output.clone() if backward_needs(output, norm) else output
+def _start_with_own_layers(norm: Any, input: Tensor) -> Any:
+    cls, parts = type(norm), children_of(norm)
+    if calls_own_layers(cls) and "drop" in parts and "act" in parts and cls._is_plain(norm):
+        return through((parts["drop"], parts["act"]), Pending(norm, input))
+    return _guarded(norm(input), norm)
+
+
+def calls_own_layers(cls: Any) -> bool:
+    """Whether a norm of just this class runs `_normalise`, then its layers `drop` and `act`."""
+    holds_them = cls.__dict__.get("_syncnorm_forward") in TIMM_NORM_ACTS
+    return holds_them and issubclass(cls, SyncBatchNorm) and cls.__call__ is nn.Module.__call__
 
 
 def _continue(layer: Any, call: Pending) -> Any:
-    is_function = type(layer) is ActivationFunction
-    twin = layer.twin if is_function else twin_of(layer)
-    if twin is not None:
-        is_bare = call.output is None and (is_function or not has_hooks_or_own_forward(layer))
-        if is_bare and (call.residual is None or fuses_after_add(twin, False)):
+    cls, is_waiting = type(layer), call.output is None  # if it is, there are no global hooks
+    if cls is nn.Identity:
+        if is_bare_identity(layer) and (is_waiting or not all_modules_have_hooks()):
+            return call
+        return _guarded(layer(call.run()), call.norm)
+    twin = layer.twin if cls is ActivationFunction else twin_of(layer)
+    if twin is None:
+        if pending_forward_of(layer) is through and _is_called_plainly(layer):
+            return through(layer, call)
+        if not (call.norm.memory_efficient and is_known(layer)):
+            return through((layer,), call.run())
+    elif is_waiting and (cls is ActivationFunction or not has_hooks_or_own_forward(layer)):
+        fuses = call.residual is None or fuses_after_add(twin, memory_efficient=False)
+        if fuses:
             return call.run(twin)
-    elif is_bare_identity(layer):
-        return call
-    elif pending_forward_of(layer) is through and is_called_plainly(layer):
-        return through(layer, call)
-    output = call.run()
-    if call.norm.memory_efficient and (twin is not None or type(layer) is nn.Identity):
-        output = _overwritable(call) if getattr(layer, "inplace", True) else output
-    return through((layer,), output)
+    return activate_apart(layer, call.norm, call.run())
+
+
+def _guarded(output: Any, norm: Any) -> Any:
+    """An output that backward needs stays wrapped, so that no step overwrites it. Hooks have it."""
+    if not backward_needs(output, norm):
+        return output
+    call = Pending(norm, None)
+    call.output = output
+    return call
 
 
 def _takes(call: Pending, residual: Any, add: Add) -> bool:
-    """Not for a norm that would then keep the sum and the residual, which may be overwritten."""
-    norm = call.norm
-    if call.residual is None and not norm.memory_efficient:
-        if adds_alike(norm, call.input, residual, add):
-            call.residual = residual
-            return True
+    # With memory_efficient it would keep the sum and the residual, which the model may overwrite.
+    is_free = call.residual is None and not call.norm.memory_efficient
+    if is_free and adds_alike(call.norm, call.input, residual, add):
+        call.residual = residual
+        return True
     return False
-
-
-def _overwritable(call: Pending) -> Any:
-    output = call.run()
-    return output.clone() if backward_needs(output, call.norm) else output

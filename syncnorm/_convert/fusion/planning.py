@@ -16,7 +16,7 @@ from ..registry import is_scripted, kind_of
 from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting
 from .dry_runs import DryRun
 from .patterns import LACKS_ACTIVATION, RESIDUAL, Finding
-from .pending import pending_forward_of, through
+from .pending import calls_own_layers, pending_forward_of, through
 from .roles import attributes_in, layer_at, layers_of, roles_in
 
 # Each norm that may fuse, with the class that it has once converted.
@@ -87,12 +87,12 @@ def plan_fusion(model: nn.Module, norms: Norms, *, as_it_is: bool = False) -> Fu
     classes: dict[nn.Module, type[nn.Module]] = {}
     needed: set[nn.Module] = set()
     for parent in _children_first(model, set()):
-        sources = {m for m in parent.children() if any(m in each for each in endings.values())}
+        sources = {child for child in parent.children() if _is_source(child, endings)}
         if holds_activation(norms.get(parent)):
             act, drop = (type(children_of(parent).get(name)) for name in ("act", "drop"))
             if act not in (nn.Identity, type(None)):
                 fusion.candidates.append(Candidate(parent, Finding("", "act", between=("drop",))))
-            elif act is drop is nn.Identity:
+            elif act is drop is nn.Identity and calls_own_layers(norms[parent]):
                 for each in endings.values():
                     each[parent] = Finding("", between=("drop", "act"))
         elif sources and kind_of(parent) is None:
@@ -124,6 +124,11 @@ def plan_fusion(model: nn.Module, norms: Norms, *, as_it_is: bool = False) -> Fu
                     }
     fusion.classes.update((parent, cls) for parent, cls in classes.items() if parent in needed)
     return fusion
+
+
+def _is_source(layer: nn.Module, endings: _Endings) -> bool:
+    layers = layer.children() if type(layer) is nn.ModuleList else [layer]
+    return any(each in known for each in layers for known in endings.values())
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..fused_calls import unshared
 from ..refusal import UnconvertibleError
 from .deferring import defer_calls
-from .liveness import Exits, escaping, inner_blocks, live_before
+from .liveness import Exits, inner_blocks, live_before
 from .outlines import Outline
 from .patterns import Finding
 from .roles import Roles
@@ -38,13 +38,9 @@ def rewritten(owner: type, name: str, roles: Roles, *, returns_pending: bool = F
     reader = Reader(function, tree, roles)
     rewriter = _Rewriter(reader)
     rewriter.visit(tree)
-    inner = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)][:0:-1]
-    changed = [each for each in inner if defer_calls(reader, each, returns_pending=False)]
-    if defer_calls(reader, tree, returns_pending=returns_pending):
-        changed = [tree] if returns_pending else [tree, *changed]
-    elif returns_pending or (not changed and all(each.refusal for each in rewriter.findings)):
+    outlines = defer_calls(reader, tree, returns_pending=returns_pending)
+    if not outlines and (returns_pending or all(each.refusal for each in rewriter.findings)):
         return Rewritten(None, rewriter.findings, [])
-    outlines = [Outline(reader, each) for each in changed]
     return Rewritten(rebuilt(function, definition, reader.helpers), rewriter.findings, outlines)
 
 
@@ -54,7 +50,7 @@ class _Rewriter(ast.NodeTransformer):
         self.findings: list[Finding] = []
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        self._rewrite_block(node.body, Exits(escaping(node)))
+        self._rewrite_block(node.body, Exits(self.reader.escaping(node)))
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:

@@ -19,7 +19,8 @@ from ..known_activations import is_known
 from .aliases import leading_to_norms
 
 # Pickled models hold these words. A shared layer leads to a norm that has another name, or to its
-# tensors. A value is a constant or a parameter that leads to none, and a setting is such a constant.
+# tensors. A value is a constant or a parameter that leads to none. A setting is such a constant,
+# and a list is a ModuleList.
 NormRole: TypeAlias = Literal["norm", "shared norm"]
 Role: TypeAlias = Literal[
     NormRole,
@@ -32,9 +33,12 @@ Role: TypeAlias = Literal[
     "value",
     "setting",
     "ends in norm",
+    "list",
+    "list with norms",
 ]
 NORM_ROLES: tuple[Role, ...] = get_args(NormRole)
 SOURCE_ROLES: tuple[Role, ...] = (*NORM_ROLES, "ends in norm")  # their calls may be left pending
+LIST_ROLES: tuple[Role, ...] = ("list", "list with norms")
 Roles: TypeAlias = tuple[tuple[str, Role], ...]
 
 
@@ -43,7 +47,7 @@ def roles_in(
 ) -> Roles:
     """For those attributes among `names` that are layers, None in place of one, or values.
 
-    `sources` are the modules that end in a norm.
+    `sources` are the modules that end in a norm, and the lists of such.
     """
     own = layers_of(parent)
     layers = {name: None for name, value in vars(parent).items() if value is None} | own
@@ -53,7 +57,9 @@ def roles_in(
     shared = leading_to_norms(layers | values, own_norms)
     roles = {name: _role(layer, norms, name in shared) for name, layer in layers.items()}
     for name, layer in layers.items():
-        if roles[name] == "layer" and layer in sources:
+        if roles[name] == "layer" and type(layer) is nn.ModuleList:
+            roles[name] = "list with norms" if layer in sources else "list"
+        elif roles[name] == "layer" and layer in sources:
             roles[name] = "ends in norm"
     for name in values.keys() - shared:
         roles[name] = "setting" if _is_constant(values[name]) else "value"
@@ -61,13 +67,18 @@ def roles_in(
 
 
 def attributes_in(parent: nn.Module, roles: Roles) -> dict[str, Any]:
+    """With the paths of a list's layers in place of the list."""
     layers = layers_of(parent)
-    return {name: layers.get(name, _stored(parent, name)) for name, _ in roles}
+    found = {name: layers.get(name, _stored(parent, name)) for name, _ in roles}
+    lists = {name: each for name, each in found.items() if type(each) is nn.ModuleList}
+    return found | {
+        name: [f"{name}.{n}" for n in children_of(each)] for name, each in lists.items()
+    }
 
 
 def layers_of(parent: nn.Module) -> dict[str, Any]:
     """Its children, and those of its properties that only look one up."""
-    layers = dict(children_of(parent))
+    layers = dict(children_of(parent).items())
     for name in _lookups_in(type(parent)):  # type: ignore[arg-type]
         getter = getattr(_stored(parent, name), "fget", None)
         read = set(getter.__code__.co_names) - {"getattr"} if getter else {name}
@@ -107,7 +118,8 @@ def _lookups_in(cls: type) -> list[str]:
 
 def _stored(parent: nn.Module, name: str) -> object:
     """Without running a property."""
-    return inspect.getattr_static(parent, name, parameters_of(parent).get(name))
+    parameters = dict(parameters_of(parent).items())  # a scripted module's is no dict
+    return inspect.getattr_static(parent, name, parameters.get(name))
 
 
 def _is_value(value: object) -> bool:

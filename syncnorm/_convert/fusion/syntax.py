@@ -9,7 +9,7 @@ import torch
 
 from ..._common.torch_compat import NATIVE_FUNCTIONAL_MODULE
 from ..refusal import UnconvertibleError
-from .liveness import mentions, writes
+from .liveness import escaping, mentions, writes
 from .roles import Role, Roles
 
 _TORCH_FUNCTION_MODULES = ("torch.nn.functional", NATIVE_FUNCTIONAL_MODULE)
@@ -45,6 +45,14 @@ class Reader:
 
     def is_local(self, name: str) -> bool:
         return name in self._local_names
+
+    def escaping(self, function: ast.FunctionDef) -> frozenset[str]:
+        """The variables that other code may read at any time."""
+        names = escaping(function)
+        if (function.lineno, function.name) != (self.tree.lineno, self.tree.name):
+            return names
+        code = self._function.__code__  # the compiler has seen which are an inner scope's own
+        return names - {*code.co_varnames}.difference(code.co_cellvars)
 
     def is_builtin(self, node: ast.expr, *names: str) -> bool:
         is_named = isinstance(node, ast.Name) and node.id in names and not self.is_local(node.id)
