@@ -70,6 +70,34 @@ class Block(Parts):
         return self.relu(out)
 
 
+class Ending(nn.Module):
+    """It ends in its norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.bn, self.nothing = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Identity()
+
+    def forward(self, x):
+        x = self.bn(self.fc(x))
+        return self.nothing(x)
+
+
+class Nested(nn.Module):
+    """A residual block whose norms are all in inner modules."""
+
+    def __init__(self, has_shortcut=False):
+        super().__init__()
+        self.main, self.relu = nn.Sequential(nn.Tanh(), Ending()), nn.ReLU(inplace=True)
+        self.shortcut = Ending() if has_shortcut else nn.Identity()
+        perturb_vectors(self).double()
+
+    def forward(self, x):
+        out = self.main(x)
+        x = self.shortcut(x)
+        out += x
+        return self.relu(out)
+
+
 def stack():
     layers = [nn.Linear(4, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4), nn.LeakyReLU(0.2), Block()]
     return perturb_vectors(nn.Sequential(*layers, nn.BatchNorm1d(4))).double()

@@ -257,7 +257,7 @@ def input_overwritten_by_its_other_name(self, x):
     return self.fc(y)
 
 
-@case(why="can't be moved")
+@case("add", why="with the add")
 def residual_overwritten_in_between(self, x):
     skip = self.fc(x)
     y = self.bn(x)
@@ -288,7 +288,7 @@ def optional_layer_is_present(self, x):
     y = self.nothing(y)
     if self.present is not None:
         y = self.present(y)
-    return F.relu(y + self.down(x))
+    return F.relu(y + self.fc(x))
 
 
 @case(why="the kernels lack the activation Mish")

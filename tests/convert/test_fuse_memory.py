@@ -64,7 +64,7 @@ def second_consumer(self, x):
 
 def add_in_place(self, x):
     y = self.bn(x)
-    y += x
+    y += 2 * x
     return self.mish(y)
 
 
@@ -115,6 +115,46 @@ def test_an_output_that_other_code_overwrites_raises_until_the_layer_opts_out():
         copy.deepcopy(model)(example()).sum().backward()
     model.down[1].memory_efficient = False
     assert_same(model, original)
+
+
+class Adding(Parts):
+    def forward(self, x):
+        y = self.down(x)
+        y += self.other_bn(x)
+        return (x + self.bn(y)).relu_()
+
+
+@pytest.mark.parametrize("hooked", ["", "down", "down.1", "other_bn", "bn"])
+def test_norms_whose_add_is_fused_keep_their_input(hooked):
+    original = Adding()
+    model = converted_with_warning(original, r"input: bn, other_bn, down\.1\. Why: before an add")
+    assert fused_calls(model, example()) == ["add", "add"]
+    model.get_submodule(hooked).register_forward_hook(lambda *_: None)
+    assert_same(model, original)
+
+
+def test_a_norm_that_is_set_to_keep_its_output_takes_no_add():
+    original = Adding()
+    model = converted_copy(original, fuse=True)
+    for norm in model.bn, model.other_bn, model.down[1]:
+        norm.memory_efficient = True
+    assert fused_calls(model, example()) == []
+    assert "would keep the sum and the residual" in reason(model, "bn")
+    assert_same(model, original)
+
+
+def test_an_activation_in_place_in_another_module_may_come_to_overwrite_the_output():
+    original = nn.Sequential(nn.Sequential(nn.BatchNorm1d(4)), nn.LeakyReLU(inplace=True)).double()
+    model = converted_with_warning(original, r"input: 0\.0\. Why: .* may overwrite")
+    model[0].register_forward_hook(lambda *_: None)
+    assert_same(model, original)
+
+
+def test_a_hook_costs_no_copy_where_nothing_overwrites_the_output():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.LeakyReLU(), nn.BatchNorm1d(4)).double()
+    seen = []
+    convert_quietly(model, **BOTH)[2].register_forward_hook(lambda _, __, y: seen.append(y))
+    assert model(example()) is seen[0]
 
 
 def test_a_hook_does_not_get_the_output_overwritten():

@@ -43,8 +43,8 @@ def test_repeated_layers_share_a_row():
         "bn1                        BatchNorm2d  fused      with ReLU",
         "layer*.*.bn1 (8)           BatchNorm2d  fused      with ReLU",
         "layer*.*.bn2 (8)           BatchNorm2d  fused      with the add and ReLU",
-        "layer*.0.downsample.1 (3)  BatchNorm2d  converted  not fused: its output leaves a "
-        "Sequential before the add and ReLU",
+        "layer*.0.downsample.1 (3)  BatchNorm2d  converted  not fused: it is the residual of "
+        "another norm's fused add",
         "17 fused, 3 converted",
     ]
 

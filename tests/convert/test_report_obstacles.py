@@ -37,6 +37,7 @@ class Model(Parts):
 
 
 CASES = []
+RESIDUAL = "it is the residual of another norm's fused add"
 
 
 def case(why):
@@ -55,7 +56,7 @@ def torchs_class(self, x):
 def a_librarys_class(self, x):
     x = self.bn(x)
     x = self.nothing(x)
-    return self.swish(x + 1)
+    return self.swish(x)
 
 
 @case("the kernels lack the activation tests.ReLU")
@@ -73,12 +74,12 @@ def a_function_in_an_attribute(self, x):
     return self.function(self.bn(x))
 
 
-@case("convert doesn't rewrite this way to call relu_()")
+@case("convert doesn't rewrite the code between it and relu_()")
 def a_tensors_method(self, x):
     return self.bn(x).relu_()
 
 
-@case("Dropout runs between it and ReLU")
+@case("Dropout runs between it and the add")
 def dropout(self, x):
     y = self.bn(x)
     y = self.drop(y)
@@ -91,54 +92,37 @@ def pooling(self, x):
     return F.relu(F.max_pool1d(self.bn(x), 2))
 
 
-@case("several adds run between it and ReLU")
-def two_adds(self, x):
-    return self.relu(self.bn(x) + x + x)
-
-
-@case("it is the residual of the add before ReLU")
+@case(RESIDUAL)
 def the_other_term(self, x):
     return self.relu(self.bn(x) + self.other_bn(x))
 
 
-@case("it is the residual of the add before ReLU")
+@case("it is added in place to a tensor that other code may hold")
 def added_in_place_to_another(self, x):
     x += self.bn(x)
     return self.relu(x)
 
 
-@case("its output leaves Model.normalise before the add and ReLU")
+@case("convert doesn't rewrite the code between it and the add")
 def another_method(self, x):
     return self.relu(self.normalise(x) + x)
 
 
-@case("a branch or a block of code parts it from ReLU")
-def another_block(self, x):
-    if x.dim() == 2:
-        x = self.bn(x)
-    return self.relu(x)
-
-
-@case("a branch or a block of code parts it from ReLU")
-def a_branch_between(self, x):
+@case("convert doesn't rewrite the code between it and ReLU")
+def a_test_of_a_tensor_between(self, x):
     y = self.bn(x)
-    if self.is_residual:
-        y += x
-    return self.relu(y)
+    if x.sum() > 0:
+        return self.relu(y)
+    return y
 
 
-@case("a branch or a block of code parts it from ReLU")
+@case("convert doesn't rewrite the code between it and ReLU")
 def inside_a_try(self, x):
     try:
         y = self.bn(x)
         return self.relu(y)
     finally:
         pass
-
-
-@case("its output goes to an add, then leaves Case.forward")
-def an_add_alone(self, x):
-    return self.bn(x) + x
 
 
 @case("its output goes to Linear")
@@ -181,17 +165,15 @@ def test_a_forward(forward, why):
 
 
 def test_norms_in_containers():
-    inner = nn.Sequential(nn.BatchNorm1d(4))
     model = nn.Sequential(
-        *(inner, nn.Sequential(nn.ReLU()), nn.BatchNorm1d(4), nn.Identity(), nn.ReLU()),
+        *(nn.Sequential(nn.BatchNorm1d(4)), nn.Identity(), nn.Sequential(nn.Mish())),
         *(nn.ModuleList([nn.BatchNorm1d(4)]), nn.BatchNorm1d(4)),
     )
     assert [
         row.why.removeprefix("not fused: ") for row in rows_of(convert_quietly(model, fuse=True))
     ] == [
-        "its output leaves a Sequential before ReLU",
-        "Identity runs between it and ReLU",
-        "it is in a ModuleList, and only calls such as self.name(x) are rewritten",
+        "the kernels lack the activation Mish",
+        "it is in a ModuleList, and convert can't tell what takes its output",
         "its output leaves a Sequential",
     ]
 
@@ -216,8 +198,8 @@ def test_a_method_that_a_sequential_never_calls_is_not_blamed():
         def fold(self):
             return self.bn.weight
 
-    model = convert_quietly(nn.Sequential(Foldable(), nn.ReLU()), fuse=True)
-    assert reason(model, "0.bn") == "not fused: its output leaves a Sequential before ReLU"
+    model = convert_quietly(nn.Sequential(Foldable(), nn.Dropout(), nn.ReLU()), fuse=True)
+    assert reason(model, "0.bn") == "not fused: Dropout runs between it and ReLU"
 
 
 def test_a_librarys_own_form_of_a_known_activation_is_named_with_the_library():
@@ -232,36 +214,31 @@ def hugging_face_resnet(_):
     return ResNetModel(ResNetConfig(depths=[1, 1, 1, 1]))
 
 
+def timm_block_with_drop_path(_):
+    from timm.models._efficientnet_blocks import InvertedResidual
+
+    return InvertedResidual(8, 8, drop_path_rate=0.1)
+
+
 @pytest.mark.parametrize(
     ("make", "name", "expected"),
     [
         (
             hugging_face_resnet,
             "",
-            {
-                "its output leaves ResNetConvLayer.forward before the add and ReLU": 4,
-                "its output leaves ResNetShortCut.forward before the add and ReLU": 4,
-            },
-        ),
-        (
-            torchvision_model,
-            "densenet121",
-            {"its output leaves a Sequential before relu()": 1},
+            {RESIDUAL: 4},
         ),
         (
             torchvision_model,
             "efficientnet_b0",
             {
-                "its output goes to StochasticDepth, then an add": 9,
+                "StochasticDepth runs between it and the add": 9,
                 "its output goes to MBConv": 6,
                 "its output goes to Conv2dNormActivation": 1,
             },
         ),
-        (
-            timm_model,
-            "regnetx_002",
-            {"its output leaves ConvNormAct.forward before the add and ReLU": 17},
-        ),
+        (timm_model, "regnetx_002", {RESIDUAL: 4}),
+        (timm_block_with_drop_path, "", {"DropPath runs between it and the add": 1}),
     ],
 )
 def test_a_model(make, name, expected):

@@ -36,6 +36,7 @@ class Method(NamedTuple):
 class Recipe:
     original: type[nn.Module]
     roles: Roles
+    defers: bool = False  # whether its methods may leave calls pending, which costs time if in vain
 
 
 @dataclasses.dataclass
@@ -94,9 +95,9 @@ def fused_class(recipe: Recipe) -> type[nn.Module]:
     return _fused_class(recipe, _version(recipe.original))
 
 
-def blank(original: type[nn.Module], roles: Roles) -> nn.Module:
+def blank(original: type[nn.Module], roles: Roles, defers: bool = False) -> nn.Module:
     """For pickle, which holds this name. The methods are rewritten from the source as it is now."""
-    return object.__new__(fused_class(Recipe(original, roles)))
+    return object.__new__(fused_class(Recipe(original, roles, defers)))
 
 
 def _version(cls: type) -> Hashable:
@@ -121,10 +122,16 @@ def _rewriting(recipe: Recipe, version: Hashable) -> Rewriting:
             function = None
         if not function and names & sources:
             try:
-                function, findings, outlines = rewritten(owner, name, roles)
+                function, findings, outlines = rewritten(owner, name, roles, defers=recipe.defers)
                 found.outlines += outlines
-                if name == "forward" and vars(owner)[name] is recipe.original.forward:
-                    pending, _, outlines = rewritten(owner, name, roles, returns_pending=True)
+                if (
+                    recipe.defers
+                    and name == "forward"
+                    and vars(owner)[name] is recipe.original.forward
+                ):
+                    pending, _, outlines = rewritten(
+                        owner, name, roles, defers=True, returns_pending=True
+                    )
                     if pending:
                         found.pending_forward = Override(owner, owner, name, pending)
                         found.pending_outline = outlines[0]
@@ -146,7 +153,7 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
     def reduce(layer: nn.Module, protocol: int) -> Any:
         if type(layer) is not fused:
             return object.__reduce_ex__(layer, protocol)
-        return blank, (original, recipe.roles), layer.__getstate__()
+        return blank, (original, recipe.roles, recipe.defers), layer.__getstate__()
 
     def get_item(layer: Any, index: Any) -> Any:
         if isinstance(index, slice) and torch.compiler.is_compiling() and type(layer) is fused:
@@ -156,7 +163,7 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
 
     def move(layer: nn.Module, reloaded: type[nn.Module]) -> None:
         with contextlib.suppress(UnconvertibleError):
-            reloaded = fused_class(Recipe(reloaded, recipe.roles))
+            reloaded = fused_class(dataclasses.replace(recipe, original=reloaded))
         object.__setattr__(layer, "__class__", reloaded)
 
     found = _rewriting(recipe, version)

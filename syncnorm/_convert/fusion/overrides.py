@@ -25,7 +25,10 @@ class Override:
             getattr(self.owner, self.name, None) is original
             and self.code is not None
             and original.__code__ is self.code
-            and original.__defaults__ is self.defaults
+            and (
+                original.__defaults__ is self.defaults
+                or _same(original.__defaults__, self.defaults)
+            )
             and original.__kwdefaults__ is self.keyword_defaults
         )
 
@@ -55,6 +58,13 @@ class Override:
         copy.copy(self).install()
         self.code = None  # so it is never current again
         self.original = getattr(self.owner, self.name, self.original)  # an earlier patch, perhaps
+
+
+def _same(first: Any, second: Any) -> bool:
+    """By their items, since torch.compile takes no two tuples for one object."""
+    if type(first) is tuple and type(second) is tuple:
+        return len(first) == len(second) and all(map(_same, first, second))
+    return first is second
 
 
 _INSTALLED: "weakref.WeakKeyDictionary[Any, Override]" = weakref.WeakKeyDictionary()

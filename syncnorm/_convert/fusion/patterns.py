@@ -13,7 +13,7 @@ from .roles import NORM_ROLES
 from .syntax import Reader, load
 
 LACKS_ACTIVATION = "the kernels lack the activation"
-RESIDUAL = "it is the residual of an add that is fused with another norm"
+RESIDUAL = "it is the residual of another norm's fused add"
 
 
 class Finding(NamedTuple):

@@ -1,5 +1,6 @@
 """Planning, applying and undoing the fusion of a model's batch norms with their activations."""
 
+import dataclasses
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
@@ -84,46 +85,62 @@ def plan_fusion(model: nn.Module, norms: Norms, *, as_it_is: bool = False) -> Fu
     fusion = Fusion(norms, {}, [])
     plain = {norm for norm, cls in norms.items() if is_plain_norm(norm, cls)}
     endings: _Endings = {guess: dict.fromkeys(plain, Finding("")) for guess in (False, True)}
-    classes: dict[nn.Module, type[nn.Module]] = {}
-    needed: set[nn.Module] = set()
+    recipes: dict[nn.Module, Recipe] = {}
     for parent in _children_first(model, set()):
         sources = {child for child in parent.children() if _is_source(child, endings)}
+        own_endings = {}
         if holds_activation(norms.get(parent)):
             act, drop = (type(children_of(parent).get(name)) for name in ("act", "drop"))
             if act not in (nn.Identity, type(None)):
                 fusion.candidates.append(Candidate(parent, Finding("", "act", between=("drop",))))
             elif act is drop is nn.Identity and calls_own_layers(norms[parent]):
-                for each in endings.values():
-                    each[parent] = Finding("", between=("drop", "act"))
+                own_endings = dict.fromkeys(endings, Finding("", between=("drop", "act")))
         elif sources and kind_of(parent) is None:
             earlier = recipe_of(parent)
             recipe = (earlier if as_it_is else None) or _recipe_for(parent, plain, sources)
             findings, own_endings = _findings(parent, recipe, plain, endings)
+            ends_in_own_code = own_endings and pending_forward_of(parent) is not through
             # Its methods may have been patched or reloaded since it was fused.
-            is_done = recipe == earlier and (as_it_is or not _has_fused_class(parent))
-            fuses = not all(each.refusal for each in findings)
-            ends_in_own_code = bool(own_endings) and pending_forward_of(parent) is not through
-            if not is_done and (fuses or ends_in_own_code):
+            is_done = _is_like(earlier, recipe) and (as_it_is or not _has_fused_class(parent))
+            if not is_done and (ends_in_own_code or not all(each.refusal for each in findings)):
                 try:
                     _check_can_change_class(parent)
-                    classes[parent] = fused_class(recipe)
+                    fused_class(recipe)
+                    recipes[parent] = recipe
                 except UnconvertibleError as refusal:
                     findings = [each._replace(refusal=str(refusal)) for each in findings]
-                    own_endings = {}
-            if earlier and recipe != earlier and _has_fused_class(parent):
+                    own_endings = {} if ends_in_own_code else own_endings
+            if earlier and not _is_like(earlier, recipe) and _has_fused_class(parent):
                 fusion.classes[parent] = earlier.original  # what was fused no longer may be
-            for guess, ending in own_endings.items():
-                endings[guess][parent] = ending
-            for finding in findings:
-                fusion.candidates.append(candidate := Candidate(parent, finding))
-                if not finding.refusal or finding.refusal == RESIDUAL:
-                    crossed = map(candidate.layer, finding.crossed)
-                    needed |= {
-                        parent,
-                        *(m for m in crossed if pending_forward_of(m) is not through),
-                    }
-    fusion.classes.update((parent, cls) for parent, cls in classes.items() if parent in needed)
+            fusion.candidates.extend(Candidate(parent, finding) for finding in findings)
+        for guess, ending in own_endings.items():
+            endings[guess][parent] = ending
+    fusion.classes.update(_needed_classes(recipes, fusion.candidates))
     return fusion
+
+
+def _needed_classes(
+    recipes: dict[nn.Module, Recipe], candidates: list[Candidate]
+) -> Iterator[tuple[nn.Module, type[nn.Module]]]:
+    """A module that merely ends in a norm keeps its class, unless a caller fuses that norm."""
+    fusing, deferring = set(), set()
+    for candidate in candidates:
+        parent, finding = candidate
+        if finding.is_pending and finding.refusal in (None, RESIDUAL):
+            crossed = map(candidate.layer, finding.crossed)
+            deferring |= {parent, *(m for m in crossed if pending_forward_of(m) is not through)}
+        elif not finding.refusal:
+            fusing.add(parent)
+    for parent, recipe in recipes.items():
+        # Its caller may be outside the part that is converted now.
+        if parent in deferring or recipe == recipe_of(parent):
+            yield parent, fused_class(recipe)
+        elif parent in fusing:
+            yield parent, fused_class(dataclasses.replace(recipe, defers=False))
+
+
+def _is_like(earlier: Recipe | None, recipe: Recipe) -> bool:
+    return earlier is not None and earlier.roles == recipe.roles
 
 
 def _is_source(layer: nn.Module, endings: _Endings) -> bool:
@@ -166,7 +183,7 @@ def _recipe_for(parent: nn.Module, norms: set[nn.Module], sources: Container[nn.
     original = earlier.original if earlier else type(parent)
     names = {name for name, layer in layers_of(parent).items() if layer in sources}
     uses = (method.names for method in methods_of(original) if method.names & names)
-    return Recipe(original, roles_in(parent, norms, sources, set().union(*uses)))
+    return Recipe(original, roles_in(parent, norms, sources, set().union(*uses)), defers=True)
 
 
 def _findings(

@@ -26,7 +26,9 @@ class Rewritten(NamedTuple):
     outlines: list[Outline]  # of its functions that have pending calls
 
 
-def rewritten(owner: type, name: str, roles: Roles, *, returns_pending: bool = False) -> Rewritten:
+def rewritten(
+    owner: type, name: str, roles: Roles, *, defers: bool, returns_pending: bool = False
+) -> Rewritten:
     """With `returns_pending`, it has a function only if that may return a pending call."""
     function = vars(owner)[name]
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
@@ -38,7 +40,7 @@ def rewritten(owner: type, name: str, roles: Roles, *, returns_pending: bool = F
     reader = Reader(function, tree, roles)
     rewriter = _Rewriter(reader)
     rewriter.visit(tree)
-    outlines = defer_calls(reader, tree, returns_pending=returns_pending)
+    outlines = defer_calls(reader, tree, returns_pending=returns_pending) if defers else []
     if not outlines and (returns_pending or all(each.refusal for each in rewriter.findings)):
         return Rewritten(None, rewriter.findings, [])
     return Rewritten(rebuilt(function, definition, reader.helpers), rewriter.findings, outlines)

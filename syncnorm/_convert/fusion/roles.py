@@ -98,7 +98,7 @@ def layer_at(parent: Any, path: str) -> Any:
     return parent
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _lookups_in(cls: type) -> list[str]:
     """Its properties that store nothing, and call nothing but getattr."""
     found = []
