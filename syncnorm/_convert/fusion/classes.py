@@ -179,7 +179,8 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
         fused: Any = stand_in(original, (*bases,), own)
     except TypeError as error:
         raise UnconvertibleError(f"{original.__name__} can't be subclassed ({error})") from error
-    type.__setattr__(fused, "_fusion_classes", (fused, original, found.pending_forward))
+    # For `pending_forward_of`, which reads it from a layer in each call.
+    type.__setattr__(fused, "_fusion_parts", (fused, original, found.pending_forward))
     follow_reloads(fused, original, move)
     return fused  # type: ignore[no-any-return]
 

@@ -6,7 +6,7 @@ isn't harmless, and the variable gets its output before anything but a step read
 
 import ast
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from .harmless import Harmless
@@ -116,11 +116,8 @@ class _Deferrer:
             made = self._statement(statement, state, after, bound)
             new += [ast.copy_location(each, statement) for each in made]
             bound = bound | _bound_by([statement])
-        last = self._finish(state, state.keys() - kept)
-        return [
-            *new,
-            *(ast.copy_location(each, block[-1] if block else self.function) for each in last),
-        ]
+        last, like = self._finish(state, state.keys() - kept), (block or [self.function])[-1]
+        return new + [ast.copy_location(each, like) for each in last]
 
     def _statement(
         self, statement: ast.stmt, state: _State, after: Exits, bound: set[str]
@@ -135,9 +132,8 @@ class _Deferrer:
             case ast.AugAssign(ast.Name(name)) if self.harmless.is_count(statement):
                 return [statement]
             case ast.AugAssign(ast.Name(name), ast.Add(), right) if name not in self.escaping:
-                value: ast.expr = ast.copy_location(
-                    _InPlace(load(name), ast.Add(), right), statement
-                )
+                value: ast.expr = _InPlace(load(name), ast.Add(), right)
+                ast.copy_location(value, statement)
             case ast.Assign([ast.Name(name)], value) if name not in self.escaping:
                 pass
             case ast.Return(ast.expr() as value):
@@ -186,7 +182,7 @@ class _Deferrer:
             if not _merge(state, end):
                 return [*before, new]
 
-    def _finish(self, state: _State, names: Any) -> list[ast.stmt]:
+    def _finish(self, state: _State, names: Iterable[str]) -> list[ast.stmt]:
         """Gives these variables their outputs."""
         names = sorted(names)
         for name in names:
@@ -224,13 +220,14 @@ class _Deferrer:
                 pass
             case ast.BinOp(left, ast.Add(), right):
                 yield from (*self._events(left), *self._events(right), None)
-            case ast.Call(function, [first, *_]) if is_dotted_name(
-                function
-            ) or self.harmless.is_member(function):
+            case ast.Call(function, [first, *_]) if self._only_names(function):
                 yield from self._events(first)
                 yield function if self.reader.called_layer(node, "identity") else None
             case _:
                 yield None
+
+    def _only_names(self, function: ast.expr) -> bool:
+        return is_dotted_name(function) or self.harmless.is_member(function)
 
     def _past(self, events: list[Any], value: ast.expr, calls: _Calls) -> tuple[ast.expr, _Calls]:
         """The value, with its call run first unless these events turn out to be harmless."""
@@ -258,9 +255,9 @@ class _Deferrer:
                 new = self._inside(node, given)
                 new.func = load(self.twins[name].tree.name)
                 return new, own
-            case ast.Call(layer, [input], []) if self.harmless.is_member(layer) and not isinstance(
-                input, ast.Starred
-            ):
+            case ast.Call(_, [ast.Starred(), *_]):
+                pass
+            case ast.Call(layer, [input], []) if self.harmless.is_member(layer):
                 input, calls = self._value(input, given)
                 self.taken |= _waiting(calls)  # it may be an activation
                 if own or calls:
@@ -271,8 +268,8 @@ class _Deferrer:
                 if step := layer if is_identity else known_activation(reader, node):
                     input, calls = self._value(input, given)
                     if not calls:
-                        call = ast.Call(layer, [input, *options], node.keywords)
-                        return ast.copy_location(call, node), calls
+                        as_written = ast.Call(layer, [input, *options], node.keywords)
+                        return ast.copy_location(as_written, node), calls
                     call = self._through(step, input, node)
                     if is_identity:
                         return call, calls
@@ -326,10 +323,8 @@ class _InPlace(ast.BinOp):
 
 
 def _place_of(node: ast.expr) -> _Place:
-    return tuple(
-        getattr(node, name, None)
-        for name in ("lineno", "col_offset", "end_lineno", "end_col_offset")
-    )
+    ends = "lineno", "col_offset", "end_lineno", "end_col_offset"
+    return tuple(getattr(node, name, None) for name in ends)
 
 
 def _waiting(calls: _Calls) -> set[_Place]:

@@ -14,6 +14,8 @@ from .syntax import Reader, assign, load
 
 _UNKNOWN = "_syncnorm_unknown"
 _BUILTINS = (len, range, zip, enumerate, getattr)
+# A guess may lead it down a branch that no real call takes.
+_BAD_GUESS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _MOST_ROUNDS = 64  # of a while loop, whose end may depend on what is left out
 
 
@@ -39,26 +41,21 @@ class Outline:
     def run(self, steps: object, attributes: dict[str, Any], guess: bool) -> Any:
         """`guess` is taken for each test that only a real call could decide."""
         unknown = guess or None
-        known: dict[str, Any] = {each.__name__: each for each in _BUILTINS} | {
-            "_syncnorm_range": range
-        }
+        known: dict[str, Any] = {each.__name__: each for each in _BUILTINS}
+        known["_syncnorm_range"] = range  # the function may have a variable named range
         for name, outline in self._inner.items():
             known[name] = functools.partial(outline.run, steps, attributes, guess)
         known |= self._harmless.flags | self._reader.helpers
         known |= {name: getattr(steps, step) for name, step in self._steps.items()}
         known[self._reader.self_name] = SimpleNamespace(**attributes | {"training": guess})
-        with contextlib.suppress(
-            ArithmeticError, AttributeError, LookupError, TypeError, ValueError
-        ):
+        with contextlib.suppress(*_BAD_GUESS):
             return self._function(*(known.get(name, unknown) for name in self._names))
 
     def _block(self, block: list[ast.stmt]) -> list[ast.stmt]:
         return [ast.Pass(), *map(self._statement, block)]
 
     def _statement(self, statement: ast.stmt) -> ast.stmt:
-        is_known = isinstance(statement, ast.If | ast.While | ast.For) and self._harmless.steers(
-            statement
-        )
+        is_known = isinstance(statement, ast.While | ast.For) and self._harmless.steers(statement)
         match statement:
             case ast.If(test, body, otherwise):
                 return ast.If(self._test(test), self._block(body), self._block(otherwise))
@@ -67,9 +64,8 @@ class Outline:
             case ast.While(test, body) | ast.For(_, test, body):
                 count = ast.Constant(_MOST_ROUNDS if is_known else 1)
                 rounds = ast.Call(load("_syncnorm_range"), [count], [])
-                inner = ast.If(
-                    test if is_known else ast.Constant(True), self._block(body), [ast.Break()]
-                )
+                test = test if is_known else ast.Constant(True)
+                inner = ast.If(test, self._block(body), [ast.Break()])
                 return ast.For(ast.Name("_syncnorm_round", ast.Store()), rounds, [inner], [])
             case ast.Assign([ast.Name(name)], value):
                 return assign(name, self._value(value), statement)

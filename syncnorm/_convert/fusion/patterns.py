@@ -85,8 +85,7 @@ def _activation(reader: Reader, node: Any) -> Iterator[Match]:
 def known_activation(reader: Reader, node: ast.Call) -> ast.expr | None:
     """If it calls one that the kernels have: what to call with the input alone."""
     match = next(_activation(reader, node), None)
-    is_known = match and not match.refusal and not isinstance(match.input, ast.Starred)
-    return match.argument if match and is_known else None
+    return match.argument if match and not match.refusal else None
 
 
 def _activation_function(reader: Reader, node: ast.Call, function: Any, make_twin: Any) -> Match:

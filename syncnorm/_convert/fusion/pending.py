@@ -118,7 +118,7 @@ def pending_forward_of(layer: Any) -> Any:
     """What does the work of its class's forward as it is now, but may leave a call pending."""
     original, copy = type(layer), None
     if isinstance(original, StandsIn):
-        fused, original, copy = layer._fusion_classes  # the class itself is slow to ask
+        fused, original, copy = layer._fusion_parts  # the class itself is slow to ask
         if fused is not type(layer):
             return None
     if copy is not None:
