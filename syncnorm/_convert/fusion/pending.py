@@ -69,9 +69,16 @@ def run_now(value: Any, unless_identity: Any = None) -> Any:
 
 def through(layers: Iterable[Any], value: Any) -> Any:
     """Calls the layers in turn. The value and the result may be pending."""
+    norm: Any = None  # pending on `value`. Its activation is often next, and then needs no object.
     for layer in layers:
         cls = type(layer)
-        if type(value) is Pending:
+        if norm is not None:
+            twin = None if cls is nn.Identity else twin_of(layer)
+            if twin is not None and not has_hooks_or_own_forward(layer):
+                value, norm = norm._normalise(value, None, twin), None
+            else:
+                value, norm = _continue(layer, Pending(norm, value)), None
+        elif type(value) is Pending:
             value = _continue(layer, value)
         elif cls in _LEAVES:
             value = layer(value)
@@ -80,14 +87,14 @@ def through(layers: Iterable[Any], value: Any) -> Any:
             if not is_selected or has_hooks_or_own_forward(layer) or all_modules_have_hooks():
                 value = _guarded(layer(value), layer)
             elif is_plain_norm(layer, cls):
-                value = Pending(layer, value)
+                norm = layer
             else:
                 value = _start_with_own_layers(layer, value)
         elif (forward := pending_forward_of(layer)) and _is_called_plainly(layer):
             value = forward(layer, value)
         else:
             value = layer(value)
-    return value
+    return value if norm is None else Pending(norm, value)
 
 
 def run_sequential(self: nn.Sequential, input: Any) -> Any:
