@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from syncnorm._batch_norm import op
+from syncnorm._common.activations import TABLE
 from syncnorm._convert.reporting import rows_of
 from tests.support.twins import assert_same_function, perturb_vectors
 
@@ -18,7 +19,7 @@ def recorded_calls():
     calls, run = [], op.operator("sync_batch_norm")
 
     def record(input, *, residual, activation, **options):
-        name = ("", "relu", "leaky", "silu")[activation]
+        name = (TABLE[activation].name or "").replace("leaky_relu", "leaky")
         calls.append(name if residual is None else f"add {name}".strip())
         return run(input, residual=residual, activation=activation, **options)
 

@@ -353,6 +353,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 @pytest.mark.parametrize(("change", "why"), CHANGES.values(), ids=CHANGES)
 def test_a_change_of_an_inner_module_is_followed(monkeypatch, change, why):
     original = nn.Sequential(OrderedDict(inner=Ending(), relu=nn.ReLU())).double()
