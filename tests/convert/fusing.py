@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from syncnorm._batch_norm import op
+from syncnorm._common.activations import TABLE
 from syncnorm._convert.reporting import rows_of
 from tests.support.twins import assert_same_function, perturb_vectors
 
@@ -18,7 +19,7 @@ def recorded_calls():
     calls, run = [], op.operator("sync_batch_norm")
 
     def record(input, *, residual, activation, **options):
-        name = ("", "relu", "leaky", "silu")[activation]
+        name = (TABLE[activation].name or "").replace("leaky_relu", "leaky")
         calls.append(name if residual is None else f"add {name}".strip())
         return run(input, residual=residual, activation=activation, **options)
 
@@ -66,6 +67,34 @@ class Block(Parts):
             out = self.gate(out)
         if self.down is not None:
             x = self.down(x)
+        out += x
+        return self.relu(out)
+
+
+class Ending(nn.Module):
+    """It ends in its norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.bn, self.nothing = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Identity()
+
+    def forward(self, x):
+        x = self.bn(self.fc(x))
+        return self.nothing(x)
+
+
+class Nested(nn.Module):
+    """A residual block whose norms are all in inner modules."""
+
+    def __init__(self, has_shortcut=False):
+        super().__init__()
+        self.main, self.relu = nn.Sequential(nn.Tanh(), Ending()), nn.ReLU(inplace=True)
+        self.shortcut = Ending() if has_shortcut else nn.Identity()
+        perturb_vectors(self).double()
+
+    def forward(self, x):
+        out = self.main(x)
+        x = self.shortcut(x)
         out += x
         return self.relu(out)
 

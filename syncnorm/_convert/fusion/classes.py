@@ -18,10 +18,12 @@ from ..refusal import UnconvertibleError
 from ..reloads import follow_reloads
 from ..subclassing import subclass
 from .metaclass import stand_in
+from .outlines import Outline
 from .overrides import Override, override_in
 from .patterns import REPLACED_METHODS, Finding
+from .pending import pending_forward_of, through
 from .rewrite import rewritten
-from .roles import NORM_ROLES, Roles
+from .roles import NORM_ROLES, SOURCE_ROLES, Roles
 
 
 class Method(NamedTuple):
@@ -34,6 +36,18 @@ class Method(NamedTuple):
 class Recipe:
     original: type[nn.Module]
     roles: Roles
+    defers: bool = False  # whether its methods may leave calls pending, which costs time if in vain
+
+
+@dataclasses.dataclass
+class Rewriting:
+    # The new methods, by the class that has the old.
+    members: dict[type, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    outlines: list[Outline] = dataclasses.field(default_factory=list)
+    # The forward that a fused caller runs, which may return a pending call.
+    pending_forward: Override | None = None
+    pending_outline: Outline | None = None
 
 
 def recipe_of(layer: nn.Module) -> Recipe | None:
@@ -65,14 +79,15 @@ def runs_rewritten(layer: nn.Module) -> bool:
         return False
     reached = {(owner, name) for owner, name, _ in methods_of(type(layer))}
     overrides = _overrides_in(type(layer))
-    return bool(overrides) and all(
+    if not overrides:  # only its callers fuse
+        return pending_forward_of(layer) not in (None, through)
+    return all(
         each.is_current() and (each.holder, each.name) in reached and each.name not in vars(layer)
         for each in overrides
     )
 
 
-def rewriting(recipe: Recipe) -> tuple[dict[type, dict[str, Any]], list[Finding]]:
-    """The new methods, by the class that has the old, and all that was found."""
+def rewriting(recipe: Recipe) -> Rewriting:
     return _rewriting(recipe, _version(recipe.original))
 
 
@@ -80,9 +95,9 @@ def fused_class(recipe: Recipe) -> type[nn.Module]:
     return _fused_class(recipe, _version(recipe.original))
 
 
-def blank(original: type[nn.Module], roles: Roles) -> nn.Module:
+def blank(original: type[nn.Module], roles: Roles, defers: bool = False) -> nn.Module:
     """For pickle, which holds this name. The methods are rewritten from the source as it is now."""
-    return object.__new__(fused_class(Recipe(original, roles)))
+    return object.__new__(fused_class(Recipe(original, roles, defers)))
 
 
 def _version(cls: type) -> Hashable:
@@ -96,26 +111,37 @@ def _version(cls: type) -> Hashable:
 
 
 @functools.cache
-def _rewriting(
-    recipe: Recipe, version: Hashable
-) -> tuple[dict[type, dict[str, Any]], list[Finding]]:
-    norms = [name for name, role in recipe.roles if role in NORM_ROLES]
-    members: dict[type, dict[str, Any]] = {}
-    findings = []
+def _rewriting(recipe: Recipe, version: Hashable) -> Rewriting:
+    roles = recipe.roles
+    norms = [name for name, role in roles if role in NORM_ROLES]
+    sources = {name for name, role in roles if role in (*SOURCE_ROLES, "list with norms")}
+    found = Rewriting()
     for owner, name, names in methods_of(recipe.original):
         function: Any = REPLACED_METHODS.get((owner, name))
         if function and not library_forward(owner).is_unchanged():
             function = None
-        if not function and (used := [norm for norm in norms if norm in names]):
+        if not function and names & sources:
             try:
-                function, found = rewritten(owner, name, recipe.roles)
+                function, findings, outlines = rewritten(owner, name, roles, defers=recipe.defers)
+                found.outlines += outlines
+                if (
+                    recipe.defers
+                    and name == "forward"
+                    and vars(owner)[name] is recipe.original.forward
+                ):
+                    pending, _, outlines = rewritten(
+                        owner, name, roles, defers=True, returns_pending=True
+                    )
+                    if pending:
+                        found.pending_forward = Override(owner, owner, name, pending)
+                        found.pending_outline = outlines[0]
             except UnconvertibleError as refusal:
                 reason = f"{owner.__name__}.{name} {refusal}"
-                found = [Finding(norm, refusal=reason) for norm in used]
-            findings += found
+                findings = [Finding(norm, refusal=reason) for norm in norms if norm in names]
+            found.findings += findings
         if function:
-            members.setdefault(owner, {})[name] = function
-    return members, findings
+            found.members.setdefault(owner, {})[name] = function
+    return found
 
 
 @functools.cache
@@ -127,7 +153,7 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
     def reduce(layer: nn.Module, protocol: int) -> Any:
         if type(layer) is not fused:
             return object.__reduce_ex__(layer, protocol)
-        return blank, (original, recipe.roles), layer.__getstate__()
+        return blank, (original, recipe.roles, recipe.defers), layer.__getstate__()
 
     def get_item(layer: Any, index: Any) -> Any:
         if isinstance(index, slice) and torch.compiler.is_compiling() and type(layer) is fused:
@@ -137,10 +163,11 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
 
     def move(layer: nn.Module, reloaded: type[nn.Module]) -> None:
         with contextlib.suppress(UnconvertibleError):
-            reloaded = fused_class(Recipe(reloaded, recipe.roles))
+            reloaded = fused_class(dataclasses.replace(recipe, original=reloaded))
         object.__setattr__(layer, "__class__", reloaded)
 
-    members, _ = _rewriting(recipe, version)
+    found = _rewriting(recipe, version)
+    members = found.members
     try:
         # Each class's new methods come just before it in the MRO, where super() finds them.
         bases = [_holder_of(owner, methods) for owner, methods in members.items()]
@@ -152,6 +179,8 @@ def _fused_class(recipe: Recipe, version: Hashable) -> type[nn.Module]:
         fused: Any = stand_in(original, (*bases,), own)
     except TypeError as error:
         raise UnconvertibleError(f"{original.__name__} can't be subclassed ({error})") from error
+    # For `pending_forward_of`, which reads it from a layer in each call.
+    type.__setattr__(fused, "_fusion_parts", (fused, original, found.pending_forward))
     follow_reloads(fused, original, move)
     return fused  # type: ignore[no-any-return]
 
