@@ -17,7 +17,7 @@ from .._common.torch_compat import (
     has_hooks_or_own_forward,
     others_see_output,
 )
-from .fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm
+from .fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm, output_dtype
 from .known_activations import is_known, twin_of
 
 Add = Literal["norm += residual", "norm + residual", "residual + norm"]
@@ -40,7 +40,12 @@ class ActivationFunction:
     ) -> None:
         self.function, self.arguments, self.keywords = function, arguments, keywords
         self.inplace = getattr(twin, "inplace", False)
-        self.twin = twin
+        self._twin = twin
+
+    @property
+    def twin(self) -> Any:
+        """None while `torch.relu` is patched, since `F.relu` calls it."""
+        return twin_of(self._twin) if type(self._twin) is nn.ReLU else self._twin
 
     def __call__(self, input: Any) -> Any:
         return self.function(input, *self.arguments, **self.keywords)
@@ -124,7 +129,7 @@ def norm_add_activate(
 def adds_alike(norm: nn.Module, input: Tensor, residual: Any, add: Add) -> bool:
     return (
         type(residual) is Tensor
-        and residual.dtype == input.dtype
+        and residual.dtype == output_dtype(norm, input)
         and residual.shape == input.shape
         # A frozen norm would gain a backward, and so an exchange that unfused ranks lack.
         and (input.requires_grad or not residual.requires_grad or _learns(norm))
@@ -146,7 +151,8 @@ def _through(layers: tuple[Any, ...], value: Any) -> Any:
 
 
 def activate_apart(activation: Any, norm: Any, output: Any) -> Any:
-    if backward_needs(output, norm) and getattr(activation, "inplace", False):
+    # Another library's class may work in place without saying so.
+    if backward_needs(output, norm) and getattr(activation, "inplace", is_known(activation)):
         output = output.clone()
     return activation(output)
 

@@ -15,14 +15,14 @@ from tests.support.twins import convert_quietly
 
 class Swish(nn.Module):
     def forward(self, x):
-        return x * x.sigmoid()
+        return x * (2 * x).sigmoid()
 
 
 class Model(Parts):
     def __init__(self):
         super().__init__()
         self.swish, self.drop, self.prelu = Swish(), nn.Dropout(), nn.PReLU()
-        self.own_relu, self.function = type("ReLU", (nn.ReLU,), {})(), F.mish
+        self.own_relu, self.function = type("ReLU", (Swish,), {})(), F.mish
         self.is_residual = False
 
     def normalise(self, x):

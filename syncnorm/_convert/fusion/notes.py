@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._common.torch_compat import all_modules_have_hooks, has_hooks_or_own_forward
+from ..._common.torch_compat import CALL_OVERRIDE, all_modules_have_hooks, has_hooks_or_own_forward
 from ..fused_calls import is_patched
 from ..fusing_norms import MAY_FUSE, is_plain_norm
 from ..known_activations import is_known
@@ -14,7 +14,7 @@ from .classes import recipe_of, rewriting, runs_rewritten
 from .consumers import Consumers, Step, activation_name, operations_in
 from .kept_inputs import KEEPS_INPUT
 from .patterns import LACKS_ACTIVATION, RESIDUAL
-from .pending import COMPILED_CALL, pending_forward_of
+from .pending import pending_forward_of
 from .planning import Candidate, holds_activation, marked_norms, plan_fusion
 
 # The attribute by which a model shows that convert(fuse=True) found no batch norm to select.
@@ -82,7 +82,7 @@ def _obstacle(candidate: Candidate) -> str | None:
         if is_patched(layer):
             return f"the class of {name} has a replaced forward"
     for name in finding.crossed:
-        if COMPILED_CALL in vars(layers[name]):
+        if CALL_OVERRIDE in vars(layers[name]):
             return f"{name} is compiled by itself"
         if pending_forward_of(layers[name]) is None:
             return f"the class of {name} has its own __call__, or has changed since convert"

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from ..._batch_norm.modules import SyncBatchNorm
 from ..._common.known_forward import library_forward
 from ..._common.torch_compat import (
+    CALL_OVERRIDE,
     all_modules_have_hooks,
     children_of,
     has_hooks_or_own_forward,
@@ -32,8 +33,6 @@ from ..fused_calls import (
 from ..fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm
 from ..known_activations import is_known, twin_of
 from .metaclass import StandsIn
-
-COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 
 _SEQUENTIAL_FORWARD = library_forward(nn.Sequential)
 # The commonest layers that can't end in a norm, which are spared the other tests.
@@ -141,7 +140,7 @@ def _is_called_plainly(layer: nn.Module) -> bool:
     """Whether nothing would miss the module's call. An exported program records each."""
     if has_hooks_or_own_forward(layer) or all_modules_have_hooks():
         return False
-    return not (COMPILED_CALL in layer.__dict__ or (is_dynamo_compiling() and is_exporting()))
+    return not (CALL_OVERRIDE in layer.__dict__ or (is_dynamo_compiling() and is_exporting()))
 
 
 def _start_with_own_layers(norm: Any, input: Tensor) -> Any:
@@ -167,7 +166,7 @@ def _continue(layer: Any, call: Pending) -> Any:
     if twin is None:
         if pending_forward_of(layer) is through and _is_called_plainly(layer):
             return through(layer, call)
-        if not (call.norm.memory_efficient and is_known(layer)):
+        if not (call.norm.memory_efficient and (cls is ActivationFunction or is_known(layer))):
             return through((layer,), call.run())
     elif is_waiting and (cls is ActivationFunction or not has_hooks_or_own_forward(layer)):
         fuses = call.residual is None or fuses_after_add(twin, memory_efficient=False)
