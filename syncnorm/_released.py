@@ -15,13 +15,14 @@ from ._convert.batch_norms import BATCH_NORMS
 from ._convert.fusion import classes as fused_classes
 from ._exchange.groups import MissingGroup
 from ._exchange.layer_tags import LayerName
+from ._graphed import graphed
 from ._row_norm import functional as rows
 from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, _keep_forward
 
 # Pickles also name what is in _convert/forwards.py, _convert/frozen.py and _cluster/groups.py,
 # which must not move.
 _PICKLED_NAMES: dict[str, list[Any]] = {
-    "syncnorm": [AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm],
+    "syncnorm": [AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm, graphed],
     "syncnorm._convert.classes": [classes.blank],
     "syncnorm._convert.fused_classes": [fused_classes.blank],
     "syncnorm._convert.model": [convert, revert],
