@@ -2,28 +2,22 @@
 
 import gc
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from .._batch_norm.functional import sync_batch_norm
 from .._cluster.switches import is_debugging
 from .._common import torch_compat
 from .._common.torch_compat import CALL_OVERRIDE
-from .._exchange.communicators import communicators
-from .._exchange.group_hooks import ENDING_METHODS, add_hook
 from . import cuda
 from .capture import capture
 from .snapshot import Snapshot
 from .trees import Tree, arguments_tree, is_plain
 
 _Model = TypeVar("_Model", bound=nn.Module)
-
-_with_collectives: weakref.WeakSet["GraphedCall"] = weakref.WeakSet()
 
 
 def graphed(model: _Model, *sample_inputs: Any, **sample_keywords: Any) -> _Model:
@@ -50,27 +44,32 @@ def graphed(model: _Model, *sample_inputs: Any, **sample_keywords: Any) -> _Mode
     sample = arguments_tree(sample_inputs, sample_keywords)
     devices = (each.device for each in (*model.parameters(), *model.buffers(), *sample.tensors))
     device = next((each for each in devices if each.type == cuda.Graphs.DEVICE_TYPE), None)
-    if device is None:
-        return model
-    if is_debugging():
+    if device is not None and is_debugging():
         message = "syncnorm.graphed captured nothing, because SYNCNORM_DEBUG can't check a replay"
         warnings.warn(message, stacklevel=2)
-        return model
-    sample.check("", device)
-    _check_model(model, device)
+        device = None
+    if device is not None:
+        sample.check("", device)
+        _check_model(model, device)
     if _install(model, sample, device):
         gc.collect()  # the old graphs hold a step's memory, and are part of a cycle
     return model
 
 
-def _install(model: nn.Module, sample: Tree, device: torch.device) -> bool:
-    """Returns whether it has replaced graphs of the model or its parts, which can't be nested."""
+def _install(model: nn.Module, sample: Tree, device: torch.device | None) -> bool:
+    """Returns whether it has removed graphs of the model or its parts, which can't be nested.
+
+    With no device, it does no more than that.
+    """
     overrides = {each: vars(each).get(CALL_OVERRIDE) for each in model.modules()}
     earlier = {each: call for each, call in overrides.items() if isinstance(call, GraphedCall)}
     for module, call in earlier.items():
         vars(module)[CALL_OVERRIDE] = call.compiled
+        if call.compiled is None:
+            del vars(module)[CALL_OVERRIDE]  # fusion stops at a module that has one
     try:
-        GraphedCall(model, sample, device)
+        if device is not None:
+            GraphedCall(model, sample, device)
     except BaseException:
         for module, call in earlier.items():
             vars(module)[CALL_OVERRIDE] = call
@@ -106,8 +105,7 @@ class GraphedCall:
         self.compiled: Callable[..., Any] | None = vars(model).get(CALL_OVERRIDE)
         self._model, self._device_type = model, device.type
         self._eager = self.compiled or torch_compat.call_without_override(model)
-        self.step, self._ranks, observer = capture(model, self._eager, sample, device)
-        self.groups = [group for group, is_collective in observer.groups.items() if is_collective]
+        self._step, self._ranks, observer = capture(model, self._eager, sample, device)
         self._probe = (
             torch.ones(1, 1, dtype=torch.float32, device=device) if observer.exchanges else None
         )
@@ -117,9 +115,6 @@ class GraphedCall:
         vars(model)[CALL_OVERRIDE] = self
         self._state = Snapshot(model)
         self._state.fix_values_outside(device)
-        if self.groups:
-            _with_collectives.add(self)
-            add_hook(_release_before_end)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a module with its own `__getstate__`, which may not leave this out."""
@@ -132,13 +127,13 @@ class GraphedCall:
         if (reason := self._obstacle(arguments)) is None:
             self._raise_earlier_mismatch()
             self._ranks.calls += 1
-            return self.step.replay(arguments)
+            return self._step.replay(arguments)
         if (kind := reason.partition(":")[0]) not in self._warned_of:
             self._warned_of.add(kind)
             warnings.warn(
                 f"syncnorm.graphed runs this call eagerly, because {reason}.", stacklevel=3
             )
-        if not self.step.is_released:
+        if not self._step.is_released:
             self._ranks.agree_to_run_eagerly(reason)
         return self._eager(*args, **kwargs)
 
@@ -153,10 +148,10 @@ class GraphedCall:
         return torch.get_autocast_dtype(self._device_type) if is_on else None
 
     def _obstacle(self, arguments: Tree) -> str | None:
-        if self.step.is_released or torch_compat.default_group() is not self._default_group:
+        if self._step.is_released or torch_compat.default_group() is not self._default_group:
             return "a process group has been started or destroyed since the capture"
-        if arguments.layout != self.step.arguments.layout:
-            return arguments.difference_from(self.step.arguments)
+        if arguments.layout != self._step.arguments.layout:
+            return arguments.difference_from(self._step.arguments)
         if (dtype := self._autocast_dtype()) != self._autocast:
             return (
                 f"autocast is {dtype or 'off'}, and was {self._autocast or 'off'} at the capture: "
@@ -170,8 +165,11 @@ class GraphedCall:
             return "there are hooks on all modules"
         if cuda.Graphs.is_capturing():
             return "another graph is being captured"
-        if self.step.awaits_backward():
-            return "the graph holds the activations of an earlier call, whose backward hasn't run"
+        if self._step.awaits_backward():
+            return (
+                "the graph holds the activations of an earlier call, whose backward hasn't run: if "
+                "it never will, delete or detach that call's results"
+            )
         if change := self._state.change():
             return f"{change} since the capture: if that is to last, call graphed again"
         return None
@@ -183,11 +181,3 @@ def _is_traced() -> bool:
         or torch_compat.is_jit_tracing()
         or torch_compat.is_fx_tracing()
     )
-
-
-def _release_before_end(method: str, group: dist.ProcessGroup, *_: Any, **__: Any) -> None:
-    """NCCL doesn't end a communicator while a graph holds its collectives, but waits for good."""
-    for call in list(_with_collectives) if method in ENDING_METHODS else ():
-        # A group's second communicator ends first, once it has been taken off the list.
-        if any(each is group or communicators.get(each, each) is None for each in call.groups):
-            call.step.release()

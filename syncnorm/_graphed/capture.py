@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from .._common import torch_compat
 from . import cuda
+from .branches import mask_branches
 from .observer import Observer
 from .ranks import Ranks
 from .replay import Step
 from .restoring import host_random_state, restoring
 from .snapshot import Snapshot
 from .trees import Tree, arguments_tree
+from .watchdog import Watchdog
 
 
 def capture(
@@ -86,11 +88,11 @@ class _Trial:
             with mode:
                 observer.in_backward = False
                 results, _ = self._forward()
+                _, leaves_of = mask_branches(results.tensors)
                 grads = _zero_grads(results)
                 observer.in_backward = True
                 self._backward(results, grads)
-        leaves = {frozenset(_leaves_behind(each)) for each in results.tensors if each.requires_grad}
-        return observer, len(leaves) > 1
+        return observer, len({frozenset(each) for each in leaves_of if each}) > 1
 
     def _forward(self) -> tuple[Tree, Tree]:
         """The results, and the arguments as the model has left them."""
@@ -115,18 +117,20 @@ class _Trial:
     def capture(self, observer: Observer, model_state: Snapshot) -> Step:
         self._check_warm_up(observer)
         inputs, host_random = self._arguments.tensors, host_random_state(self._state)
-        results, arguments = self._captured("forward", self._forward)
+        results, arguments = self._captured("forward", self._forward, observer)
         results.check("the result", self._device)
         if arguments.layout != self._arguments.layout or not _are_same(arguments.tensors, inputs):
             raise _refusal("its forward changes a list or a dict among its arguments")
-        leaves_of = list(map(_leaves_behind, results.tensors))
+        masks, leaves_of = mask_branches(results.tensors)
         if set().union(*leaves_of) - set(self._leaves):
             raise _refusal(
                 "it uses a tensor that requires grad, but is neither an argument nor an attribute"
             )
         grad_results, grads = _zero_grads(results), {}
         if any(leaves_of):
-            grads = self._captured("backward", lambda: self._backward(results, grad_results))
+            grads = self._captured(
+                "backward", lambda: self._backward(results, grad_results), observer
+            )
         if host_random_state(self._state) != host_random:
             raise _refusal("it draws random numbers on the CPU, and every replay would repeat them")
 
@@ -135,13 +139,17 @@ class _Trial:
         by_dtype: dict[torch.dtype, dict[int, Tensor]] = {}
         for leaf, grad in grads.items():
             by_dtype.setdefault(grad.dtype, {})[places[leaf]] = grad
+        awaited = [group for group in observer.collective_groups() if group.size() > 1]
         return Step(
             graphs=self._graphs,
+            groups=observer.collective_groups(),
+            watchdog=Watchdog(awaited, self._device) if awaited else None,
             arguments=self._arguments,
             parameters=list(trained),
             results=Tree(results.filled([each.detach() for each in results.tensors])),
             sources_of=[{places[leaf] for leaf in each if leaf in grads} for each in leaves_of],
             grad_results=grad_results,
+            masks=masks,
             grad_sources=list(by_dtype.values()),
             read_in_backward={
                 tensor: name
@@ -170,13 +178,15 @@ class _Trial:
                 "it copies a tensor between devices, as torch.tensor(...).cuda() does. Keep that "
                 "tensor in a buffer"
             )
-        collective = (group for group, each in observer.groups.items() if each)
+        collective = observer.collective_groups()
         if self._device.type == "cuda" and any(map(torch_compat.uses_gloo_for_cuda, collective)):
             raise _refusal("it communicates over gloo, and only NCCL can be captured")
 
-    def _captured(self, name: str, work: Callable[[], Any]) -> Any:
+    def _captured(self, name: str, work: Callable[[], Any], observer: Observer) -> Any:
+        # torch 2.14 synchronises another stream at a capture's first random draw, which is allowed.
+        checks_waits = observer.may_read_values and not observer.may_draw
         try:
-            return self._graphs.capture(work)
+            return self._graphs.capture(work, checks_waits=checks_waits)
         except RuntimeError as error:
             raise _refusal(
                 f"the capture of its {name} failed. A graph can't wait for the GPU, as .item(), "
@@ -201,15 +211,3 @@ def _laid_out_as(leaf: Tensor, grad: Tensor) -> Tensor:
     if grad.is_sparse or grad.stride() == leaf.stride():
         return grad
     return torch.empty_like(leaf).copy_(grad)
-
-
-def _leaves_behind(result: Tensor) -> set[Tensor]:
-    if not result.requires_grad:
-        return set()
-    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(result).node]
-    seen = set(waiting)
-    while waiting:
-        found = {node for node, _ in waiting.pop().next_functions if node is not None} - seen
-        seen |= found
-        waiting += found
-    return {node.variable for node in seen if not node.next_functions and hasattr(node, "variable")}

@@ -1,9 +1,9 @@
 """All that `graphed` asks of CUDA."""
 
-import contextlib
 import gc
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TypeVar
 
 import torch
@@ -29,7 +29,7 @@ class Graphs:
     def is_capturing() -> bool:
         return torch.cuda.is_current_stream_capturing()
 
-    @contextlib.contextmanager
+    @contextmanager
     def side_stream(self) -> Iterator[None]:
         """For warm-up and capture alike, since libraries set up their workspaces by stream."""
         torch.cuda.synchronize(self._device)
@@ -39,8 +39,12 @@ class Graphs:
         finally:
             torch.cuda.synchronize(self._device)
 
-    def capture(self, work: Callable[[], _Result]) -> _Result:
-        """On the side stream. Nothing runs on the GPU until `replay`."""
+    def capture(self, work: Callable[[], _Result], *, checks_waits: bool) -> _Result:
+        """On the side stream. Nothing runs on the GPU until `replay`.
+
+        With `checks_waits`, torch refuses `.item()` and its like before CUDA does, so the capture
+        ends cleanly. But it then refuses every synchronisation, on any stream and in any thread.
+        """
         gc.collect()  # freeing an old graph during a capture would fail the capture
         graph = torch.cuda.CUDAGraph()
         try:
@@ -48,7 +52,7 @@ class Graphs:
             capturing = torch.cuda.graph(
                 graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
             )
-            with capturing, _raising_on_synchronisation():
+            with capturing, _raising_on_synchronisation() if checks_waits else nullcontext():
                 result = work()
         except BaseException:
             self._recover()
@@ -65,17 +69,16 @@ class Graphs:
 
     def _recover(self) -> None:
         """If CUDA ends a capture, torch 2.11 leaves its allocator and its generator capturing."""
-        with contextlib.suppress(RuntimeError):
+        with suppress(RuntimeError):
             torch_compat.stop_allocating_to(self._pool, self._device)
-        with contextlib.suppress(RuntimeError):  # the first error says more
+        with suppress(RuntimeError):  # the first error says more
             graph = torch.cuda.CUDAGraph()  # one that succeeds resets the generator
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 torch.zeros(1, device=self._device)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _raising_on_synchronisation() -> Iterator[None]:
-    """torch then refuses `.item()` and its like before CUDA does, so the capture ends cleanly."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the mode is a prototype

@@ -9,6 +9,8 @@ from .._common import torch_compat
 from .._exchange.groups import route_of
 from .trees import is_plain
 
+_READ_BY_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
 
 class Observer(torch_compat.TorchDispatchMode):
     supports_higher_order_operators = True
@@ -23,6 +25,11 @@ class Observer(torch_compat.TorchDispatchMode):
         self.copies_across_devices = False
         self.read_in_backward: set[int] = set()  # storages, by address
         self.backward_is_random = False
+        self.may_read_values = False  # on the host
+        self.may_draw = False  # random numbers, from any generator
+
+    def collective_groups(self) -> list[dist.ProcessGroup]:
+        return [group for group, is_collective in self.groups.items() if is_collective]
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -34,6 +41,9 @@ class Observer(torch_compat.TorchDispatchMode):
         if namespace in ("syncnorm", "c10d", "_c10d_functional"):
             names = torch_compat.arguments_of(func)
             self._note_groups(namespace, dict(zip(names, args, strict=False)) | kwargs)
+        tags = getattr(func, "tags", ())
+        self.may_read_values |= not _READ_BY_HOST.isdisjoint(tags)
+        self.may_draw |= torch.Tag.nondeterministic_seeded in tags
         before = self._generator.get_state()
         result = func(*args, **kwargs)
         if getattr(func, "__name__", "").partition(".")[0] in ("copy_", torch_compat.CAST_OPERATOR):

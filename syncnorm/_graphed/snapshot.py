@@ -12,7 +12,7 @@ import operator
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -29,17 +29,7 @@ _ABSENT = object()
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-class _Entry(NamedTuple):
-    name: str
-    live: Any  # a module's attributes, or a container among them
-    saved: dict[Any, Any]
-    kind: Literal["items", "attributes", "settings"]
-
-    def name_of(self, key: Any) -> str:
-        return f"{self.name}[{key!r}]" if self.kind == "items" else f"{self.name}.{key}"
-
-    def counts(self, key: Any, value: Any) -> bool:
-        return key not in _IGNORED and (self.kind != "settings" or isinstance(value, _SETTINGS))
+_Kind = Literal["items", "attributes", "settings"]
 
 
 def _items(container: Any) -> dict[Any, Any]:
@@ -54,15 +44,17 @@ def _is_configuration(value: Any) -> bool:
 def _are_equal(first: Any, second: Any) -> bool:
     if first is second or type(first) is not type(second):
         return first is second
-    if type(first) is tuple:
-        return len(first) == len(second) and all(map(_are_equal, first, second))
     return isinstance(first, CONSTANTS) and bool(first == second)
 
 
 class Snapshot:
     def __init__(self, model: nn.Module) -> None:
-        self._entries: list[_Entry] = []
-        self._seen: set[int] = set()
+        self._model = model
+        # All that it holds, by name. A container counts by its type and its contents, since a
+        # model may put an empty cache in the place of one that validation has filled.
+        self._values: dict[str, Any] = {}
+        self._saved: list[tuple[Any, dict[Any, Any]]] = []  # each container, with its items
+        self._names: dict[int, str] = {}  # the first of each object, by its id
         self.tensors: dict[Tensor, str] = {}  # with their names
         self.generators: list[torch.Generator] = []
         self.modules: dict[nn.Module, str] = {}  # those in plain lists too
@@ -73,13 +65,17 @@ class Snapshot:
         self._need_grad = list(map(_requires_grad, self.tensors))
         self._on_host: list[Tensor] = []
         self._versions: list[int] = []
-        self._containers = [entry.live for entry in self._entries]
-        self._note_contents()
+        self._changed_name: str | None = None
+        self._watch(self._saved)
 
-    def _add(self, name: str, value: Any, kind: Any = "items") -> None:
-        if id(value) in self._seen:
+    def _add(self, name: str, value: Any, kind: _Kind = "items") -> None:
+        is_container = isinstance(value, _CONTAINERS)
+        self._values.setdefault(name, type(value) if is_container else value)
+        if id(value) in self._names and not isinstance(value, tuple):
+            if is_container:
+                self._values[name] = self._names[id(value)]
             return
-        self._seen.add(id(value))
+        self._names[id(value)] = name
         if is_plain(value):
             self.tensors[value] = name
         elif isinstance(value, torch.Generator):
@@ -87,14 +83,16 @@ class Snapshot:
         elif isinstance(value, nn.Module):
             self.modules[value] = name
             self._add(name, vars(value), "attributes")
-        elif isinstance(value, _CONTAINERS):
-            entry = _Entry(name, value, _items(value), kind)
-            self._entries.append(entry)
-            for key, item in entry.saved.items():
-                if kind == "attributes" and key in torch_compat.MEMBER_ATTRIBUTES:
+        elif is_container:
+            items = _items(value)
+            self._saved.append((value, items))
+            for key, item in items.items():
+                if kind == "items":
+                    self._add(f"{name}[{key!r}]", item)
+                elif key in torch_compat.MEMBER_ATTRIBUTES:
                     self._add(name, item, "attributes")
-                elif entry.counts(key, item):
-                    self._add(entry.name_of(key), item)
+                elif key not in _IGNORED and (kind != "settings" or isinstance(item, _SETTINGS)):
+                    self._add(f"{name}.{key}", item)
         elif _is_configuration(value):
             self._add(name, vars(value), "settings")
 
@@ -103,7 +101,8 @@ class Snapshot:
         self._on_host = [t for t in self.tensors if t.device != device and not t.is_inference()]
         self._versions = torch_compat.versions_of(self._on_host)
 
-    def _note_contents(self) -> None:
+    def _watch(self, saved: list[tuple[Any, dict[Any, Any]]]) -> None:
+        self._containers = [live for live, _ in saved]
         self._lengths = list(map(len, self._containers))
         filled = filter(None, self._containers)
         self._views = [dict.values(each) if isinstance(each, dict) else each for each in filled]
@@ -115,9 +114,11 @@ class Snapshot:
         if list(map(len, self._containers)) != self._lengths or not all(
             map(operator.is_, contents, self._contents)
         ):
-            if name := next(self._changed_attributes(), None):
-                return f"{name} has changed"
-            self._note_contents()  # equal values have been assigned
+            current = Snapshot(self._model)
+            self._changed_name = _first_difference(current._values, self._values)
+            self._watch(current._saved)
+        if self._changed_name:
+            return f"{self._changed_name} has changed"
         checks: list[tuple[Any, list[Any], list[Any], str]] = [
             (self.modules, list(map(type, self.modules)), self._classes, "has another class"),
             (self.tensors, list(map(Tensor.data_ptr, self.tensors)), self._addresses, "has moved"),
@@ -136,18 +137,10 @@ class Snapshot:
                 return f"{names[changed]} {what}"
         return None
 
-    def _changed_attributes(self) -> Iterator[str]:
-        for entry in self._entries:
-            now = _items(entry.live)
-            for key in now | entry.saved:
-                new, old = now.get(key, _ABSENT), entry.saved.get(key, _ABSENT)
-                if not _are_equal(new, old) and (entry.counts(key, new) or entry.counts(key, old)):
-                    yield entry.name_of(key)
-
     @contextlib.contextmanager
     def substituted(self, substitutes: dict[Tensor, Tensor]) -> Iterator[None]:
         """Put other tensors in the model for a while. Then undo all changes to its attributes."""
-        for _, live, saved, _ in self._entries:
+        for live, saved in self._saved:
             for key, item in saved.items() if isinstance(live, dict | list) else ():
                 is_weak = type(item) is weakref.ref  # by which an RNN knows its weights
                 target = item() if is_weak else item
@@ -156,11 +149,19 @@ class Snapshot:
         try:
             yield
         finally:
-            for entry in self._entries:
-                _put_back(entry.live, entry.saved)
+            for live, saved in self._saved:
+                _put_back(live, saved)
             for tensor, memory in zip(self.tensors, self._memory, strict=True):
                 if tensor.data_ptr() != memory.data_ptr():
                     tensor.data = memory
+
+
+def _first_difference(now: dict[str, Any], before: dict[str, Any]) -> str | None:
+    for name in now | before:
+        if not _are_equal(now.get(name, _ABSENT), before.get(name, _ABSENT)):
+            return name
+    # The order counts too, as that of a Sequential's layers.
+    return next((name for name, other in zip(now, before, strict=True) if name != other), None)
 
 
 def _put_back(live: Any, saved: dict[Any, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import re
 import types
 
@@ -13,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import syncnorm
 from tests.graphed.pairs import Net, assert_alike, assert_step_alike, batch, net_pair, pair, train
+from tests.support.cpu_graphs import graphs_on
 
 pytestmark = pytest.mark.filterwarnings("error:syncnorm.graphed")
 
@@ -261,3 +263,24 @@ def test_the_desync_check_turns_graphs_off(device, replays, monkeypatch):
         syncnorm.graphed(model, batch(device))
     assert_step_alike((model, twin), batch(device))
     assert replays == []
+
+
+def test_layers_in_another_order(device, replays):
+    def body(net, x):
+        return net.plain(functools.reduce(lambda x, layer: layer(x), net.steps.values(), x))
+
+    models = net_pair(device, body, steps=nn.ModuleDict({"a": nn.Tanh(), "b": nn.Softplus()}))
+    for model in models:
+        model.steps["a"] = model.steps.pop("a")
+    with warns("model.steps.b has changed"):
+        assert_step_alike(models, batch(device))
+    assert replays == []
+
+
+def test_graphing_a_model_that_has_moved_to_the_cpu_removes_its_graphs(device):
+    model = Net().to(device)
+    attributes = set(vars(model))
+    with graphs_on(device):
+        syncnorm.graphed(model, batch(device))
+    syncnorm.graphed(model.cpu(), batch("cpu"))
+    assert set(vars(model)) == attributes

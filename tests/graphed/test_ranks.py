@@ -1,5 +1,6 @@
 """Graphs across ranks, each of which has its own batch size."""
 
+import gc
 import inspect
 import os
 import warnings
@@ -14,10 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 import syncnorm
 from syncnorm._exchange.communicators import communicators
 from syncnorm._exchange.groups import route_of
-from syncnorm._graphed import cuda, observer
+from syncnorm._graphed import cuda, observer, replay, watchdog
 from tests.batch_norm import loops
 from tests.graphed import pairs
 from tests.support.cpu_graphs import graphs_on
+from tests.support.ranks import TIMEOUT
 
 SIZES = loops.SIZES
 ALL_SMALLER, ONE_SMALLER = (2, 1, 2, 1), (*SIZES[:3], 1)
@@ -216,3 +218,70 @@ def test_graphs_are_released_before_their_communicator_ends(alone_on, replays, c
         assert ending == []
         dist.destroy_process_group(group)
     assert ending[0] is first_to_end
+
+
+def test_graphs_that_only_a_result_keeps_are_released_too(alone_on, replays):
+    group = dist.new_group([0])
+    model = pairs.Net(with_own_collective, groups=lambda: group).to(alone_on)
+    result = syncnorm.graphed(model, pairs.batch(alone_on))(pairs.batch(alone_on))
+    del model
+    gc.collect()
+    dist.destroy_process_group(group)
+    with pytest.raises(RuntimeError, match="destroyed before this backward"):
+        result.sum().backward()
+
+
+def test_graphs_are_released_at_exit_if_their_group_is_still_alive(alone_on, replays):
+    model = pairs.Net(with_own_collective, groups=lambda: None).to(alone_on)
+    syncnorm.graphed(model, pairs.batch(alone_on))
+    replay._release_at_exit()
+    with pytest.warns(UserWarning, match="eagerly"):
+        pairs.train(model, pairs.batch(alone_on))
+    assert replays == []
+
+
+def wait_for_a_late_rank(rank):
+    """It comes once the others have given up, which here doesn't end their processes."""
+    model, store = loops.our_model(rank), dist.group.WORLD.get_group_store()
+    messages, limit = [], mock.Mock(return_value=TIMEOUT.total_seconds())
+
+    def give_up(message):
+        messages.append(message)
+        store.set(f"gave up/{rank.index}", "")
+
+    def step():
+        loops.loss_of(model(own_batch(rank))).backward()
+        torch.get_device_module(rank.device).synchronize()
+
+    with (
+        graphs_on(rank.device),
+        mock.patch.multiple(watchdog, _give_up=give_up, _POLL_SECONDS=0.01),
+        mock.patch.object(watchdog.torch_compat, "timeout_seconds", limit),
+    ):
+        syncnorm.graphed(model, own_batch(rank))
+        step()
+        assert messages == []
+        if rank.index == 3:
+            limit.return_value = 0.1
+            store.wait([f"gave up/{index}" for index in range(3)])
+            assert messages == []  # it has been idle for longer than that
+            limit.return_value = TIMEOUT.total_seconds()
+        else:
+            limit.return_value = 0.2
+        step()
+    return messages
+
+
+def test_a_replay_waits_no_longer_than_the_groups_timeout(ranks):
+    messages = ranks.run(wait_for_a_late_rank)
+    assert list(map(len, messages)) == [1, 1, 1, 0]
+    assert "the group's timeout of 0.2 s" in messages[0][0]
+
+
+@pytest.mark.parametrize(("handling", "ends"), [("3", True), ("1", True), ("0", False)])
+def test_the_watchdog_ends_the_process_when_torchs_would(monkeypatch, capsys, handling, ends):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", handling)
+    with mock.patch.object(os, "_exit") as end:
+        watchdog._give_up("the cause")
+    assert end.call_args_list == [mock.call(1)] * ends
+    assert capsys.readouterr().err == "the cause\n"

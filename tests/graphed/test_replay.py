@@ -1,8 +1,10 @@
 """Calls that replay give what eager calls give."""
 
 import copy
+import gc
 import io
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -271,3 +273,63 @@ def test_memory_efficient_layers_warn_once_and_replay(device, replays):
         train(model, batch(device))
         train(model.forward, batch(device))
     assert replays == [0, 1]
+
+
+def with_infinite_derivatives(net, x):
+    hidden = net.hidden(x)
+    output = net.last(hidden)
+    spread = (hidden - hidden.detach()).sqrt().sum()
+    return output, spread, (output * 0).sqrt() + spread, (net.last.bias * 0).sqrt(), hidden.sin()
+
+
+def test_a_result_that_the_loss_does_not_use_adds_no_nan(device, replays):
+    def step(model, used):
+        model.zero_grad()
+        results = model(batch(device))
+        sum(results[index].square().sum() for index in used).backward()
+
+    models = net_pair(device, with_infinite_derivatives)
+    for used in ([0], [4], [0, 4], [0]):
+        assert_alike(models, lambda model, used=used: step(model, used))
+    step(models[0], [0, 1])
+    assert models[0].first.weight.grad.isnan().all()  # as it is eagerly, if that result is used
+    assert replays == [0, 1] * 5
+
+
+def test_dropout_and_drop_path_draw_what_they_would_eagerly(device, replays):
+    def body(net, x):
+        hidden = nn.functional.dropout(net.hidden(x))
+        if x.is_cuda:  # by its tags, indexing might wait for the GPU
+            hidden = hidden[torch.arange(6, device=x.device)]
+        return net.last(hidden) * x.new_empty(6, 1).bernoulli_(0.8)
+
+    assert_alike(net_pair(device, body), lambda m: [train(m, batch(device)) for _ in range(3)])
+    assert replays == [0, 1] * 3
+
+
+def test_a_cache_that_validation_fills_and_training_replaces_keeps_the_graph(device, replays):
+    def body(net, x):
+        if not net.training:
+            net.cache["output"] = net.plain(x)
+        return net.plain(x) * len(net.cache or "1") * net.sizes[0][0]
+
+    models = net_pair(device, body, cache={}, sizes=[(2, 3)])
+    for model in models:
+        model.eval()(batch(device))
+        model.train().cache, model.sizes = {}, [(2, int("3"))]
+    assert_step_alike(models, batch(device))
+    assert replays == [0, 1]
+    for model in models:
+        model.cache.update(one=1, two=2)
+    with pytest.warns(UserWarning, match=r"model\.cache\['one'\] has changed"):
+        assert_step_alike(models, batch(device))
+
+
+def test_a_kept_loss_does_not_keep_the_graphs(device, replays):
+    model, _ = net_pair(device)
+    loss = model(batch(device)).sum()
+    step = weakref.ref(loss.grad_fn.next_functions[0][0].step)
+    loss.backward()
+    del model
+    gc.collect()
+    assert step() is None

@@ -92,7 +92,7 @@ class CpuGraphs:
     def is_capturing():
         return False
 
-    def capture(self, work):
+    def capture(self, work, *, checks_waits):
         recording = _Recording()
         try:
             with recording:
