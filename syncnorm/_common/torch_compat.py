@@ -367,6 +367,13 @@ def copies_of(tensors: list[Tensor]) -> list[Tensor]:
 
 
 @_checked
+def with_values(sparse: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """The public `values` needs a coalesced tensor, and coalescing waits for the GPU."""
+    values = change(sparse._values())
+    return torch.sparse_coo_tensor(sparse._indices(), values, sparse.shape, check_invariants=False)
+
+
+@_checked
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 

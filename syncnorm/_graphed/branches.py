@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common import torch_compat
+
 _Indices = frozenset[int]  # of results
 
 
@@ -58,7 +60,9 @@ def _masked(flag: Tensor, joins: list[bool], grads: Any, _: Any) -> tuple[Tensor
 
 
 def _or_zeros(grad: Tensor, flag: Tensor) -> Tensor:
-    return grad if grad.is_sparse else grad.where(flag, 0)
+    if grad.is_sparse:
+        return torch_compat.with_values(grad, lambda values: values.where(flag, 0))
+    return grad.where(flag, 0)
 
 
 def _is_leaf(node: Any) -> bool:

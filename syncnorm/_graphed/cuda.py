@@ -47,6 +47,7 @@ class Graphs:
         """
         gc.collect()  # freeing an old graph during a capture would fail the capture
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)  # a failed one may hold collectives too, until it is released
         try:
             # Other threads may call CUDA meanwhile, as NCCL's watchdog and data loaders do.
             capturing = torch.cuda.graph(
@@ -57,7 +58,6 @@ class Graphs:
         except BaseException:
             self._recover()
             raise
-        self._graphs.append(graph)
         return result
 
     def replay(self, index: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -128,6 +129,19 @@ def test_the_gpu_is_usable_after_a_failed_capture(device, replays, reason, actio
     assert torch.cuda.get_sync_debug_mode() == 0
     assert_step_alike(net_pair(device), batch(device))
     assert replays == [0, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_a_failed_graph_is_freed_while_its_error_is_still_held(device):
+    """Or `finally: destroy_process_group()` would wait for the collectives in it."""
+    model, graph = Net(then(lambda net, x, y: y.sum().item())).to(device), torch.cuda.CUDAGraph
+    with (
+        mock.patch.object(graph, "reset", autospec=True, side_effect=graph.reset) as reset,
+        pytest.raises(RuntimeError, match="capture of its forward failed"),
+    ):
+        syncnorm.graphed(model, batch(device))
+    assert reset.call_count == 1
 
 
 def test_a_failed_capture_keeps_the_earlier_graph(device, replays):

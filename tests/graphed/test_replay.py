@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import syncnorm
+from syncnorm._graphed.branches import mask_branches
 from tests.graphed.pairs import (
     Net,
     assert_alike,
@@ -294,6 +295,15 @@ def test_a_result_that_the_loss_does_not_use_adds_no_nan(device, replays):
     step(models[0], [0, 1])
     assert models[0].first.weight.grad.isnan().all()  # as it is eagerly, if that result is used
     assert replays == [0, 1] * 5
+
+
+def test_nor_to_a_sparse_gradient(device):
+    """Without a graph, since the CPU's stand-in takes only dense tensors."""
+    table, rows = nn.Embedding(3, 2, sparse=True, device=device), torch.arange(2, device=device)
+    results = [table(rows), (table(rows) * 0).sqrt()]
+    mask_branches(results)[0].select({0})
+    torch.autograd.backward(results, [torch.ones_like(results[0]), torch.zeros_like(results[1])])
+    assert table.weight.grad.to_dense().tolist() == [[1, 1], [1, 1], [0, 0]]
 
 
 def test_dropout_and_drop_path_draw_what_they_would_eagerly(device, replays):

@@ -190,7 +190,7 @@ def test_the_graphed_variants_are_captured_under_autocast_and_before_ddp(here, m
         calls.append((name, isinstance(model[1], syncnorm.SyncBatchNorm), *autocast))
         return model
 
-    monkeypatch.setattr(syncnorm, "graphed", functools.partial(capture, "ours"), raising=False)
+    monkeypatch.setattr(syncnorm, "graphed", functools.partial(capture, "ours"))
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", functools.partial(capture, "torch's"))
     case = model_cases.Case("net", "table", Architecture(**SMALL), [], data_parallel=True)
     contest = model_cases.Contest(case, CPU)
