@@ -7,6 +7,7 @@ The norm runs at the same point either way, so ranks that choose differently sta
 from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from .._common.activations import KIND_OF_MODULE, TABLE, activate, is_invertible, kind_and_slope
@@ -36,26 +37,18 @@ class ActivationFunction:
     """A call such as `F.leaky_relu(..., 0.2)`, with the module that computes the same."""
 
     def __init__(
-        self, function: Callable[..., Any], twin: Any, arguments: Any, keywords: dict[str, Any]
+        self, function: Callable[..., Any], module: Any, arguments: Any, keywords: dict[str, Any]
     ) -> None:
         self.function, self.arguments, self.keywords = function, arguments, keywords
-        self.inplace = getattr(twin, "inplace", False)
-        self._twin = twin
+        self.module, self.inplace = module, getattr(module, "inplace", False)
 
     @property
     def twin(self) -> Any:
         """None while `torch.relu` is patched, since `F.relu` calls it."""
-        return twin_of(self._twin) if type(self._twin) is nn.ReLU else self._twin
+        return twin_of(self.module) if type(self.module) is nn.ReLU else self.module
 
     def __call__(self, input: Any) -> Any:
         return self.function(input, *self.arguments, **self.keywords)
-
-
-def is_patched(layer: nn.Module) -> bool:
-    """Whether it is an activation or an nn.Identity that no longer runs torch's own code."""
-    if type(layer) is nn.Identity:
-        return not IDENTITY_FORWARD.is_unchanged()
-    return is_known(layer) and twin_of(layer) is None
 
 
 def is_bare_identity(layer: Any) -> bool:
@@ -129,6 +122,7 @@ def norm_add_activate(
 def adds_alike(norm: nn.Module, input: Tensor, residual: Any, add: Add) -> bool:
     return (
         type(residual) is Tensor
+        and residual.layout is torch.strided
         and residual.dtype == output_dtype(norm, input)
         and residual.shape == input.shape
         # A frozen norm would gain a backward, and so an exchange that unfused ranks lack.
@@ -136,7 +130,16 @@ def adds_alike(norm: nn.Module, input: Tensor, residual: Any, add: Add) -> bool:
         # A broadcast may be of the running statistics, which the add reads after the norm.
         and (residual.requires_grad or 0 not in residual.stride())
         # A sum has the layout of its left term.
-        and (add != "residual + norm" or residual.stride() == input.stride())
+        and (add != "residual + norm" or _has_layout_of_output(residual, input))
+    )
+
+
+def _has_layout_of_output(residual: Tensor, input: Tensor) -> bool:
+    """The norm's output has its input's layout only if that is one of these."""
+    return residual.stride() == input.stride() and (
+        input.is_contiguous()
+        or input.is_contiguous(memory_format=torch.channels_last)
+        or input.is_contiguous(memory_format=torch.channels_last_3d)
     )
 
 

@@ -1,8 +1,11 @@
 """Norms whose call stays pending across branches, loops and the ends of modules."""
 
 import copy
+import itertools
 import pickle
+import sys
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import syncnorm
+from syncnorm._batch_norm import op
 from tests.convert.fusing import (
     Ending,
     Nested,
@@ -49,6 +53,10 @@ class Model(Parts):
     @property
     def has_run(self):
         return bool(self.bn.running_mean.any())
+
+    @property
+    def mean(self):
+        return self.bn.running_mean.clone()
 
 
 FORWARDS = []
@@ -197,6 +205,23 @@ def the_statistics_decide_a_branch(self, x):
     return y
 
 
+@case("add")
+def the_statistics_are_read_to_find_a_function(self, x):
+    y = self.bn(x)
+    if self.no:
+        return y + x
+    y = self.mean.mul(y)
+    return y + self.inner(x)
+
+
+@case("relu", "add")
+def annotated_variables(self, x):
+    y: torch.Tensor = self.bn(x)
+    y = self.relu(y)
+    total: torch.Tensor = x + self.inner(y)
+    return total
+
+
 @case()
 def a_loop_is_left_early(self, x):
     for _ in range(2):
@@ -265,8 +290,9 @@ def test_settings_and_flags_are_read_in_each_call():
     assert_same(fused, original)
 
 
-def test_a_property_that_does_more_than_look_up_is_not_run_by_convert():
-    class Counting(Parts):
+@pytest.mark.parametrize("base", [Parts, Model], ids=["new", "overriding"])
+def test_a_property_that_does_more_than_look_up_is_not_run_by_convert(base):
+    class Counting(base):
         reads = 0
 
         @property
@@ -279,6 +305,13 @@ def test_a_property_that_does_more_than_look_up_is_not_run_by_convert():
 
     model = convert_quietly(Counting(), fuse=True)
     assert (statuses(model)["bn"], model.reads) == ("converted", 0)
+
+
+def test_a_property_that_raises_does_not_stop_convert():
+    scope = {}  # pytest would rewrite the assert
+    exec("def head(self):\n    assert self.no\n    return self.fc", scope)
+    cls = type("Case", (Model,), {"forward": adds_alone, "head": property(scope["head"])})
+    assert reason(convert_quietly(cls(), fuse=True), "bn") == "with the add"
 
 
 def test_a_sequential_fuses_through_identities_and_nesting():
@@ -511,3 +544,84 @@ def test_a_librarys_blocks(device, make, adds, unfused):
     assert [name for name, status in statuses(fused).items() if status != "fused"] == unfused
     assert calls.count("") == len(unfused)
     assert_same_function(fused, original, lambda model: model(x))
+
+
+class Sum(nn.Module):
+    def __init__(self, norm, activation):
+        super().__init__()
+        self.bn, self.activation = norm, activation
+
+    def forward(self, x, residual):
+        return self.activation(residual + self.bn(x))
+
+
+@pytest.mark.parametrize("activation", [nn.Identity(), nn.ReLU()], ids=["alone", "relu"])
+@pytest.mark.parametrize("shape", [(4, 3), (4, 3, 5), (4, 3, 2, 5), (4, 3, 2, 2, 2)], ids=str)
+def test_a_sum_has_the_layout_of_its_left_term(device, activation, shape):
+    norm = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[max(len(shape) - 3, 0)](3)
+    original = Sum(norm, activation).to(device)
+    fused, dimensions = converted_copy(original, fuse=True), tuple(range(len(shape)))
+    channels_last = (0, *dimensions[2:], 1) if len(shape) > 3 else None
+    for order in itertools.permutations(dimensions):
+        x = torch.empty_permuted(shape, order, device=device).normal_()
+        with recorded_calls() as calls:
+            assert_close(fused(x, x), original(x, x), check_stride=True)
+        assert calls[0].startswith("add") == (order in (dimensions, channels_last))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_sparse_residual_is_added_by_torch(layout):
+    def forward(self, x, residual):
+        return self.bn(x) + residual
+
+    residual, x = example().to_sparse(layout=layout).requires_grad_(), example()
+    original = type("Case", (Model,), {"forward": forward})()
+    assert_close(converted_copy(original, fuse=True)(x, residual), original(x, residual))
+
+
+def test_a_norm_in_the_place_of_an_identity_keeps_its_turn():
+    def forward(self, x):
+        y = self.bn(x)
+        if self.no:
+            return y + x
+        x = self.fc(x)
+        y = self.nothing(y)
+        x = self.down(x)
+        return self.relu(y) + x + self.inner(x)
+
+    def order_of_norms(model):
+        with mock.patch.object(op, "operator", return_value=mock.Mock(return_value=x)) as operator:
+            model(x)
+        return [id(call.kwargs["weight"]) for call in operator.return_value.call_args_list]
+
+    model, x = convert_quietly(type("Case", (Model,), {"forward": forward})(), fuse=True), example()
+    model.nothing = model.other_bn
+    norms = model.bn, model.other_bn, model.down[1], model.inner.bn
+    assert order_of_norms(model) == [id(each.weight) for each in norms]
+
+
+def test_convert_does_not_run_a_long_loop_to_its_end():
+    def forward(self, x):
+        for _ in range(self.most_rounds):
+            for _ in range(self.most_rounds):
+                x = x + self.bn(x)
+                if x.isfinite().all():
+                    break
+            if x.isfinite().all():
+                break
+        return x
+
+    original = type("Case", (Model,), {"forward": forward, "most_rounds": sys.maxsize})()
+    fused = converted_copy(original, fuse=True)
+    assert (reason(fused, "bn"), fused_calls(fused, example())) == ("with the add", ["add"])
+
+
+def test_the_report_sees_a_patch_of_torchs_relu(monkeypatch):
+    def forward(self, x):
+        return F.relu(self.inner(x))
+
+    model = convert_quietly(type("Case", (Model,), {"forward": forward})(), fuse=True)
+    monkeypatch.setattr(torch, "relu", torch.sin)
+    assert reason(model, "inner.bn").startswith("not fused")
+    assert fused_calls(model, example()) == []

@@ -21,6 +21,8 @@ _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 def leading_to_norms(attributes: dict[str, Any], norms: dict[str, nn.Module]) -> set[str]:
     """The attributes through which code can see or change a norm that has another name."""
+    if not norms:  # as in a module that only holds blocks, which would be slow to search
+        return set()
     tensors = {name: [*norm.parameters(), *norm.buffers()] for name, norm in norms.items()}
     identities = {name: {id(norm), *map(id, tensors[name])} for name, norm in norms.items()}
     spans = {name: list(filter(None, map(_span, each))) for name, each in tensors.items()}

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from .harmless import Harmless
-from .liveness import Exits, inner_blocks, live_before, mentions, writes
+from .liveness import Exits, inner_blocks, mentions, with_exits, writes
 from .outlines import Outline
 from .patterns import known_activation
 from .pending import add, result, run_now, through
 from .roles import SOURCE_ROLES
-from .syntax import Reader, assign, is_dotted_name, load
+from .syntax import Reader, assign, load
 
 _Place: TypeAlias = tuple[int | None, ...]  # of a layer's call in the source
 
@@ -111,8 +111,7 @@ class _Deferrer:
     ) -> list[ast.stmt]:
         """Updates `state`. Only the variables in `kept` may still be pending at its end."""
         new: list[ast.stmt] = []
-        for place, statement in enumerate(map(_with_branches, block)):
-            after = exits._replace(at_end=live_before(block[place + 1 :], exits))
+        for statement, after in with_exits(list(map(_with_branches, block)), exits):
             made = self._statement(statement, state, after, bound)
             new += [ast.copy_location(each, statement) for each in made]
             bound = bound | _bound_by([statement])
@@ -227,7 +226,8 @@ class _Deferrer:
                 yield None
 
     def _only_names(self, function: ast.expr) -> bool:
-        return is_dotted_name(function) or self.harmless.is_member(function)
+        """Any other attribute may be a property, which could read the norm's state."""
+        return self.harmless.is_lookup(function) or self.reader.value_of(function) is not None
 
     def _past(self, events: list[Any], value: ast.expr, calls: _Calls) -> tuple[ast.expr, _Calls]:
         """The value, with its call run first unless these events turn out to be harmless."""
@@ -271,10 +271,11 @@ class _Deferrer:
                         as_written = ast.Call(layer, [input, *options], node.keywords)
                         return ast.copy_location(as_written, node), calls
                     call = self._through(step, input, node)
+                    # Either may since have been replaced by a layer that ends in a norm.
                     if is_identity:
-                        return call, calls
+                        return call, calls | {_Call(place)}
                     self.taken |= _waiting(calls)
-                    return self._helper(result, call), frozenset()  # it may have been replaced
+                    return self._helper(result, call), frozenset()
         return self._inside(node, given), frozenset()
 
     def _add(self, node: ast.BinOp, given: _State) -> tuple[ast.expr, _Calls]:

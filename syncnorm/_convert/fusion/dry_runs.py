@@ -42,7 +42,7 @@ class DryRun:
     def through(self, names: Iterable[Any], value: Any) -> Any:
         for name in names:
             if type(name) is ActivationFunction:
-                value = self._run(value, activation=name.twin)
+                value = self._run(value, activation=name.module)
             elif not isinstance(name, str):  # a variable that no longer holds a list's layer
                 value = self.result(value)
             elif not (isinstance(value, _Pending) and self._continue(name, value)):

@@ -64,6 +64,15 @@ def live_before(statements: Sequence[ast.stmt], exits: Exits) -> frozenset[str]:
     return live
 
 
+def with_exits(block: Sequence[ast.stmt], exits: Exits) -> list[tuple[ast.stmt, Exits]]:
+    """Each of the block's statements, with the exits that are its own."""
+    found = []
+    for statement in reversed(block):
+        found.append((statement, exits))
+        exits = exits._replace(at_end=live_before([statement], exits))
+    return found[::-1]
+
+
 def inner_blocks(statement: ast.stmt, exits: Exits) -> list[tuple[list[ast.stmt], Exits]]:
     """`exits` are the statement's own. A try's blocks are left out: they can end anywhere."""
     if isinstance(statement, ast.If):

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from ..._common.torch_compat import CALL_OVERRIDE, all_modules_have_hooks, has_hooks_or_own_forward
-from ..fused_calls import is_patched
+from ..frozen import FrozenNorm
+from ..fused_calls import IDENTITY_FORWARD
 from ..fusing_norms import MAY_FUSE, is_plain_norm
 from ..known_activations import is_known
 from .classes import recipe_of, rewriting, runs_rewritten
@@ -79,8 +80,13 @@ def _obstacle(candidate: Candidate) -> str | None:
     for name, layer in layers.items():
         if has_hooks_or_own_forward(layer):
             return f"{name} has {'a replaced forward' if 'forward' in vars(layer) else 'hooks'}"
-        if is_patched(layer):
+        if type(layer) is nn.Identity and not IDENTITY_FORWARD.is_unchanged():
             return f"the class of {name} has a replaced forward"
+    if not candidate.is_add_alone and candidate.twin is None:
+        return "the class of the activation has a replaced forward"
+    reading = candidate.reading
+    if reading and reading.expected.calls_layer_with_hooks(candidate.activation):
+        return "a layer inside the activation has hooks or a replaced forward"
     for name in finding.crossed:
         if CALL_OVERRIDE in vars(layers[name]):
             return f"{name} is compiled by itself"
@@ -118,7 +124,15 @@ def _describe(candidate: Candidate) -> str:
     activation = type(candidate.activation).__name__
     if not candidate.fuses_activation(bool(candidate.norm.memory_efficient)):
         return f"with the add, but not {activation}: backward would keep one more tensor"
-    return f"with the add and {activation}" if candidate.finding.add else f"with {activation}"
+    limits = []
+    if isinstance(candidate.norm, FrozenNorm) and type(candidate.twin) is not nn.ReLU:
+        limits.append("in calls that need no gradient")
+    if candidate.reading and candidate.reading.depends_on_autocast:
+        limits.append("outside CUDA's autocast")
+    if not limits:
+        return f"with the add and {activation}" if candidate.finding.add else f"with {activation}"
+    add = "with the add, and " if candidate.finding.add else ""
+    return f"{add}with {activation} only {', '.join(limits)}"
 
 
 def _refusal(candidate: Candidate) -> str | None:

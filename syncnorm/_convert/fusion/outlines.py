@@ -16,7 +16,10 @@ _UNKNOWN = "_syncnorm_unknown"
 _BUILTINS = (len, range, zip, enumerate, getattr)
 # A guess may lead it down a branch that no real call takes.
 _BAD_GUESS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-_MOST_ROUNDS = 64  # of a while loop, whose end may depend on what is left out
+# A loop's end may depend on what is left out.
+_MOST_WHILE_ROUNDS = 64
+_MOST_ROUNDS = 4096  # of all loops together
+_ROUNDS = "_syncnorm_rounds"
 
 
 class Outline:
@@ -42,7 +45,8 @@ class Outline:
         """`guess` is taken for each test that only a real call could decide."""
         unknown = guess or None
         known: dict[str, Any] = {each.__name__: each for each in _BUILTINS}
-        known["_syncnorm_range"] = range  # the function may have a variable named range
+        left = iter(range(_MOST_ROUNDS))
+        known[_ROUNDS] = lambda values: (each for each, _ in zip(values, left, strict=False))
         for name, outline in self._inner.items():
             known[name] = functools.partial(outline.run, steps, attributes, guess)
         known |= self._harmless.flags | self._reader.helpers
@@ -60,13 +64,13 @@ class Outline:
             case ast.If(test, body, otherwise):
                 return ast.If(self._test(test), self._block(body), self._block(otherwise))
             case ast.For(target, values, body) if is_known:
-                return ast.For(target, values, self._block(body), [])
+                return _loop(target, values, self._block(body))
             case ast.While(test, body) | ast.For(_, test, body):
-                count = ast.Constant(_MOST_ROUNDS if is_known else 1)
-                rounds = ast.Call(load("_syncnorm_range"), [count], [])
+                count = _MOST_WHILE_ROUNDS if is_known else 1
+                rounds = ast.Tuple([ast.Constant(None)] * count, ast.Load())
                 test = test if is_known else ast.Constant(True)
                 inner = ast.If(test, self._block(body), [ast.Break()])
-                return ast.For(ast.Name("_syncnorm_round", ast.Store()), rounds, [inner], [])
+                return _loop(ast.Name("_syncnorm_round", ast.Store()), rounds, [inner])
             case ast.Assign([ast.Name(name)], value):
                 return assign(name, self._value(value), statement)
             case ast.Return(ast.expr() as value):
@@ -112,3 +116,7 @@ class Outline:
                 return ast.Tuple([self._argument(layer)], ast.Load())
         name = self._reader.attribute(node)
         return ast.Constant(name) if name else self._value(node)
+
+
+def _loop(target: ast.expr, values: ast.expr, body: list[ast.stmt]) -> ast.For:
+    return ast.For(target, ast.Call(load(_ROUNDS), [values], []), body, [])

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from ..._common.activations import KIND_OF_MODULE
 from ..._common.torch_compat import children_of
 from ..forwards import TIMM_NORM_ACTS
 from ..fused_calls import fuses_after_add
 from ..fusing_norms import MAY_FUSE, is_plain_norm
 from ..known_activations import is_known, twin_of
+from ..recognise.activation_readings import Reading, reading_of
 from ..refusal import CLASS_HAS_CHANGED, UnconvertibleError
 from ..registry import is_scripted, kind_of
 from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting
@@ -43,9 +45,14 @@ class Candidate(NamedTuple):
         return self.layer(activation) if isinstance(activation, str) else activation
 
     @property
+    def reading(self) -> Reading | None:
+        """None unless the activation is of another class than torch's."""
+        return None if type(self.activation) in KIND_OF_MODULE else reading_of(self.activation)
+
+    @property
     def twin(self) -> Any:
-        """The activation as the kernels take it. None while it is patched."""
-        return twin_of(self.activation)
+        """The activation as the kernels take it, hooks and autocast aside. None if patched."""
+        return reading.twin if (reading := self.reading) else twin_of(self.activation)
 
     @property
     def is_add_alone(self) -> bool:

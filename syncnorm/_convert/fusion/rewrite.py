@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..fused_calls import unshared
 from ..refusal import UnconvertibleError
 from .deferring import defer_calls
-from .liveness import Exits, inner_blocks, live_before
+from .liveness import Exits, inner_blocks, with_exits
 from .outlines import Outline
 from .patterns import Finding
 from .roles import Roles
@@ -37,6 +37,7 @@ def rewritten(
         raise UnconvertibleError("is a generator or a coroutine")
     definition = definition_of(function)
     tree = definition.tree
+    _WithoutAnnotations().visit(tree)
     reader = Reader(function, tree, roles)
     rewriter = _Rewriter(reader)
     rewriter.visit(tree)
@@ -44,6 +45,18 @@ def rewritten(
     if not outlines and (returns_pending or all(each.refusal for each in rewriter.findings)):
         return Rewritten(None, rewriter.findings, [])
     return Rewritten(rebuilt(function, definition, reader.helpers), rewriter.findings, outlines)
+
+
+class _WithoutAnnotations(ast.NodeTransformer):
+    """`x: Tensor = value` becomes `x = value`. Only a class's body evaluates such an annotation."""
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        if isinstance(node.target, ast.Name) and node.value:
+            return assign(node.target.id, node.value, node)
+        return node
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -64,10 +77,9 @@ class _Rewriter(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def _rewrite_block(self, block: list[ast.stmt], exits: Exits) -> None:
-        for place, statement in enumerate(block):
+        for statement, after in with_exits(block, exits):
             if self.reader.may_swallow_errors(statement):
                 continue  # like a try, it can end anywhere
-            after = exits._replace(at_end=live_before(block[place + 1 :], exits))
             for inner, inner_exits in inner_blocks(statement, after):
                 self._rewrite_block(inner, inner_exits)
         place = 0

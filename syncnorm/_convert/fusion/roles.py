@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Container
+from types import CodeType
 from typing import Any, Literal, TypeAlias, get_args
 
 from torch import nn
@@ -79,9 +80,12 @@ def attributes_in(parent: nn.Module, roles: Roles) -> dict[str, Any]:
 def layers_of(parent: nn.Module) -> dict[str, Any]:
     """Its children, and those of its properties that only look one up."""
     layers = dict(children_of(parent).items())
-    for name in _lookups_in(type(parent)):  # type: ignore[arg-type]
-        getter = getattr(_stored(parent, name), "fget", None)
-        read = set(getter.__code__.co_names) - {"getattr"} if getter else {name}
+    for name in _properties_of(type(parent)):  # type: ignore[arg-type]
+        member = _stored(parent, name)  # a subclass may have overridden it
+        getter = member.fget if type(member) is property else None
+        if not (inspect.isfunction(getter) and _only_looks_up(getter.__code__)):
+            continue
+        read = set(getter.__code__.co_names) - {"getattr"}
         if all(each in layers or _is_constant(_stored(parent, each)) for each in read):
             with contextlib.suppress(AttributeError, TypeError):
                 layer = getattr(parent, name)
@@ -99,21 +103,20 @@ def layer_at(parent: Any, path: str) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _lookups_in(cls: type) -> list[str]:
-    """Its properties that store nothing, and call nothing but getattr."""
-    found = []
-    for name, member in (each for base in cls.__mro__ for each in vars(base).items()):
-        if isinstance(member, property) and inspect.isfunction(member.fget):
-            steps = list(dis.get_instructions(member.fget))
-            kinds = [each.opname for each in steps]
-            lookups = [each for each in steps if each.argval == "getattr"]
-            calls = [kind for kind in kinds if kind.startswith("CALL")]
-            changes = any(
-                kind.startswith(("STORE", "DELETE", "BINARY", "INPLACE")) for kind in kinds
-            )
-            if len(calls) == len(lookups) and not changes and not member.fget.__closure__:
-                found.append(name)
-    return found
+def _properties_of(cls: type) -> list[str]:
+    members = (each for base in cls.__mro__ for each in vars(base).items())
+    return [name for name, member in members if isinstance(member, property)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_looks_up(code: CodeType) -> bool:
+    """Whether it stores and raises nothing, and calls nothing but getattr."""
+    steps = list(dis.get_instructions(code))
+    lookups = [each for each in steps if each.argval == "getattr"]
+    calls = [each for each in steps if each.opname.startswith("CALL")]
+    others = "STORE", "DELETE", "BINARY", "INPLACE", "RAISE"
+    does_more = code.co_freevars or any(each.opname.startswith(others) for each in steps)
+    return len(calls) == len(lookups) and not does_more
 
 
 def _stored(parent: nn.Module, name: str) -> object:
