@@ -51,9 +51,14 @@ class ActivationFunction:
         return self.function(input, *self.arguments, **self.keywords)
 
 
+def does_more_than_forward(layer: nn.Module) -> object:
+    """Truthy if a fused call can't stand in for calling it."""
+    return has_hooks_or_own_forward(layer) or type(layer).__call__ is not nn.Module.__call__
+
+
 def is_bare_identity(layer: Any) -> bool:
     is_identity = type(layer) is nn.Identity and IDENTITY_FORWARD.is_unchanged()
-    return is_identity and not has_hooks_or_own_forward(layer)
+    return is_identity and not does_more_than_forward(layer)
 
 
 def makes_new_tensor(layer: Any) -> bool:
@@ -80,12 +85,12 @@ def _for_kernels(activation: Any, norm: Any, input: Any, between: tuple[Any, ...
     if type(activation) is ActivationFunction:
         return activation.twin
     twin = twin_of(activation)
-    return None if twin is None or has_hooks_or_own_forward(activation) else twin
+    return None if twin is None or does_more_than_forward(activation) else twin
 
 
 def norm_activate(activation: Any, norm: Any, input: Any, between: tuple[Any, ...] = ()) -> Any:
     """activation(norm(input)), with the layers of `between` after the norm."""
-    if is_plain_norm(norm, type(norm)) and not has_hooks_or_own_forward(norm):
+    if is_plain_norm(norm, type(norm)) and not does_more_than_forward(norm):
         fused = _for_kernels(activation, norm, input, between)
         if fused is not None:
             return norm._normalise(input, None, fused)
@@ -104,7 +109,7 @@ def norm_add_activate(
     activation: Any, add: Add, norm: Any, input: Any, residual: Any, between: tuple[Any, ...] = ()
 ) -> Any:
     """activation(norm(input) + residual), with the layers of `between` after the norm."""
-    if is_plain_norm(norm, type(norm)) and not has_hooks_or_own_forward(norm):
+    if is_plain_norm(norm, type(norm)) and not does_more_than_forward(norm):
         fused = _for_kernels(activation, norm, input, between)
         if fused is not None and adds_alike(norm, input, residual, add):
             if fuses_after_add(fused, norm.memory_efficient):

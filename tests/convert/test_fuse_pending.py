@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import sys
+import weakref
 from collections import OrderedDict
 from unittest import mock
 
@@ -368,7 +369,7 @@ CHANGES = {
         "inner has hooks",
     ),
     "forward": (lambda m, _: setattr(m, "forward", doubled(m.forward)), "a replaced forward"),
-    "subclass": (lambda m, _: with_own_call(m), "the class of inner"),
+    "subclass": (lambda m, _: with_own_call(m), "inner has its own __call__"),
     "class's forward": (
         lambda _, patch: patch.setattr(Ending, "forward", lambda self, x: self.bn(x).sin()),
         "not fused",
@@ -625,3 +626,40 @@ def test_the_report_sees_a_patch_of_torchs_relu(monkeypatch):
     monkeypatch.setattr(torch, "relu", torch.sin)
     assert reason(model, "inner.bn").startswith("not fused")
     assert fused_calls(model, example()) == []
+
+
+def test_a_norms_input_is_freed_before_the_next_layer_runs():
+    layers = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()
+    model, seen = convert_quietly(nn.Sequential(*layers).double(), fuse=True), []
+    model[0].register_forward_hook(lambda _, __, output: seen.append(weakref.ref(output)))
+    model[2].register_forward_hook(lambda *_: seen.append(seen.pop()()))
+    with torch.no_grad():
+        model(example())
+    assert seen == [None]
+
+
+class OneBlock(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.bn, self.nothing, self.activation = layers
+
+    def forward(self, x):
+        x = self.bn(x)
+        x = self.nothing(x)
+        return self.activation(x)
+
+
+@pytest.mark.parametrize("holder", [OneBlock, nn.Sequential])
+@pytest.mark.parametrize("patched", ["norm", "frozen norm", "identity", "activation"])
+def test_a_call_method_of_a_layers_class_is_run(monkeypatch, holder, patched):
+    from torchvision.ops import FrozenBatchNorm2d
+
+    norm = FrozenBatchNorm2d if patched == "frozen norm" else nn.BatchNorm2d
+    cls = {"identity": nn.Identity, "activation": nn.ReLU}.get(patched, norm)
+    original, x = holder(norm(3), nn.Identity(), nn.ReLU()), torch.randn(4, 3, 2, 2)
+    earlier = converted_copy(original, fuse=True)
+    assert fused_calls(earlier, x) == ["relu"]
+    monkeypatch.setattr(cls, "__call__", doubled(nn.Module.__call__))
+    for fused in earlier, converted_copy(original, fuse=True):
+        assert "fused" not in statuses(fused).values()
+        assert_close(fused(x), original(x))

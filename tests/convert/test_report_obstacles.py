@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from syncnorm._convert.reporting import rows_of
-from tests.convert.fusing import Parts, reason
+from tests.convert.fusing import Parts, reason, recorded_calls
 from tests.convert.libraries import timm_model, torchvision_model
 from tests.support.twins import convert_quietly
 
@@ -245,3 +245,63 @@ def test_a_model(make, name, expected):
     rows = rows_of(convert_quietly(make(name), fuse=True))
     unfused = [row.why.removeprefix("not fused: ") for row in rows if row.status != "fused"]
     assert Counter(unfused) == expected
+
+
+class Cubic(nn.Module):
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + 0.044715 * x.pow(3))))
+
+
+class AfterAdd(nn.Module):
+    def __init__(self, norm, activation):
+        super().__init__()
+        self.bn, self.activation = norm, activation
+
+    def forward(self, x):
+        return self.activation(self.bn(x) + x)
+
+
+@pytest.mark.parametrize(
+    ("holder", "activation", "why", "calls"),
+    [
+        (nn.Sequential, nn.ReLU(), "with ReLU", ["relu", "relu"]),
+        (nn.Sequential, nn.Hardswish(), "with Hardswish only in calls", ["hardswish", ""]),
+        (AfterAdd, nn.ReLU(), "with the add and ReLU", ["add relu", "add relu"]),
+        (
+            AfterAdd,
+            nn.LeakyReLU(inplace=True),
+            "with the add, and with LeakyReLU only in calls",
+            ["add leaky", "add"],
+        ),
+    ],
+)
+def test_a_frozen_norm_that_fuses_only_without_gradients(holder, activation, why, calls):
+    from torchvision.ops import FrozenBatchNorm2d
+
+    model = convert_quietly(holder(FrozenBatchNorm2d(3), activation), fuse=True)
+    assert rows_of(model)[0].why.removesuffix(" that need no gradient") == why
+    with recorded_calls() as made:
+        for needs_gradient in False, True:
+            model(torch.randn(4, 3, 2, 2, requires_grad=needs_gradient))
+    assert made == calls
+
+
+@pytest.mark.parametrize("in_autocast", [False, True])
+def test_an_activation_that_autocast_keeps_apart(in_autocast):
+    model = convert_quietly(nn.Sequential(nn.BatchNorm1d(4), Cubic()), fuse=True)
+    torch.set_autocast_enabled("cuda", in_autocast)  # which needs no GPU
+    try:
+        assert reason(model, "0") == "with Cubic only outside CUDA's autocast"
+        with recorded_calls() as calls:
+            model(torch.randn(6, 4))
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert calls == ["" if in_autocast else "gelu_tanh"]
+
+
+def test_a_hook_inside_an_activation():
+    activation = type("Wrapper", (nn.Module,), {"forward": lambda self, x: self.relu(x)})()
+    activation.relu = nn.ReLU()
+    model = convert_quietly(nn.Sequential(nn.BatchNorm1d(4), activation), fuse=True)
+    activation.relu.register_forward_hook(lambda *_: None)
+    assert reason(model, "0").startswith("not fused: a layer inside the activation has hooks")

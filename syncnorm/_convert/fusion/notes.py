@@ -80,6 +80,8 @@ def _obstacle(candidate: Candidate) -> str | None:
     for name, layer in layers.items():
         if has_hooks_or_own_forward(layer):
             return f"{name} has {'a replaced forward' if 'forward' in vars(layer) else 'hooks'}"
+        if type(layer).__call__ is not nn.Module.__call__:
+            return f"{name} has its own __call__"
         if type(layer) is nn.Identity and not IDENTITY_FORWARD.is_unchanged():
             return f"the class of {name} has a replaced forward"
     if not candidate.is_add_alone and candidate.twin is None:
@@ -91,7 +93,7 @@ def _obstacle(candidate: Candidate) -> str | None:
         if CALL_OVERRIDE in vars(layers[name]):
             return f"{name} is compiled by itself"
         if pending_forward_of(layers[name]) is None:
-            return f"the class of {name} has its own __call__, or has changed since convert"
+            return f"the class of {name} has changed since convert"
     if finding.is_pending and finding.add and candidate.norm.memory_efficient:
         return "with memory_efficient it would keep the sum and the residual"
     if finding.norm and (replaced := _replaced_method(parent)):

@@ -27,6 +27,7 @@ from ..fused_calls import (
     activate_apart,
     adds_alike,
     backward_needs,
+    does_more_than_forward,
     fuses_after_add,
     is_bare_identity,
 )
@@ -73,17 +74,17 @@ def through(layers: Iterable[Any], value: Any) -> Any:
         cls = type(layer)
         if norm is not None:
             twin = None if cls is nn.Identity else twin_of(layer)
-            if twin is not None and not has_hooks_or_own_forward(layer):
+            if twin is not None and not does_more_than_forward(layer):
                 value, norm = norm._normalise(value, None, twin), None
-            else:
-                value, norm = _continue(layer, Pending(norm, value)), None
-        elif type(value) is Pending:
+                continue
+            value, norm = Pending(norm, value), None  # which frees the input once it has run
+        if type(value) is Pending:
             value = _continue(layer, value)
         elif cls in _LEAVES:
             value = layer(value)
         elif isinstance(layer, FUSING_NORMS):
             is_selected = type(value) is Tensor and MAY_FUSE in layer.__dict__
-            if not is_selected or has_hooks_or_own_forward(layer) or all_modules_have_hooks():
+            if not is_selected or does_more_than_forward(layer) or all_modules_have_hooks():
                 value = _guarded(layer(value), layer)
             elif is_plain_norm(layer, cls):
                 norm = layer
@@ -98,8 +99,7 @@ def through(layers: Iterable[Any], value: Any) -> Any:
 
 def run_sequential(self: nn.Sequential, input: Any) -> Any:
     """Pairs the layers anew in each call, since a Sequential may be sliced or edited."""
-    value = through(self, input)
-    return value.run() if type(value) is Pending else value
+    return result(through(self, input))
 
 
 def add(left: Any, right: Any, in_place: bool) -> Any:
@@ -168,7 +168,7 @@ def _continue(layer: Any, call: Pending) -> Any:
             return through(layer, call)
         if not (call.norm.memory_efficient and (cls is ActivationFunction or is_known(layer))):
             return through((layer,), call.run())
-    elif is_waiting and (cls is ActivationFunction or not has_hooks_or_own_forward(layer)):
+    elif is_waiting and (cls is ActivationFunction or not does_more_than_forward(layer)):
         fuses = call.residual is None or fuses_after_add(twin, memory_efficient=False)
         if fuses:
             return call.run(twin)
