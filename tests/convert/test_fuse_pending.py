@@ -223,6 +223,12 @@ def annotated_variables(self, x):
     return total
 
 
+@case("add")
+def pythons_debug_flag(self, x):
+    checks = __debug__
+    return x + self.inner(x) if checks else x
+
+
 @case()
 def a_loop_is_left_early(self, x):
     for _ in range(2):

@@ -34,7 +34,8 @@ class Outline:
             reader.name_for(each).id: each.__name__ for each in (add, result, run_now, through)
         }
         body = self._block(function.body)
-        self._names = sorted({_UNKNOWN, *(name for each in body for name in mentions(each))})
+        names = {_UNKNOWN, *(name for each in body for name in mentions(each))}
+        self._names = sorted(names - {"__debug__"})  # which can't be a parameter
         module: Any = ast.parse(f"def outline({', '.join(self._names)}): pass")
         module.body[0].body = body
         scope: dict[str, Any] = {}
