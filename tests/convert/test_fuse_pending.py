@@ -1,8 +1,12 @@
 """Norms whose call stays pending across branches, loops and the ends of modules."""
 
 import copy
+import itertools
 import pickle
+import sys
+import weakref
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +17,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import syncnorm
+from syncnorm._batch_norm import op
 from tests.convert.fusing import (
     Ending,
     Nested,
@@ -49,6 +54,10 @@ class Model(Parts):
     @property
     def has_run(self):
         return bool(self.bn.running_mean.any())
+
+    @property
+    def mean(self):
+        return self.bn.running_mean.clone()
 
 
 FORWARDS = []
@@ -197,6 +206,29 @@ def the_statistics_decide_a_branch(self, x):
     return y
 
 
+@case("add")
+def the_statistics_are_read_to_find_a_function(self, x):
+    y = self.bn(x)
+    if self.no:
+        return y + x
+    y = self.mean.mul(y)
+    return y + self.inner(x)
+
+
+@case("relu", "add")
+def annotated_variables(self, x):
+    y: torch.Tensor = self.bn(x)
+    y = self.relu(y)
+    total: torch.Tensor = x + self.inner(y)
+    return total
+
+
+@case("add")
+def pythons_debug_flag(self, x):
+    checks = __debug__
+    return x + self.inner(x) if checks else x
+
+
 @case()
 def a_loop_is_left_early(self, x):
     for _ in range(2):
@@ -265,8 +297,9 @@ def test_settings_and_flags_are_read_in_each_call():
     assert_same(fused, original)
 
 
-def test_a_property_that_does_more_than_look_up_is_not_run_by_convert():
-    class Counting(Parts):
+@pytest.mark.parametrize("base", [Parts, Model], ids=["new", "overriding"])
+def test_a_property_that_does_more_than_look_up_is_not_run_by_convert(base):
+    class Counting(base):
         reads = 0
 
         @property
@@ -279,6 +312,13 @@ def test_a_property_that_does_more_than_look_up_is_not_run_by_convert():
 
     model = convert_quietly(Counting(), fuse=True)
     assert (statuses(model)["bn"], model.reads) == ("converted", 0)
+
+
+def test_a_property_that_raises_does_not_stop_convert():
+    scope = {}  # pytest would rewrite the assert
+    exec("def head(self):\n    assert self.no\n    return self.fc", scope)
+    cls = type("Case", (Model,), {"forward": adds_alone, "head": property(scope["head"])})
+    assert reason(convert_quietly(cls(), fuse=True), "bn") == "with the add"
 
 
 def test_a_sequential_fuses_through_identities_and_nesting():
@@ -335,7 +375,7 @@ CHANGES = {
         "inner has hooks",
     ),
     "forward": (lambda m, _: setattr(m, "forward", doubled(m.forward)), "a replaced forward"),
-    "subclass": (lambda m, _: with_own_call(m), "the class of inner"),
+    "subclass": (lambda m, _: with_own_call(m), "inner has its own __call__"),
     "class's forward": (
         lambda _, patch: patch.setattr(Ending, "forward", lambda self, x: self.bn(x).sin()),
         "not fused",
@@ -511,3 +551,121 @@ def test_a_librarys_blocks(device, make, adds, unfused):
     assert [name for name, status in statuses(fused).items() if status != "fused"] == unfused
     assert calls.count("") == len(unfused)
     assert_same_function(fused, original, lambda model: model(x))
+
+
+class Sum(nn.Module):
+    def __init__(self, norm, activation):
+        super().__init__()
+        self.bn, self.activation = norm, activation
+
+    def forward(self, x, residual):
+        return self.activation(residual + self.bn(x))
+
+
+@pytest.mark.parametrize("activation", [nn.Identity(), nn.ReLU()], ids=["alone", "relu"])
+@pytest.mark.parametrize("shape", [(4, 3), (4, 3, 5), (4, 3, 2, 5), (4, 3, 2, 2, 2)], ids=str)
+def test_a_sum_has_the_layout_of_its_left_term(device, activation, shape):
+    norm = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[max(len(shape) - 3, 0)](3)
+    original = Sum(norm, activation).to(device)
+    fused, dimensions = converted_copy(original, fuse=True), tuple(range(len(shape)))
+    channels_last = (0, *dimensions[2:], 1) if len(shape) > 3 else None
+    for order in itertools.permutations(dimensions):
+        x = torch.empty_permuted(shape, order, device=device).normal_()
+        with recorded_calls() as calls:
+            assert_close(fused(x, x), original(x, x), check_stride=True)
+        assert calls[0].startswith("add") == (order in (dimensions, channels_last))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_sparse_residual_is_added_by_torch(layout):
+    def forward(self, x, residual):
+        return self.bn(x) + residual
+
+    residual, x = example().to_sparse(layout=layout).requires_grad_(), example()
+    original = type("Case", (Model,), {"forward": forward})()
+    assert_close(converted_copy(original, fuse=True)(x, residual), original(x, residual))
+
+
+def test_a_norm_in_the_place_of_an_identity_keeps_its_turn():
+    def forward(self, x):
+        y = self.bn(x)
+        if self.no:
+            return y + x
+        x = self.fc(x)
+        y = self.nothing(y)
+        x = self.down(x)
+        return self.relu(y) + x + self.inner(x)
+
+    def order_of_norms(model):
+        with mock.patch.object(op, "operator", return_value=mock.Mock(return_value=x)) as operator:
+            model(x)
+        return [id(call.kwargs["weight"]) for call in operator.return_value.call_args_list]
+
+    model, x = convert_quietly(type("Case", (Model,), {"forward": forward})(), fuse=True), example()
+    model.nothing = model.other_bn
+    norms = model.bn, model.other_bn, model.down[1], model.inner.bn
+    assert order_of_norms(model) == [id(each.weight) for each in norms]
+
+
+def test_convert_does_not_run_a_long_loop_to_its_end():
+    def forward(self, x):
+        for _ in range(self.most_rounds):
+            for _ in range(self.most_rounds):
+                x = x + self.bn(x)
+                if x.isfinite().all():
+                    break
+            if x.isfinite().all():
+                break
+        return x
+
+    original = type("Case", (Model,), {"forward": forward, "most_rounds": sys.maxsize})()
+    fused = converted_copy(original, fuse=True)
+    assert (reason(fused, "bn"), fused_calls(fused, example())) == ("with the add", ["add"])
+
+
+def test_the_report_sees_a_patch_of_torchs_relu(monkeypatch):
+    def forward(self, x):
+        return F.relu(self.inner(x))
+
+    model = convert_quietly(type("Case", (Model,), {"forward": forward})(), fuse=True)
+    monkeypatch.setattr(torch, "relu", torch.sin)
+    assert reason(model, "inner.bn").startswith("not fused")
+    assert fused_calls(model, example()) == []
+
+
+def test_a_norms_input_is_freed_before_the_next_layer_runs():
+    layers = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()
+    model, seen = convert_quietly(nn.Sequential(*layers).double(), fuse=True), []
+    model[0].register_forward_hook(lambda _, __, output: seen.append(weakref.ref(output)))
+    model[2].register_forward_hook(lambda *_: seen.append(seen.pop()()))
+    with torch.no_grad():
+        model(example())
+    assert seen == [None]
+
+
+class OneBlock(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.bn, self.nothing, self.activation = layers
+
+    def forward(self, x):
+        x = self.bn(x)
+        x = self.nothing(x)
+        return self.activation(x)
+
+
+@pytest.mark.parametrize("holder", [OneBlock, nn.Sequential])
+@pytest.mark.parametrize("patched", ["norm", "frozen norm", "identity", "activation"])
+def test_a_call_method_of_a_layers_class_is_run(monkeypatch, holder, patched):
+    from torchvision.ops import FrozenBatchNorm2d
+
+    norm = FrozenBatchNorm2d if patched == "frozen norm" else nn.BatchNorm2d
+    cls = {"identity": nn.Identity, "activation": nn.ReLU}.get(patched, norm)
+    original, x = holder(norm(3), nn.Identity(), nn.ReLU()), torch.randn(4, 3, 2, 2)
+    earlier = converted_copy(original, fuse=True)
+    assert fused_calls(earlier, x) == ["relu"]
+    monkeypatch.setattr(cls, "__call__", doubled(nn.Module.__call__))
+    for fused in earlier, converted_copy(original, fuse=True):
+        assert "fused" not in statuses(fused).values()
+        assert_close(fused(x), original(x))
