@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
+from torch.compiler import is_dynamo_compiling
 
 # Each is torch's own function, or None for as long as only a patch of it has been seen.
 NORM_FUNCTIONS: dict[str, Any] = dict.fromkeys(("batch_norm", "layer_norm", "rms_norm"))
@@ -28,11 +29,12 @@ _find_norm_functions()
 
 def patched_function(names: Iterable[str]) -> str | None:
     """The first of these norm functions that isn't torch's own, as a message would name it."""
-    _find_norm_functions()  # a patch may be older than the import of syncnorm, and be gone now
     return next((f"F.{name}" for name in names if is_patched(name)), None)
 
 
 def is_patched(name: str) -> bool:
+    if NORM_FUNCTIONS[name] is None and not is_dynamo_compiling():
+        _find_norm_functions()  # the patch was older than the import of syncnorm, and may be gone
     return getattr(F, name) is not NORM_FUNCTIONS[name]
 
 
@@ -52,9 +54,9 @@ class KnownForward:
         self.calls = tuple(name for name in NORM_FUNCTIONS if name in names)
 
     def is_unchanged(self) -> bool:
-        """Every call of a layer asks, so this calls no helper."""
+        """Every call of a layer asks, so it usually calls no helper."""
         for name in self.calls:
-            if getattr(F, name) is not NORM_FUNCTIONS[name]:
+            if getattr(F, name) is not NORM_FUNCTIONS[name] and is_patched(name):
                 return False
         function = self.cls.forward
         return function is self.function and (self.code is None or function.__code__ is self.code)

@@ -1,26 +1,22 @@
 """What other libraries' classes run once converted. Pickled models hold these names."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx.proxy import Proxy
-from torch.overrides import TorchFunctionMode
 
 from .._batch_norm.modules import SyncBatchNorm
 from .._common.known_forward import KnownForward, is_patched
 from .._common.precision import as_kernel_parameter
 from .._common.torch_compat import BatchNormBase, children_of, parameter
 from .._common.weight_check import Affine, ChecksWeight
-from .._row_norm.modules import refuse_patch
 from .._row_norm.op import operator
+from .._row_norm.rerouting import Rerouting, run_with_options
 from .batch_norms import TorchSyncBatchNorm
 from .fused_calls import activate_within
 from .patched_batch_norms import run_patched_torch_forward
-
-LAYER_NORMS = (nn.functional.layer_norm, torch.layer_norm)
-RMS_NORMS = (nn.functional.rms_norm, torch.rms_norm)
 
 Permutations = tuple[tuple[int, ...] | None, tuple[int, ...] | None]
 
@@ -110,57 +106,6 @@ class IsRerouted(ChecksWeight):
         return Affine(weight, bias, False, _out_dtype_of(self))
 
 
-class _Rerouting(TorchFunctionMode):
-    """Sends calls of torch's row norm functions to ours."""
-
-    def __init__(self, layer: Any, options: dict[str, Any]) -> None:
-        super().__init__()
-        self.layer, self.options = layer, options
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in LAYER_NORMS:
-            return self._norm(True, *args, **kwargs)
-        if func in RMS_NORMS:
-            return self._rms_norm(*args, **kwargs)
-        return func(*args, **kwargs)
-
-    def _rms_norm(
-        self, input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None
-    ) -> Tensor:
-        weight = as_kernel_parameter(weight, input)
-        return self._norm(False, input, normalized_shape, weight, None, eps)
-
-    def _norm(
-        self,
-        centred: bool,
-        input: Tensor,
-        normalized_shape: Any,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        eps: float | None = 1e-5,
-        cudnn_enable: bool = True,
-    ) -> Tensor:
-        layer = self.layer
-        # Only the layer's own weight is checked for values that can't be inverted.
-        from_output = layer.memory_efficient and weight is getattr(layer, "weight", None)
-        output: Tensor = operator("row_norm")(
-            input,
-            normalized_shape=normalized_shape,
-            weight=weight,
-            bias=bias,
-            eps=eps,
-            centred=centred,
-            memory_efficient=from_output,
-            **self.options,
-        )
-        if from_output:
-            layer._check_weight_for(output)
-        return output
-
-
 def run_rerouted(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
     forward, options = layer._converted_from.forward, {}
     for name in layer._own_options:
@@ -168,12 +113,14 @@ def run_rerouted(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
             options[name] = value
     if arguments and isinstance(arguments[0], Proxy) and not options:
         return forward(layer, *arguments, **keywords)  # feature extractors go by the nodes' names
-    # Under a function mode, torch runs a patch of one of its functions twice.
-    if is_patched("layer_norm") or is_patched("rms_norm"):
-        if options.keys() - {"out_dtype"}:
-            refuse_patch("F.layer_norm" if is_patched("layer_norm") else "F.rms_norm", layer)
-        return in_dtype(forward(layer, *arguments, **keywords), options.get("out_dtype"))
-    with _Rerouting(layer, options):
+    if not (is_patched("layer_norm") or is_patched("rms_norm")):
+        with Rerouting(layer, options):
+            output = forward(layer, *arguments, **keywords)
+    elif options.keys() - {"out_dtype"}:
+        call = functools.partial(forward, layer, *arguments, **keywords)
+        patched = "F.layer_norm" if is_patched("layer_norm") else "F.rms_norm"
+        output = run_with_options(call, layer, options, patched=patched)
+    else:
         output = forward(layer, *arguments, **keywords)
     return in_dtype(output, options.get("out_dtype"))
 

@@ -74,9 +74,8 @@ def run_synchronised(forward: Forward, layer: Any, /, *arguments: Any, **keyword
 
 def run_patched_torch_forward(layer: Any, input: Tensor, *others: Any) -> Tensor:
     known = layer._torch_forward
-    # Among several ranks, that class's forward doesn't call F.batch_norm.
     is_torchs = known.cls is nn.SyncBatchNorm and known.has_same_code()
-    if is_torchs and layer.training and _has_other_ranks(layer):
+    if is_torchs and layer.training and _skips_function(layer, input):
         output: Tensor = layer._normalise(input, None, None)
     else:
         output = run_synchronised(known.cls.forward, layer, input, *others)
@@ -109,6 +108,9 @@ def _exchanges(layer: Any) -> bool:
     return layer.training and group_name(layer.process_group, layer.exchange) is not None
 
 
-def _has_other_ranks(layer: Any) -> bool:
+def _skips_function(layer: Any, input: Tensor) -> bool:
+    """nn.SyncBatchNorm calls F.batch_norm on a lone rank, but refuses the CPU in a job."""
+    if input.is_cpu and dist.is_available() and dist.is_initialized():
+        return True
     group = layer.process_group
     return group_name(group, "auto") is not None and dist.get_world_size(group) > 1

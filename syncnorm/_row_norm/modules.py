@@ -1,20 +1,22 @@
 """LayerNorm and RMSNorm as modules, alone and with the residual add."""
 
+import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._common import operators
 from .._common.exporters import refuse_scripting
-from .._common.known_forward import KnownForward, library_forward, patched_function
+from .._common.known_forward import KnownForward, library_forward
 from .._common.precision import as_kernel_parameter
 from .._common.torch_compat import forward_pre_hooks_of, parameter
 from .._common.weight_check import Affine, ChecksWeight
 from .functional import Pair, as_number
 from .op import operator
+from .rerouting import refuse_patch, run_with_options
 
 Shape = int | Sequence[int]
 
@@ -23,12 +25,6 @@ _TORCH_LAYER_NORM, _TORCH_RMS_NORM = library_forward(nn.LayerNorm), library_forw
 
 def _keep_forward(module: nn.Module, arguments: object) -> None:
     """Without a hook, nn.TransformerEncoderLayer's fast path applies a norm's parameters itself."""
-
-
-def refuse_patch(patched: str, layer: nn.Module) -> NoReturn:
-    raise RuntimeError(
-        f"{patched} has been patched, and the patch would ignore the options of {layer}"
-    )
 
 
 class _RowNorm(ChecksWeight):
@@ -103,10 +99,19 @@ class _RowNorm(ChecksWeight):
         """torch's forward or its function has been patched, which a converted layer follows."""
         if "_converted_from" not in vars(self):
             return self._run_operator(input, out_dtype)
-        if self.zero_centered_weight or self.round_before_weight:
-            refuse_patch(patched_function(known.calls) or f"nn.{known.cls.__name__}.forward", self)
-        output: Tensor = known.cls.forward(self, input)
+        forward = functools.partial(known.cls.forward, self, input)
         dtype = out_dtype or self.out_dtype
+        if not (self.zero_centered_weight or self.round_before_weight):
+            output: Tensor = forward()
+        elif known.has_same_code():
+            options = {
+                "out_dtype": dtype,
+                "zero_centered_weight": self.zero_centered_weight,
+                "round_before_weight": self.round_before_weight,
+            }
+            output = run_with_options(forward, self, options, patched=f"F.{known.calls[0]}")
+        else:
+            refuse_patch(f"nn.{known.cls.__name__}.forward", self)
         return output.to(dtype) if dtype else output
 
     def _affine(self) -> Affine:

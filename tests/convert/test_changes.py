@@ -326,6 +326,9 @@ layer, x = syncnorm.convert(torch.nn.BatchNorm1d(2), exchange="collective"), tor
 for each in layer, torch.compile(layer, backend="eager"):
     torch.testing.assert_close(each(x), old(x, None, None, training=True) + 1)
 F.batch_norm = old
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    layer.eval()(x)
+assert "syncnorm::sync_batch_norm" in {event.key for event in profile.key_averages()}
 assert "converted" in syncnorm.report(layer)
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
@@ -363,9 +366,59 @@ def test_fused_calls_and_options_under_a_patched_function(monkeypatch):
     for layer in rows:
         layer.out_dtype = torch.float16
         assert layer(x).dtype == torch.float16
-        layer.zero_centered_weight = True
-        with pytest.raises(RuntimeError, match=r"F.layer_norm has been patched.*zero_centered"):
-            layer(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "option"),
+    [
+        (nn.LayerNorm, "zero_centered_weight"),
+        (nn.RMSNorm, "round_before_weight"),
+        (models.PlainLayerNorm, "zero_centered_weight"),
+        (models.ChannelsFirstLayerNorm, "zero_centered_weight"),
+    ],
+)
+def test_options_apply_where_a_patch_calls_torchs_function(monkeypatch, make, option):
+    layer, x = pair(make)[0].bfloat16(), torch.randn(SHAPE, dtype=torch.bfloat16)
+    setattr(layer, option, True)
+    expected = layer(x) + 1
+    patch_functions(monkeypatch)
+    torch.compiler.reset()
+    for each in layer, torch.compile(layer, backend="eager"):
+        assert_close(each(x), expected, rtol=0, atol=0)
+    for name in NORM_FUNCTIONS:
+        monkeypatch.setattr(F, name, lambda x, *_: x)
+    with pytest.raises(RuntimeError, match=f"_norm has been patched.*{option}"):
+        layer(x)
+
+
+@pytest.mark.parametrize("make", [nn.SyncBatchNorm, models.PlainSyncBatchNorm, sync_norm_act])
+def test_a_lone_rank_takes_the_cpu_under_a_patched_function(make, alone):
+    layer, x = pair(make)[0], torch.randn(SHAPE)
+    expected = layer(x)
+    with mock.patch.object(F, "batch_norm", wraps=F.batch_norm):
+        assert_close(layer(x), expected)
+
+
+def steps_with_one_rank_patched(rank):
+    torch.manual_seed(0)
+    layers = nn.BatchNorm2d(4), nn.ReLU(), norm_act(4), nn.SyncBatchNorm(4), nn.Conv2d(4, 4, 1)
+    original = perturb_vectors(nn.Sequential(*layers)).to(rank.device)
+    x = (torch.randn(SHAPE) + rank.index).to(rank.device).requires_grad_()
+
+    def step():
+        model = converted_copy(original, fuse=True)
+        output = model(x)
+        return output, torch.autograd.grad(output.square().sum(), x), model.state_dict()
+
+    expected = step()
+    function = mock.Mock(wraps=F.batch_norm) if rank.index == 0 else F.batch_norm
+    with mock.patch.object(F, "batch_norm", function):
+        assert_close(step(), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_one_rank_alone_may_patch_the_function(ranks):
+    """As a flop counter does."""
+    ranks.run(steps_with_one_rank_patched)
 
 
 def test_a_tracer_that_wraps_the_functions_leaves_no_trace():

@@ -5,11 +5,7 @@ result is a norm's formula term for term. Comparing outputs instead would miss w
 values don't reach, such as a clamp, and every difference in the gradient.
 """
 
-import contextlib
-import inspect
 import itertools
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -17,29 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..._common.torch_compat import CAST_OPERATOR, RMS_NORM_OPERATOR, TorchDispatchMode
-from ..forwards import LAYER_NORMS, RMS_NORMS, Formula
+from ..._common.torch_compat import RMS_NORM_OPERATOR
+from ..._row_norm.rerouting import LAYER_NORMS, RMS_NORMS
+from ..forwards import Formula
 from ..refusal import CallsTorchNormError, UnconvertibleError
+from . import algebra
+from .algebra import ELEMENTWISE, INPUT, OTHER_FORMS
 from .stand_in import stand_in_for
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_X, _MEAN = sympy.Symbol("the input"), sympy.Function("mean")
-_TRIAL_EPS = (0.0, 1024.0)  # the extremes show a bound or a default
-_HALF = sympy.Rational(1, 2)
+_MEAN = sympy.Function("mean")
 _Dtypes = tuple[torch.dtype, torch.dtype | None]  # the input's and the parameters'
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    CAST_OPERATOR: lambda x: x,
-    "add": operator.add,
-    "clone": lambda x: x,
-    "div": operator.truediv,
-    "mul": operator.mul,
-    "pow": operator.pow,
-    "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: x**-_HALF,
-    "sqrt": lambda x: x**_HALF,
-    "sub": operator.sub,
-}
 _NORMS = ("native_layer_norm", RMS_NORM_OPERATOR)
 # Given half precision, these would depend on autocast.
 _STATISTICS = {"mean", "pow", "reciprocal", "rsqrt", "sqrt", *_NORMS}
@@ -50,8 +35,7 @@ def read_formula(layer: nn.Module) -> Formula:
     parameters = dict(layer.named_parameters())
     if [*layer.children(), *layer.buffers()]:
         raise UnconvertibleError("it holds other layers or buffers")
-    if len(inspect.signature(layer.forward).parameters) != 1:
-        raise UnconvertibleError("its forward takes more than the input")
+    algebra.check_takes_only_input(layer)
     shapes = {parameter.shape for parameter in parameters.values()} or {_weightless_shape(layer)}
     shape = shapes.pop()
     if shapes or len(shape) != 1 or shape[0] < 2:
@@ -77,20 +61,7 @@ def _eps_attribute(layer: nn.Module, shape: torch.Size, terms: Formula) -> str |
     def follows(name: str, eps: float) -> bool:
         return _Trace(layer, shape, changes={name: eps}).terms() == terms._replace(eps=eps)
 
-    return attribute_for_eps(layer, terms.eps, follows)
-
-
-def attribute_for_eps(
-    layer: nn.Module, eps: float, follows: Callable[[str, float], bool]
-) -> str | None:
-    """The one, of the layer or its class, that eps follows when it changes."""
-    for owner in layer, *type(layer).__mro__:
-        for name, value in vars(owner).items():
-            is_equal = type(value) is not bool and isinstance(value, float | int) and value == eps
-            with contextlib.suppress(UnconvertibleError):
-                if is_equal and all(follows(name, trial) for trial in _TRIAL_EPS):
-                    return name
-    return None
+    return algebra.attribute_for_eps(layer, terms.eps, follows)
 
 
 def _roundings(
@@ -105,7 +76,7 @@ def _roundings(
         out_dtype = trace.output.dtype
         early = trace.rounded - {(trace.value_of(trace.output), out_dtype)}
         kernels_round_to = out_dtype if dtypes[0] == torch.float32 else dtypes[0]
-        normalised = _normalised(_X, terms.centred, sympy.Rational(terms.eps))
+        normalised = _normalised(INPUT, terms.centred, sympy.Rational(terms.eps))
         if early and (terms.centred or early != {(normalised, kernels_round_to)}):
             raise UnconvertibleError("it rounds to half precision where the kernels can't")
         found.add((out_dtype, bool(early)))
@@ -116,7 +87,7 @@ def _roundings(
 
 def _normalised(x: Any, centred: bool, eps: Any) -> Any:
     deviation = x - _MEAN(x) if centred else x
-    return deviation * (_MEAN(deviation**2) + eps) ** -_HALF
+    return algebra.standardised(deviation, _MEAN(deviation**2), eps)
 
 
 class _DtypeOnly(TorchFunctionMode):
@@ -132,12 +103,11 @@ class _DtypeOnly(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         is_known = isinstance(result, torch.Size) and any(args[0] is p for p in self.parameters)
         if not (is_known or isinstance(result, Tensor | torch.dtype)):
-            name = getattr(func, "__self__", func).__name__
-            raise UnconvertibleError(f"its forward uses {name}, so it may differ from call to call")
+            algebra.refuse_question(getattr(func, "__self__", func).__name__)
         return result
 
 
-class _Trace(TorchDispatchMode):
+class _Trace(algebra.Trace):
     """The algebra of one call."""
 
     def __init__(
@@ -148,7 +118,6 @@ class _Trace(TorchDispatchMode):
         autocast: bool = False,
         changes: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.parameter_names = [name for name, _ in layer.named_parameters()]
         self.rounded: set[tuple[Any, torch.dtype]] = set()  # values made in half precision
         rows = (2,) if autocast else (2, 3)  # so that no fixed dimension is always the last
@@ -157,28 +126,21 @@ class _Trace(TorchDispatchMode):
             name: torch.empty(shape, dtype=dtypes[1], device="meta")
             for name in self.parameter_names
         }
-        self._values = {input: _X} | {p: sympy.Symbol(name) for name, p in parameters.items()}
-        self._given = {(value, tensor.dtype) for tensor, value in self._values.items()}
+        values = {input: INPUT} | {p: sympy.Symbol(name) for name, p in parameters.items()}
+        super().__init__(values, state="parameters")
+        self._given = {(value, tensor.dtype) for tensor, value in values.items()}
         trial = stand_in_for(layer, parameters, changes or {}, autocast)
         with trial as stand_in, _DtypeOnly(list(parameters.values())), self:
             self.output = stand_in.forward(input)
 
-    def value_of(self, argument: Any) -> Any:
-        if isinstance(argument, Tensor) and argument in self._values:
-            return self._values[argument]
-        if type(argument) in (int, float):
-            return sympy.Rational(argument)
-        raise UnconvertibleError("it uses more than its input, its parameters and numbers")
-
     def terms(self) -> Formula:
         """What one call shows of the formula: neither the eps attribute nor the roundings."""
         output = self.value_of(self.output)
-        roots = [power.base for power in output.atoms(sympy.Pow) if power.exp == -_HALF]
-        eps = roots[0].as_coeff_Add()[0] if roots else 0
+        eps = algebra.eps_in(output)
         for names in itertools.permutations(self.parameter_names):
             weight, bias = (*names, None, None)[:2]
             for centred, zero_centered in itertools.product((False, True), repeat=2):
-                expected = _normalised(_X, centred, eps)
+                expected = _normalised(INPUT, centred, eps)
                 if weight:
                     expected *= sympy.Symbol(weight) + int(zero_centered)
                 if bias and centred:
@@ -210,8 +172,8 @@ class _Trace(TorchDispatchMode):
         return results
 
     def _algebra(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name in _ELEMENTWISE and not {"alpha", "rounding_mode"} & kwargs.keys():
-            return _ELEMENTWISE[name](*map(self.value_of, args))
+        if name in ELEMENTWISE and not OTHER_FORMS & kwargs.keys():
+            return ELEMENTWISE[name](*map(self.value_of, args))
         if name == "mean" and args[1:] in (([-1], True), ([args[0].dim() - 1], True)):
             return _MEAN(self.value_of(args[0]))
         if name in _NORMS and len(args[1]) == 1:

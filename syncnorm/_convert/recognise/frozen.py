@@ -5,7 +5,6 @@ As in formula.py, the layer runs on meta tensors, and each operator becomes alge
 
 import contextlib
 import functools
-import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,21 +14,21 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..._common.torch_compat import TorchDispatchMode, buffers_of, children_of
+from ..._common.torch_compat import buffers_of, children_of
 from ..bytecode import direct_names_in
 from ..frozen import BUFFERS, FrozenFormula
 from ..refusal import UnconvertibleError
-from .formula import _ELEMENTWISE, _HALF, attribute_for_eps
+from . import algebra
+from .algebra import ELEMENTWISE, INPUT, OTHER_FORMS
 from .stand_in import stand_in_for
 
-_X = sympy.Symbol("the input")
 _SYMBOLS = {name: sympy.Symbol(name) for name in BUFFERS}
 _HALVES = (torch.bfloat16, torch.float16)
 # The input's and the buffers', as the operator takes them.
 _DTYPES = [(dtype, dtype) for dtype in (torch.float32, torch.float64, *_HALVES)]
 _DTYPES += [(dtype, torch.float32) for dtype in _HALVES]
 _VIEWS = {"view", "unsqueeze", "slice", "alias", "detach"}
-_ARITHMETIC: dict[str, Callable[..., Any]] = _ELEMENTWISE | {
+_ARITHMETIC: dict[str, Callable[..., Any]] = ELEMENTWISE | {
     "neg": lambda x: -x,
     "addcmul": lambda x, first, second: x + first * second,
 }
@@ -67,29 +66,26 @@ def read_frozen(layer: nn.Module, layers_after: tuple[str, ...]) -> FrozenFormul
         cases = [_Case(*key) for key in out_dtypes]
         return all(trace(case, {name: value}).eps == value for case in cases)
 
-    return FrozenFormula(eps, attribute_for_eps(layer, eps, follows), out_dtypes)
+    return FrozenFormula(eps, algebra.attribute_for_eps(layer, eps, follows), out_dtypes)
 
 
 def _check_parts(layer: nn.Module, layers_after: tuple[str, ...]) -> None:
     if any(buffers_of(layer).get(name) is None for name in BUFFERS):
         raise UnconvertibleError("its weight, bias and statistics aren't all buffers")
-    if len(inspect.signature(layer.forward).parameters) != 1:
-        raise UnconvertibleError("its forward takes more than the input")
+    algebra.check_takes_only_input(layer)
     asks_types = layers_after and {"isinstance", "type"} & direct_names_in(type(layer).forward)
     if children_of(layer).keys() != set(layers_after) or asks_types:
         raise UnconvertibleError("it holds other layers")
 
 
 def _normalised(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: Any) -> Any:
-    return (x - mean) * (variance + eps) ** -_HALF * weight + bias
+    return algebra.standardised(x - mean, variance, eps) * weight + bias
 
 
 @functools.lru_cache(maxsize=256)
 def _eps_in(value: Any) -> float:
-    roots = [power.base for power in value.atoms(sympy.Pow) if power.exp == -_HALF]
-    eps = roots[0].as_coeff_Add()[0] if roots else 0
-    weight, bias, mean, variance = _SYMBOLS.values()
-    if sympy.expand(value - _normalised(_X, weight, bias, mean, variance, eps)) != 0:
+    eps = algebra.eps_in(value)
+    if sympy.expand(value - _normalised(INPUT, *_SYMBOLS.values(), eps)) != 0:
         raise UnconvertibleError("its formula isn't batch norm's")
     return float(eps)
 
@@ -104,11 +100,11 @@ class _FewQuestions(TorchFunctionMode):
             raise UnconvertibleError("it sets its output's layout")
         result = func(*args, **kwargs)
         if not (isinstance(result, Tensor) or name in _QUESTIONS):
-            raise UnconvertibleError(f"its forward uses {name}, so it may differ from call to call")
+            algebra.refuse_question(name)
         return result
 
 
-class _Trace(TorchDispatchMode):
+class _Trace(algebra.Trace):
     """One call, if it computes the formula: its `eps`, and its output's `dtype`."""
 
     def __init__(
@@ -118,7 +114,6 @@ class _Trace(TorchDispatchMode):
         case: _Case,
         changes: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.case, self.width = case, max(buffers_of(layer)["weight"].numel(), 2)
         self.shape = (2, self.width, 3, 5)
         input = torch.empty(self.shape, dtype=case.input_dtype, device="meta")
@@ -127,7 +122,8 @@ class _Trace(TorchDispatchMode):
             name: torch.empty(self.width, dtype=case.buffer_dtype, device="meta")
             for name in BUFFERS
         }
-        self._values = {input: _X} | {each: _SYMBOLS[name] for name, each in buffers.items()}
+        values = {input: INPUT} | {each: _SYMBOLS[name] for name, each in buffers.items()}
+        super().__init__(values, state="buffers")
         self._dtypes: set[torch.dtype] = set()  # of all that it computes
         calls: list[tuple[str, Any]] = []
         results = {name: object() for name in layers_after}  # nothing can be done with these
@@ -150,17 +146,10 @@ class _Trace(TorchDispatchMode):
         is_in_turn = [name for name, _ in calls] == [*layers_after]
         if not is_in_turn or list(map(id, later)) != list(map(id, results.values())):
             raise UnconvertibleError(f"its forward doesn't end in {' and '.join(layers_after)}")
-        self.eps = _eps_in(self._value_of(output))
+        self.eps = _eps_in(self.value_of(output))
         self.dtype: torch.dtype = output.dtype
         if any(torch.promote_types(each, self.dtype) != each for each in self._dtypes):
             raise UnconvertibleError("it rounds to less precision than its output has")
-
-    def _value_of(self, argument: Any) -> Any:
-        if isinstance(argument, Tensor) and argument in self._values:
-            return self._values[argument]
-        if type(argument) in (int, float):
-            return sympy.Rational(argument)
-        raise UnconvertibleError("it uses more than its input, its buffers and numbers")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
@@ -171,7 +160,7 @@ class _Trace(TorchDispatchMode):
         if name.endswith("_"):
             name = name[:-1]
             is_shared = args[0].shape != self.shape  # a vector may have views
-            if is_shared or self._value_of(args[0]).is_Symbol:
+            if is_shared or self.value_of(args[0]).is_Symbol:
                 raise UnconvertibleError("it overwrites its input or a vector")
         value = self._algebra(name, args, kwargs)
         results = func(*args, **kwargs)
@@ -191,12 +180,12 @@ class _Trace(TorchDispatchMode):
         return is_aligned or name == "native_batch_norm"
 
     def _algebra(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name in _ARITHMETIC and not {"alpha", "rounding_mode", "value"} & kwargs.keys():
-            return _ARITHMETIC[name](*map(self._value_of, args))
+        if name in _ARITHMETIC and not OTHER_FORMS & kwargs.keys():
+            return _ARITHMETIC[name](*map(self.value_of, args))
         if name in _VIEWS and args[0].shape != self.shape:
-            return self._value_of(args[0])
+            return self.value_of(args[0])
         if name == "native_batch_norm" and args[0].shape == self.shape:
             *tensors, training, _, eps = args
             if not training:
-                return _normalised(*map(self._value_of, (*tensors, eps)))
+                return _normalised(*map(self.value_of, (*tensors, eps)))
         raise UnconvertibleError(f"its forward calls {name} as no frozen batch norm does")
