@@ -17,13 +17,14 @@ from torch import nn
 
 from .._common.known_forward import NORM_FUNCTIONS, patched_function
 from .._common.torch_compat import buffers_of, children_of, parameters_of
-from .bytecode import codes_in
+from .bytecode import assigns_beyond_locals, codes_in, names_in
 from .refusal import UnconvertibleError
 
 _ABSENT = object()
 _MOST_ENTRIES = 64
 _SCALARS = (int, float, str, bytes, torch.dtype, torch.device, type(None))
 _CONTAINERS = (tuple, list, dict, set)
+_EFFECTFUL_BUILTINS = {"delattr", "open", "print", "setattr"}
 
 # An object, or None for the layer; the name of an attribute; and its value.
 _Entry = tuple[Any, str, Any]
@@ -48,11 +49,33 @@ class Assumptions:
                 return name
         return None
 
+    def allow_side_effects(self) -> bool:
+        """Whether the forward assigns or prints, or reaches an object that it might change."""
+        values = (
+            value
+            for owner, name, value in self.entries
+            if not (name == "__code__" and _is_torchs(owner))
+        )
+        return bool(self.contents) or not all(map(_is_inert, values))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Assumptions":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+
+def _is_inert(value: Any) -> bool:
+    if isinstance(value, types.CodeType):
+        return not (assigns_beyond_locals(value) or _EFFECTFUL_BUILTINS & names_in(value))
+    if isinstance(value, tuple):
+        return all(map(_is_inert, value))
+    is_code = isinstance(value, types.FunctionType | property | type)
+    return is_code or isinstance(value, _SCALARS) or value is _ABSENT or _is_torchs_builtin(value)
+
+
+def _is_torchs_builtin(value: Any) -> bool:
+    return inspect.isbuiltin(value) and _is_torchs(value)
 
 
 def _items_in(container: Any) -> list[Any]:
@@ -108,7 +131,7 @@ def assumptions_of(layer: nn.Module, live: Iterable[str | None]) -> Assumptions:
     return assumptions
 
 
-class _Globals:
+class Globals:
     """A function's globals, as attributes."""
 
     def __init__(self, function: Any) -> None:
@@ -124,7 +147,7 @@ class _Search:
         self.names = {"forward"}
         self.optional: set[str] = set()  # those that the code may ask for with getattr or hasattr
         self.holders: dict[int, Any] = {}  # the objects that it reads from, such as a config
-        self.globals: dict[int, _Globals] = {}
+        self.globals: dict[int, Globals] = {}
 
     def look_up(self, name: str) -> None:
         layer, cls = self.layer, type(self.layer)
@@ -162,7 +185,7 @@ class _Search:
             kept = _Unpacked(value)
         self.entries[id(owner), name] = owner, name, kept
         # A global function of another module is watched, but not all that it calls in turn.
-        is_global = isinstance(owner, _Globals)
+        is_global = isinstance(owner, Globals)
         if is_global and inspect.isfunction(value) and value.__globals__ is not vars(owner):
             self._note_code(value)
         elif not is_mutable:
@@ -190,7 +213,7 @@ class _Search:
                 self._read(value)
 
     def _read(self, function: Any) -> None:
-        scope = self.globals.setdefault(id(function.__globals__), _Globals(function))
+        scope = self.globals.setdefault(id(function.__globals__), Globals(function))
         for code in codes_in(function.__code__):
             if {"getattr", "hasattr"} & set(code.co_names):
                 strings = {each for each in code.co_consts if isinstance(each, str)}

@@ -1,9 +1,14 @@
 """What a function's compiled code names."""
 
+import dis
 import inspect
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
+
+_ASSIGNMENTS = {
+    f"{verb}_{target}" for verb in ("STORE", "DELETE") for target in ("ATTR", "DEREF", "GLOBAL")
+}
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -22,6 +27,12 @@ def names_in(code: CodeType) -> set[str]:
 def strings_in(code: CodeType) -> set[str]:
     """Any of them may be a name for getattr."""
     return {text for each in codes_in(code) for text in each.co_consts if isinstance(text, str)}
+
+
+def assigns_beyond_locals(code: CodeType) -> bool:
+    """Whether it sets or deletes an attribute, a global or a variable of a closure."""
+    instructions = (each for inner in codes_in(code) for each in dis.get_instructions(inner))
+    return any(each.opname in _ASSIGNMENTS for each in instructions)
 
 
 def direct_names_in(method: Any) -> set[str]:

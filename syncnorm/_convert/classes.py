@@ -54,7 +54,7 @@ def adapted_class(original: Any, base: Any, forward: Forward | None) -> type[nn.
         # The name stays, since transformers picks the layers to initialise by it.
         PRINTED_NAME_METHOD: lambda _: f"{original.__name__}[syncnorm]",
         "__reduce_ex__": lambda layer, protocol: reduced(layer, protocol, recipe),
-        "__prepare_scriptable__": refuse_scripting,
+        "__prepare_scriptable__": _reverted if base is FrozenNorm else refuse_scripting,
         "_converted_from": original,
         "_syncnorm_recipe": recipe,
     }
@@ -67,6 +67,14 @@ def adapted_class(original: Any, base: Any, forward: Forward | None) -> type[nn.
             type.__setattr__(adapted, name, member)
     follow_reloads(adapted, original, _move_to_reloaded)
     return adapted  # type: ignore[no-any-return]
+
+
+def _reverted(layer: nn.Module) -> nn.Module:
+    """For TorchScript, which needn't refuse a frozen norm: its own forward does the same."""
+    from .model import revert_layers  # which imports this module
+
+    revert_layers({"": layer})
+    return layer
 
 
 def unadapted(cls: type) -> type[nn.Module]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .._batch_norm import op
-from .._common.activations import KIND_OF_MODULE, NONE, Activation, activate, kind_and_slope
+from .._common.activations import KIND_OF_MODULE, NONE, Activation, activate, aten, kind_and_slope
 from .._common.torch_compat import buffers_of, in_func_transform, is_jit_tracing
 from .._exchange.groups import route_of
 
@@ -114,7 +114,8 @@ class FrozenNorm(nn.Module):
 
 
 def _activate_apart(output: Tensor, activation: Any) -> Tensor:
-    if getattr(activation, "inplace", False):  # backward may then keep one tensor less
-        activated: Tensor = activation.forward(output)
+    kind, slope = kind_and_slope(activation)
+    if type(activation) is nn.LeakyReLU and activation.inplace:  # backward keeps one tensor less
+        activated: Tensor = aten.leaky_relu_(output, slope)
         return activated
-    return activate(output, *kind_and_slope(activation))
+    return activate(output, kind, slope)

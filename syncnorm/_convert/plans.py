@@ -92,6 +92,7 @@ class Planner:
 
     def __init__(self) -> None:
         self._readings: dict[tuple[object, ...], Any] = {}
+        self._last_frozen: dict[tuple[object, ...], Attributes] = {}
         self._inside_refused: set[tuple[Kind, int]] = set()
 
     def plan(self, layer: nn.Module, kind: Kind) -> Plan:
@@ -176,7 +177,10 @@ class Planner:
             read, forward = readings.frozen_act_attributes, forwards.run_frozen_act
         else:
             read, forward = readings.frozen_attributes, forwards.run_frozen
-        reading = self._once(read, layer)
+        # Reading is slow, and such layers differ mostly in a width that their forward never reads.
+        key = (cls, *_parts_of(layer))
+        if not readings.fits(reading := self._last_frozen.get(key, {}), layer):
+            reading = self._last_frozen[key] = self._once(read, layer)
         return Plan(FROZEN, adapted_class(cls, FrozenNorm, forward), dict(reading), "frozen")
 
     def _once(self, read: Reader, layer: nn.Module) -> Attributes:
@@ -185,9 +189,7 @@ class Planner:
             for name, value in vars(layer).items()
             if name not in _MODULE_STATE
         ]
-        parts = [(name, each.shape) for name, each in layer.named_parameters()]
-        buffers = [(name, each is None) for name, each in buffers_of(layer).items()]
-        key = (read, type(layer), *settings, *parts, *buffers, *children_of(layer))
+        key = (read, type(layer), *settings, *_parts_of(layer))
         if key not in self._readings:
             try:
                 self._readings[key] = read(layer)
@@ -197,6 +199,12 @@ class Planner:
         if isinstance(reading, UnconvertibleError):
             raise reading
         return reading
+
+
+def _parts_of(layer: nn.Module) -> list[object]:
+    shapes = [(name, each.shape) for name, each in layer.named_parameters()]
+    buffers = [(name, each is None) for name, each in buffers_of(layer).items()]
+    return [*shapes, *buffers, *children_of(layer)]
 
 
 def _describe(formula: forwards.Formula) -> str:

@@ -3,6 +3,8 @@
 import copy
 import functools
 import pickle
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,12 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import syncnorm
+from syncnorm._convert.recognise import frozen as reader
 from tests.convert.fusing import reason, recorded_calls
 from tests.support.twins import (
     assert_same_function,
     convert_quietly,
     converted_copy,
     output_and_gradients,
+    scripted,
     statuses,
 )
 
@@ -103,6 +107,29 @@ def pair(original):
     return converted_copy(original, fuse=True), original
 
 
+@functools.cache
+def kept_pair(make):
+    return pair(make())
+
+
+def fresh_pair(make, *to):
+    """Copies, since they are much quicker to make than a conversion."""
+    copies = copy.deepcopy(kept_pair(make))
+    return [each.to(*to) for each in copies] if to else copies
+
+
+def branching_block():
+    return Residual(norm=BranchingFrozenBatchNorm)
+
+
+def blocks_with(activation, *to):
+    """Converted afresh, around norms that have been read already."""
+    blocks = Residual(activation), Residual(activation)
+    for block, parts in zip(blocks, fresh_pair(Residual, *to), strict=True):
+        block.conv1, block.bn1, block.conv2, block.bn2, _ = parts.children()
+    return convert_quietly(blocks[0], fuse=True), blocks[1]
+
+
 def calls_in(model, *arguments):
     with recorded_calls() as calls:
         model(*arguments)
@@ -141,7 +168,7 @@ DTYPES += [(torch.bfloat16, torch.float32), (torch.float16, torch.float32)]
 
 @pytest.mark.parametrize("make", MAKERS)
 def test_values_dtypes_and_layouts(make, device):
-    layers = pair(make().to(device))
+    layers = fresh_pair(make, device)
     for (dtype, buffer_dtype), layout in ((each, layout) for each in DTYPES for layout in LAYOUTS):
         converted, original = (copy.deepcopy(each).to(buffer_dtype) for each in layers)
         for requires_grad in False, True:
@@ -224,7 +251,7 @@ def test_real_backbones(name, device):
 
 
 def test_a_float32_residual_is_fused_under_autocast(device):
-    converted, original = pair(Residual().to(device))
+    converted, original = fresh_pair(Residual, device)
     x = torch.randn(SHAPE, device=device)
     with torch.autocast(device, torch.bfloat16):
         assert converted(x).dtype == original(x).dtype == torch.float32
@@ -232,7 +259,7 @@ def test_a_float32_residual_is_fused_under_autocast(device):
 
 
 def test_half_precision_buffers_under_autocast_run_its_own_forward(device):
-    converted, original = pair(FrozenBatchNorm().to(device, torch.bfloat16))
+    converted, original = fresh_pair(FrozenBatchNorm, device, torch.bfloat16)
     x = torch.randn(SHAPE, device=device, dtype=torch.bfloat16)
     with torch.autocast(device, torch.bfloat16):
         assert calls_in(converted, x) == []
@@ -278,7 +305,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_later_edits_are_used(edit, device):
-    layers = pair(torchvisions())
+    layers = fresh_pair(torchvisions)
     assert_agree(*layers)
     for layer in layers:
         edit(layer)
@@ -295,12 +322,12 @@ def test_backward_uses_the_buffers_of_its_forward(device):
             buffer.neg_()
         return output
 
-    models = pair(Residual().to(device, torch.float64))
+    models = fresh_pair(Residual, device, torch.float64)
     assert_close(*(output_and_gradients(model, run) for model in models))
 
 
 def test_two_forwards_then_one_backward_under_ddp(alone):
-    models, x = pair(Residual()), torch.randn(SHAPE)
+    models, x = fresh_pair(Residual), torch.randn(SHAPE)
     for model in map(DistributedDataParallel, models):
         (model(x) + model(2 * x)).sum().backward()
     assert_close(*([each.grad for each in model.parameters()] for model in models))
@@ -350,7 +377,7 @@ def test_unusual_inputs_run_its_own_forward(models, make):
 
 @pytest.mark.parametrize("edit", UNUSUAL_STATES.values(), ids=UNUSUAL_STATES)
 def test_unusual_states_run_its_own_forward(edit):
-    converted, original = pair(Residual())
+    converted, original = fresh_pair(Residual)
     for model in converted, original:
         edit(model.bn2)
     assert_agree(converted, original)
@@ -380,7 +407,7 @@ def saved_activations(model, x):
 
 @pytest.mark.parametrize("activation", [nn.SiLU(), nn.LeakyReLU(0.2), nn.LeakyReLU(0.2, True)])
 def test_other_activations_fuse_only_where_there_is_no_backward(activation, device):
-    converted, original = pair(Residual(activation).to(device, torch.float64))
+    converted, original = blocks_with(activation, device, torch.float64)
     x = torch.randn(SHAPE, device=device, dtype=torch.float64)
     assert_same_function(converted, original, lambda model: model(x))
     assert calls_in(converted, x) == ["", "add"]
@@ -392,12 +419,12 @@ def test_other_activations_fuse_only_where_there_is_no_backward(activation, devi
 @pytest.mark.parametrize("activation", [nn.ReLU(True), nn.SiLU(), nn.LeakyReLU(0.2, True)])
 def test_backward_keeps_no_more_than_it_did(activation):
     x = torch.randn(SHAPE, requires_grad=True)
-    converted, original = pair(Residual(activation))
+    converted, original = blocks_with(activation)
     assert saved_activations(converted, x) <= saved_activations(original, x)
 
 
 def test_second_derivatives_and_torch_func():
-    converted, original = pair(Residual().double())
+    converted, original = fresh_pair(Residual, torch.float64)
     x = torch.randn(SHAPE, dtype=torch.float64, requires_grad=True)
 
     def results(model):
@@ -435,7 +462,7 @@ def test_compilers_and_tracers_see_the_original_operators():
     ("owner", "name"), [(BranchingFrozenBatchNorm, "forward"), (FrozenBatchNorm, "factors")]
 )
 def test_later_patches_are_followed(monkeypatch, owner, name):
-    converted, original = pair(Residual(norm=BranchingFrozenBatchNorm))
+    converted, original = fresh_pair(branching_block)
     old = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda self, x: old(self, 2 * x))
     for model in converted, copy.deepcopy(converted), pickle.loads(pickle.dumps(converted)):
@@ -446,14 +473,14 @@ def test_later_patches_are_followed(monkeypatch, owner, name):
 
 
 def test_a_patch_of_torchs_function_is_followed(monkeypatch):
-    (converted, original), old = pair(BranchingFrozenBatchNorm()), F.batch_norm
+    (converted, original), old = fresh_pair(BranchingFrozenBatchNorm), F.batch_norm
     monkeypatch.setattr(F, "batch_norm", lambda *given, **named: old(*given, **named) + 1)
     for layer in converted, converted_copy(original, fuse=True):
         assert_agree(layer, original)
 
 
 def test_a_patch_of_its_new_class_and_hooks_are_followed(monkeypatch):
-    converted, original = pair(Residual())
+    converted, original = fresh_pair(Residual)
     outputs = []
     for model in converted, original:
         monkeypatch.setattr(type(model.bn1), "forward", lambda self, x: x.sin())
@@ -483,6 +510,50 @@ def test_copies_pickles_and_revert():
     syncnorm.revert(converted)
     for ours, theirs in zip(converted.modules(), original.modules(), strict=True):
         assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
+
+
+def test_torchscript_takes_it_without_a_revert():
+    converted, original = fresh_pair(functools.partial(Residual, norm=torchvisions))
+    layer = converted.bn1
+    assert_agree(scripted(converted), original)
+    assert converted.bn1 is layer
+    assert_agree(converted, original)
+    assert calls_in(convert_quietly(converted, fuse=True), torch.randn(SHAPE)) == [
+        "relu",
+        "add relu",
+    ]
+
+
+class SettingsFrozenBatchNorm(FrozenBatchNorm):
+    def __init__(self, width, eps=0.01, gain=1):
+        super().__init__(width, eps)
+        self.width, self.gain = width, gain
+
+    def forward(self, x):
+        return FrozenBatchNorm.forward(self, x) * self.gain
+
+
+def test_layers_share_a_reading_unless_they_differ_in_what_it_rests_on():
+    settings = [(4, 0.01, 1), (6, 0.5, 1), (6, 0.5, 2), (8, 0.01, 1)]
+    layers = nn.ModuleList(SettingsFrozenBatchNorm(*each) for each in settings)
+    with mock.patch.object(reader, "read_frozen", wraps=reader.read_frozen) as read:
+        models = pair(layers)
+    assert read.call_count == 2
+    for converted, original in zip(*models, strict=True):
+        x = torch.randn(2, original.width, 3, 5)
+        assert_agree(converted, original, x)
+        assert calls_in(converted, x) == [""] * (original.gain == 1)
+
+
+@pytest.mark.parametrize("name", ["silu", "leaky_relu"])
+def test_an_activation_that_stays_apart_ignores_a_patch_that_it_never_ran(monkeypatch, name):
+    class Own(nn.Module):
+        def forward(self, x):
+            return x.mul_(x.sigmoid()) if name == "silu" else F.leaky_relu_(x, 0.2)
+
+    converted, original = blocks_with(Own())
+    monkeypatch.setattr(F, name, lambda x, *_, **__: x.sin())
+    assert_agree(converted, original)
 
 
 def test_a_layer_that_its_new_class_made():
@@ -542,6 +613,41 @@ def test_one_that_computes_anything_else_is_left_without_a_warning(forward):
     assert (type(model), type(model[0])) == (nn.Sequential, cls)
     assert reason(model, "0").startswith("it is frozen, and it")
     assert_close(model.state_dict(), original.state_dict())
+
+
+CALLS = 0
+SEEN = {}
+
+
+def count_globally(self, x):
+    global CALLS
+    CALLS += 1
+
+
+def count_in_class(self, x):
+    type(self).calls += 1
+
+
+EFFECTS = {
+    "a global": count_globally,
+    "a class attribute": count_in_class,
+    "a dict": lambda self, x: SEEN.update(input=x),
+    "print": lambda self, x: print("called"),
+    "a warning": lambda self, x: warnings.warn("called", stacklevel=1),
+}
+
+
+@pytest.mark.parametrize("effect", EFFECTS.values(), ids=EFFECTS)
+def test_one_with_a_side_effect_is_neither_run_nor_converted(effect, capsys):
+    def forward(self, x):
+        effect(self, x)
+        return plain(self, x)
+
+    cls = type("OtherFrozenBatchNorm", (FrozenBatchNorm,), {"forward": forward, "calls": 0})
+    layer = convert_quietly(cls(), fuse=True)
+    assert type(layer) is cls
+    assert reason(layer, "(the model)") == "it is frozen, and its forward may have side effects"
+    assert (CALLS, cls.calls, SEEN, capsys.readouterr().out) == (0, 0, {}, "")
 
 
 def test_a_branch_that_differs_runs_its_own_forward():

@@ -11,6 +11,7 @@ import sys
 import types
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from torch.testing import assert_close
 
 import syncnorm
 from syncnorm._convert.known_activations import is_known, twin_of
+from syncnorm._convert.recognise import activation_readings
 from syncnorm._convert.recognise.activation_formula import OPERATORS, WIDENED_BY_AUTOCAST
 from tests.convert.fusing import assert_same, example, fused_calls, reason
 from tests.support import jobs
@@ -261,6 +263,19 @@ def test_a_side_effect_prevents_fusion_and_does_not_happen(effect, capsys):
     before = state()
     assert statuses(convert_quietly(model, fuse=True)) == {"bn": "converted"}
     assert (state(), capsys.readouterr().out) == (before, "")
+
+
+def test_a_layer_that_counts_its_calls_is_read_once():
+    def forward(self, x):
+        self.calls += 1
+        return F.silu(x)
+
+    layer = layer_of(forward, calls=0)
+    with mock.patch.object(activation_readings, "Trial", wraps=activation_readings.Trial) as trial:
+        for _ in range(3):
+            assert twin_of(layer) is None
+            layer(example())
+    assert trial.call_count == 1
 
 
 def doubled(function):

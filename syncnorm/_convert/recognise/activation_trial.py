@@ -18,19 +18,16 @@ import torch
 from torch import Tensor, nn
 
 from ..._common.torch_compat import NATIVE_FUNCTIONAL_MODULE, children_of
-from ..assumptions import _Globals
-from ..bytecode import codes_in, names_in
+from ..assumptions import Globals
+from ..bytecode import assigns_beyond_locals, codes_in, names_in
 from ..refusal import UnconvertibleError
 from .activation_assumptions import Expected
 from .activation_formula import INPUT, OPERATORS, Polynomial, constant, twin_for
 
 _SCALARS = (bool, int, float, str, type(None))
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
-# What a proxy can't intercept: writes to variables, imports, patterns and exception handlers.
-_UNSEEN_INSTRUCTIONS = (
-    *("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF", "IMPORT_", "MATCH_"),
-    *("SETUP_FINALLY", "PUSH_EXC_INFO"),
-)
+# What a proxy can't intercept: imports, patterns and exception handlers.
+_UNSEEN_INSTRUCTIONS = ("IMPORT_", "MATCH_", "SETUP_FINALLY", "PUSH_EXC_INFO")
 # By these a class changes what a call of a layer runs, or what its attributes are.
 _MACHINERY = {"__getattr__", "__getattribute__", *names_in(nn.Module.__call__.__code__)}
 # By the `__name__` of the tensor's method.
@@ -87,7 +84,7 @@ class Trial:
     def __init__(self, layer: nn.Module) -> None:
         self.expected = Expected(type(layer))
         self.operators: set[str] = set()
-        self._scopes: dict[int, _Globals] = {}
+        self._scopes: dict[int, Globals] = {}
         self.twin: nn.Module | None
         try:
             input = self._tensor(INPUT, "")
@@ -210,7 +207,7 @@ class Trial:
         _check_can_follow(code)
         _check_are_scalars([*(defaults or ()), *(keyword_defaults or {}).values()])
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        scope = self._scopes.setdefault(id(function.__globals__), _Globals(function))
+        scope = self._scopes.setdefault(id(function.__globals__), Globals(function))
 
         def parent(*given: Any) -> _Proxy:
             cls = given[0].__value__ if given else cells["__class__"].cell_contents
@@ -268,9 +265,8 @@ def _unwrapped(member: Any) -> Any:
 def _overrides(cls: type, names: set[str]) -> bool:
     own_classes = (each for each in cls.__mro__ if each not in nn.Module.__mro__)
     members = (vars(each)[name] for each in own_classes for name in names & vars(each).keys())
-    return any(
-        type(each) is not types.WrapperDescriptorType for each in members
-    )  # as in any C class
+    # Any C class has such wrappers.
+    return any(type(each) is not types.WrapperDescriptorType for each in members)
 
 
 def _check_are_scalars(values: Any) -> None:
@@ -287,6 +283,9 @@ def _check_holds_no_objects(function: Any) -> None:
 
 
 def _check_can_follow(code: types.CodeType) -> None:
+    # Before it runs: had it read a counter that it advances, each call would need a new trial.
+    if assigns_beyond_locals(code):
+        _refuse()
     if any(name.startswith("__") for name in names_in(code)):  # a proxy has those of its own
         _refuse()
     for each in codes_in(code):

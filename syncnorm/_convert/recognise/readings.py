@@ -28,8 +28,12 @@ def formula_attributes(layer: nn.Module) -> Attributes:
 def frozen_attributes(layer: nn.Module, layers_after: tuple[str, ...] = ()) -> Attributes:
     from .frozen import read_frozen  # which imports sympy
 
+    live = (*BUFFERS, *layers_after)
+    # Reading runs the forward a hundred times, and a converted layer never runs it.
+    if assumptions_of(layer, live).allow_side_effects():
+        raise UnconvertibleError("its forward may have side effects")
     formula = read_frozen(layer, layers_after)
-    assumptions = assumptions_of(layer, [formula.eps_attribute, *BUFFERS, *layers_after])
+    assumptions = assumptions_of(layer, [formula.eps_attribute, *live])
     return {"_frozen_formula": formula, "_assumptions": assumptions}
 
 
@@ -45,18 +49,19 @@ def permutation_attributes(layer: nn.Module) -> Attributes:
     return {"_permutations": permutations, "_assumptions": assumptions}
 
 
+def fits(attributes: Attributes, layer: nn.Module) -> bool:
+    """Whether a reading holds for this layer, whichever it was taken of."""
+    assumptions = attributes.get("_assumptions")
+    return assumptions is not None and assumptions.broken_for(layer) is None
+
+
 def read_again(layer: nn.Module, original: type[nn.Module], read: Reader) -> None:
     """For a loaded or copied layer, whose class may no longer be as it was when it was read."""
-
-    def fits(attributes: Attributes) -> bool:
-        assumptions = attributes.get("_assumptions")
-        return assumptions is not None and assumptions.broken_for(layer) is None
-
-    if fits(vars(layer)):
+    if fits(vars(layer), layer):
         return
     shapes = [(name, each.shape) for name, each in layer.named_parameters()]
     key = (read, original, *shapes)
-    if not fits(attributes := _read_on_loading.get(key, {})):
+    if not fits(attributes := _read_on_loading.get(key, {}), layer):
         try:
             attributes = _read_on_loading[key] = read(as_instance_of(original, layer))
         except UnconvertibleError:
