@@ -9,8 +9,10 @@ from torch import nn
 
 from .._common.activations import KIND_OF_MODULE, NONE, TABLE
 from .bytecode import names_in, strings_in
+from .frozen import FrozenNorm
 
-# A released program may keep any later activation, such as "gelu", in an attribute of its own.
+# A released program may keep any later activation, such as "gelu", in an attribute of its own,
+# and any at all in a frozen norm's.
 _LAST_RELEASED_KIND = KIND_OF_MODULE[nn.SiLU]
 
 
@@ -39,7 +41,7 @@ def check_not_ignored(layer: nn.Module, name: str, value: Any) -> None:
         f"a converted {type(layer).__name__} would ignore {name}={value!r}, since its function "
         f"is that of its own class. For this option, put one of syncnorm's layers in its place."
     )
-    if kind <= _LAST_RELEASED_KIND:
+    if kind <= _LAST_RELEASED_KIND and not isinstance(layer, FrozenNorm):
         raise ValueError(message)
     if not hasattr(layer, name):
         warnings.warn(message, stacklevel=3)

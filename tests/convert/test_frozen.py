@@ -266,6 +266,21 @@ def test_half_precision_buffers_under_autocast_run_its_own_forward(device):
         assert_agree(converted, original, x)
 
 
+class NarrowingFrozenBatchNorm(FrozenBatchNorm):
+    def forward(self, x):
+        state = self.weight, self.bias, self.running_mean, self.running_var
+        weight, bias, mean, variance = (each.to(x.dtype).view(-1, 1, 1) for each in state)
+        return (x - mean) * (variance + self.eps).rsqrt() * weight + bias
+
+
+def test_a_root_that_cudas_autocast_would_widen_runs_its_own_forward(device):
+    converted, original = fresh_pair(NarrowingFrozenBatchNorm, device)
+    x = torch.randn(SHAPE, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        assert (calls_in(converted, x), calls_in(converted, x.bfloat16())) == ([""], [])
+        assert_agree(converted, original, x.bfloat16())
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"fuse": True, "kinds": "layer"}, {"fuse": True, "exclude": "bn*"}]
 )
@@ -289,7 +304,7 @@ def test_it_stays_frozen_and_needs_no_group():
     assert nn.SyncBatchNorm.convert_sync_batchnorm(model).bn1 is layer
     assert convert_quietly(model, fuse=True, exchange="peer").bn1 is layer
     assert calls_in(model, torch.randn(SHAPE)) == ["relu", "add relu"]
-    with pytest.raises(ValueError, match="would ignore activation"):
+    with pytest.warns(UserWarning, match="would ignore activation"):
         layer.activation = "relu"
 
 

@@ -125,6 +125,7 @@ FUSING = {
     "product": (own(lambda _, x: x * torch.sigmoid(x)), "silu"),
     "hardsigmoid": (own(lambda _, x: F.hardsigmoid(x) * x), "hardswish"),
     "in steps": (own(in_steps), "hardswish"),
+    "static": (own(staticmethod(lambda x: x * F.hardtanh(x + 3, 0.0, 6.0) / 6.0)), "hardswish"),
     "method": (own(lambda _, x: x.relu_()), "relu"),
 }
 

@@ -136,6 +136,11 @@ class Trial:
     def _member(self, owner: type | types.ModuleType, name: str) -> Any:
         return self._found(owner, name, _unwrapped(inspect.getattr_static(owner, name)))
 
+    def _method(self, cls: type, name: str, instance: _Proxy) -> _Proxy:
+        function: _Proxy = self._member(cls, name)
+        takes_instance = inspect.isfunction(inspect.getattr_static(cls, name))
+        return self._bound(function, instance) if takes_instance else function
+
     def _bound(self, function: _Proxy, first: _Proxy) -> _Proxy:
         return _Proxy(_refuse, functools.partial(function, first), None)
 
@@ -179,7 +184,7 @@ class Trial:
         expected.add_value(cls, "__call__", cls.__call__)
         if _overrides(cls, {"__call__", *_MACHINERY}):
             _refuse()
-        return self._bound(self._member(cls, "forward"), proxy)
+        return self._method(cls, "forward", proxy)
 
     def _call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if function is torch.overrides.has_torch_function_unary:
@@ -235,9 +240,9 @@ class Trial:
 
         def method(name: str) -> _Proxy:
             for each in classes[classes.index(cls) + 1 :]:
-                function = self._member(each, name)  # noted, since it may gain one of its own
+                bound = self._method(each, name, instance)  # noted, as it may gain one of its own
                 if name in vars(each):
-                    return self._bound(function, instance)
+                    return bound
             _refuse()
 
         return _Proxy(method, _refuse, None)

@@ -32,6 +32,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = ELEMENTWISE | {
     "neg": lambda x: -x,
     "addcmul": lambda x, first, second: x + first * second,
 }
+# CUDA's autocast runs these in float32, which meta tensors don't show.
+_WIDENED_BY_AUTOCAST = {"pow", "reciprocal", "rsqrt"}
 # What a forward may ask of any tensor: each call looks up its case by these.
 _QUESTIONS = {"dtype", "requires_grad", "dim", "ndim"}
 
@@ -163,6 +165,10 @@ class _Trace(algebra.Trace):
             if is_shared or self.value_of(args[0]).is_Symbol:
                 raise UnconvertibleError("it overwrites its input or a vector")
         value = self._algebra(name, args, kwargs)
+        # Each call checks for itself that buffers of half precision aren't under autocast.
+        is_narrowed = self.case.buffer_dtype not in _HALVES and name in _WIDENED_BY_AUTOCAST
+        if is_narrowed and getattr(args[0], "dtype", None) in _HALVES:
+            raise UnconvertibleError("its dtypes depend on autocast")
         results = func(*args, **kwargs)
         result = results[0] if isinstance(results, tuple) else results
         if not self._is_by_channel(name, args, result):
