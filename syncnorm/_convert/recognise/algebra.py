@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..._common.torch_compat import CAST_OPERATOR, TorchDispatchMode
 from ..refusal import UnconvertibleError
 
+_HALF = sympy.Rational(1, 2)
 INPUT = sympy.Symbol("the input")
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     CAST_OPERATOR: lambda x: x,
@@ -28,7 +29,6 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 # With any of these keywords, an elementwise operator has another formula.
 OTHER_FORMS = {"alpha", "rounding_mode", "value"}
 
-_HALF = sympy.Rational(1, 2)
 _TRIAL_EPS = (0.0, 1024.0)  # the extremes show a bound or a default
 
 

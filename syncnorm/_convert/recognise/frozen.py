@@ -87,7 +87,8 @@ def _normalised(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: A
 @functools.lru_cache(maxsize=256)
 def _eps_in(value: Any) -> float:
     eps = algebra.eps_in(value)
-    if sympy.expand(value - _normalised(INPUT, *_SYMBOLS.values(), eps)) != 0:
+    weight, bias, mean, variance = _SYMBOLS.values()
+    if sympy.expand(value - _normalised(INPUT, weight, bias, mean, variance, eps)) != 0:
         raise UnconvertibleError("its formula isn't batch norm's")
     return float(eps)
 
