@@ -425,7 +425,8 @@ def test_a_tracer_that_wraps_the_functions_leaves_no_trace():
     makers = nn.BatchNorm2d, norm_act, nn.LayerNorm, models.ChannelsFirstLayerNorm
     converted, original = (nn.Sequential(*each) for each in zip(*map(pair, makers), strict=True))
     graph = torch.fx.Tracer(autowrap_modules=(F,)).trace(converted)
-    assert_agree(torch.fx.GraphModule(converted, graph), original)
+    # A GraphModule would register the wrapped names with torch.fx, and so break every later trace.
+    assert_agree(Interpreter(converted, graph=graph).run, original)
     assert [why_bypassed(each) for each in converted] == [None] * 4
 
 
