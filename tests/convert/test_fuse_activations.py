@@ -135,7 +135,8 @@ def test_a_class_fuses(device, make, name):
     original = Pair(make()).to(device)
     fused = converted_copy(original, fuse=True)
     assert fused_calls(fused, example(device)) == [name]
-    assert reason(fused, "bn") == f"with {type(original.act).__name__}"
+    why = reason(fused, "bn").removesuffix(" only outside CUDA's autocast")
+    assert why == f"with {type(original.act).__name__}"
     assert_same(fused, original, device)
     in_sequence = convert_quietly(nn.Sequential(nn.BatchNorm1d(4), make()).double(), fuse=True)
     assert fused_calls(in_sequence, example()) == [name]
