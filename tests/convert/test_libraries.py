@@ -238,7 +238,9 @@ def test_a_reverted_model_exports(target):
     ("cls", "dynamo"),
     [(torch.nn.LayerNorm, True), (torch.nn.LayerNorm, False), (torch.nn.BatchNorm1d, False)],
 )
-def test_onnx_is_told_to_revert(cls, dynamo, tmp_path):
+def test_onnx_is_told_to_revert(cls, dynamo, tmp_path, request):
+    # torch's older exporter turns autocast's cache off, and leaves it so if the trace raises.
+    request.addfinalizer(lambda: torch.set_autocast_cache_enabled(True))
     model, x = syncnorm.convert(torch.nn.Sequential(cls(4))).eval(), torch.randn(3, 4)
     with pytest.raises(RuntimeError, match=r"syncnorm\.revert\(model\)"):
         torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
