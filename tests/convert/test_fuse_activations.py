@@ -3,7 +3,6 @@
 import copy
 import functools
 import gc
-import importlib
 import math
 import pickle
 import random
@@ -59,7 +58,7 @@ def own(forward, **attributes):
 
 
 def from_library(module, name, *arguments):
-    return lambda: getattr(importlib.import_module(module), name)(*arguments)
+    return lambda: getattr(pytest.importorskip(module), name)(*arguments)
 
 
 hugging_face = functools.partial(from_library, "transformers.activations")
