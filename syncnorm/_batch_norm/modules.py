@@ -8,17 +8,26 @@ from torch.distributed import ProcessGroup
 from torch.fx.proxy import Proxy, TraceError
 
 from .._common import operators, torch_compat
-from .._common.activations import Activation, activate, is_invertible, kind_and_slope
+from .._common.activations import (
+    KIND_OF_MODULE,
+    Activation,
+    activate,
+    is_invertible,
+    kind_and_slope,
+)
 from .._common.exporters import refuse_scripting
 from .._common.precision import as_kernel_parameter
 from .._common.weight_check import Affine, ChecksWeight
 from .._exchange.groups import Exchange, held_by, holder_of
 from .._exchange.layer_tags import LayerName, instance_of, tag_of
-from . import op
+from . import op, reference
 
 # Attributes that make torch.fx keep a layer whole, hooks and all, as it does torch's own. It asks
 # the instance for its module, so pickles, which ask the class, are unaffected.
 FX_LEAF = {"__module__": "torch.nn"}
+
+# The kernels for the later kinds, which are the extended set, take no sample scale.
+_LAST_BASIC_KIND = KIND_OF_MODULE[torch.nn.SiLU]
 
 
 # Not an nn.SyncBatchNorm, so that DistributedDataParallel takes it on the CPU unaided.
@@ -101,9 +110,23 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             return as_fx_leaf(self, input, *(() if residual is None else (residual,)))
         return self._normalise(input, residual, self.activation)
 
-    def _normalise(self, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+    def _normalise(
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        activation: Activation,
+        sample_scale: Tensor | None = None,
+    ) -> Tensor:
+        """activation(sample_scale[n] * norm(input) + residual)
+
+        `sample_scale` has shape (N,), needs a residual, and takes no gradient. Its dtype has no
+        part in the output's.
+        """
+        if sample_scale is not None and kind_and_slope(activation)[0] > _LAST_BASIC_KIND:
+            added = self._normalise(input, residual, None, sample_scale)
+            return activate(added, *kind_and_slope(activation))
         if self.training or not torch.compiler.is_compiling():
-            return self._run_operator(input, residual, activation)
+            return self._run_operator(input, residual, activation, sample_scale)
         # Eval exchanges nothing, so a compiler or an exporter can have torch's own operators.
         state = [self.running_mean, self.running_var, self.weight, self.bias]
         if residual is not None:
@@ -121,11 +144,15 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             input, mean, variance, weight, bias, mean is None, 0.0, self.eps
         )
         if residual is not None:
-            output = output + residual
+            output = reference.scaled(output, sample_scale) + residual
         return activate(output, *kind_and_slope(activation))
 
     def _run_operator(
-        self, input: Tensor, residual: Tensor | None, activation: Activation
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        activation: Activation,
+        sample_scale: Tensor | None,
     ) -> Tensor:
         training = self.training
         if training and (self._tracks_repeats or not torch.is_grad_enabled()):
@@ -135,7 +162,8 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         if tracks or not training:
             running_mean = torch_compat.buffer(self, "running_mean")
             running_var = torch_compat.buffer(self, "running_var")
-        from_output = self.memory_efficient
+        # A scale of zero leaves nothing of the input in the output.
+        from_output = self.memory_efficient and sample_scale is None
         # `convert` has fused this call. A converted subclass may have no `activation`.
         if from_output and activation is not getattr(self, "activation", None):
             from_output = is_invertible(*kind_and_slope(activation))
@@ -147,6 +175,8 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             process_group=self.process_group,
             synchronise=training,
         )
+        if sample_scale is not None:
+            options["sample_scale"] = sample_scale
         output: Tensor = op.operator("sync_batch_norm")(
             input,
             residual=residual,

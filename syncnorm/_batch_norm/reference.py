@@ -37,7 +37,7 @@ def statistics(call: Call) -> Tensor:
 
 
 def output(call: Call) -> tuple[Tensor, Tensor]:
-    """activation((x - mean) * invstd * weight + bias + residual), and the moments.
+    """activation(((x - mean) * invstd * weight + bias) * sample_scale + residual), and the moments.
 
     With a message, its statistics are used and the running ones updated; without, those are used.
     """
@@ -59,16 +59,18 @@ def parameter_gradients(call: Call) -> Gradients:
 
     dz is the gradient before the activation. Where a residual was added, x alone doesn't give it:
     the residual is passed, or an output that has z's sign, and dz is the fourth result.
+    With a sample scale, dz in the sums and in the data gradient stands for dz * sample_scale.
     If `from_output`, here and below, `input` is the layer's output, and any residual is passed.
     """
     x = widened(call.input)
-    grad, (_, invstd) = _grad_before_activation(call, x, call.output), call.moments
+    gated, (_, invstd) = _grad_before_activation(call, x, call.output), call.moments
+    grad = scaled(gated, call.sample_scale)
     total, products = _channel_sums(grad), _channel_sums(grad * _centred(call, x))
     return (
         _message(total, products, _values_per_channel(x), call.tag),
         None if call.weight is None else (products * invstd).to(call.weight.dtype),
         None if call.bias is None else total.to(call.bias.dtype),
-        _like(call.input, grad) if gates_residual(call) else None,
+        _like(call.input, gated) if gates_residual(call) else None,
     )
 
 
@@ -79,6 +81,7 @@ def data_gradient(call: Call) -> Tensor:
     """
     x = widened(call.input)
     grad, (_, invstd) = _grad_before_activation(call, x, None), call.moments
+    grad = scaled(grad, call.sample_scale)
     if call.message is not None:
         grad_mean, product_mean, count = _means(call.message)
         invstd = invstd * (count > 1)  # a lone value's gradient is zero, however dz was rounded
@@ -100,6 +103,13 @@ def message_length(channels: int) -> int:
 
 def gates_residual(call: Call) -> bool:
     return call.activation != NONE and (call.residual is not None or call.output is not None)
+
+
+def scaled(values: Tensor, sample_scale: Tensor | None) -> Tensor:
+    """Each sample times its scale, in the values' dtype."""
+    if sample_scale is None:
+        return values
+    return (values * sample_scale.view(values.size(0), *[1] * (values.dim() - 1))).to(values.dtype)
 
 
 def mean_and_variance(message: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -140,7 +150,7 @@ def _before_activation(call: Call, x: Tensor) -> Tensor:
     z = (x - _spread(mean, x)) * _spread(invstd if call.weight is None else invstd * call.weight, x)
     if call.bias is not None:
         z += _spread(call.bias, x)
-    return z if call.residual is None else z.add_(call.residual)
+    return z if call.residual is None else scaled(z, call.sample_scale).add_(call.residual)
 
 
 def _grad_before_activation(call: Call, x: Tensor, output: Tensor | None) -> Tensor:

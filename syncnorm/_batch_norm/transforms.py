@@ -71,7 +71,7 @@ def transformable(call: Call) -> Tensor:
         call.eps,
     )
     if call.residual is not None:
-        output = output + call.residual
+        output = reference.scaled(output, call.sample_scale) + call.residual
     return activate(output, call.activation, call.slope)
 
 

@@ -18,9 +18,10 @@ inline at::MemoryFormat layout_of(const Tensor& tensor) {
   return tensor.suggest_memory_format();
 }
 
-// No collective can run inside a kernel.
+// No collective can run inside a kernel, and only the stages take a sample scale.
 inline bool allows_one_launch(const Call& call) {
-  return forward_in_one_launch && call.training && (!call.group || call.route == Route::kPeer);
+  return forward_in_one_launch && call.training && !call.sample_scale &&
+         (!call.group || call.route == Route::kPeer);
 }
 
 inline Output run_forward(Call& call) {
@@ -58,10 +59,10 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
   using Tensors = torch::autograd::variable_list;
 
   static const SavedFields<Call>& saved_fields() {
-    static const auto& fields =
-        *new SavedFields<Call>({"input", "moments", "weight", "bias", "residual", "output"},
-                               {"training", "eps", "activation", "slope", "from_output", "group",
-                                "route", "tag", "name_tag", "has_residual", "frozen"});
+    static const auto& fields = *new SavedFields<Call>(
+        {"input", "moments", "weight", "bias", "residual", "output", "sample_scale"},
+        {"training", "eps", "activation", "slope", "from_output", "group", "route", "tag",
+         "name_tag", "has_residual", "frozen"});
     return fields;
   }
 

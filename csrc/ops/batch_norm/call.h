@@ -20,6 +20,7 @@ struct Call {
   MaybeTensor residual, output;
 
   MaybeTensor weight, bias, running_mean, running_var, batches_tracked;
+  MaybeTensor sample_scale;  // one value a sample, on the norm's result before the residual
   bool training = false;
   std::optional<double> momentum;  // none: a cumulative average
   double eps = 0.;
@@ -43,7 +44,7 @@ struct Call {
   SYNCNORM_FIELDS(input, grad_output, residual, output, weight, bias, running_mean, running_var,
                   batches_tracked, training, momentum, eps, activation, slope, tracks_repeats,
                   from_output, frozen, group, route, tag, name_tag, instance, message, moments,
-                  has_residual, after)
+                  has_residual, after, sample_scale)
 
   kernels::Activation fused_activation() const { return {activation, static_cast<float>(slope)}; }
 

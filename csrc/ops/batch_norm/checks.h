@@ -45,6 +45,25 @@ inline void check_input(const Tensor& input, const MaybeTensor& residual) {
   check_same_device("residual", *residual, input);
 }
 
+inline void check_sample_scale(const Call& call) {
+  if (!call.sample_scale) return;
+  const Tensor& scale = *call.sample_scale;
+  TORCH_CHECK_VALUE(call.residual, "sync_batch_norm: sample_scale needs a residual");
+  TORCH_CHECK(scale.dim() == 1 && scale.sym_size(0) == call.input.sym_size(0),
+              "sync_batch_norm: sample_scale has shape ", scale.sym_sizes(), ", but the input has ",
+              call.input.sym_size(0), " samples");
+  check_dtype("sample_scale", scale);
+  check_same_device("sample_scale", scale, call.input);
+  TORCH_CHECK(!at::GradMode::is_enabled() || !scale.requires_grad(),
+              "sync_batch_norm is not differentiable with respect to sample_scale");
+  TORCH_CHECK_VALUE(!call.from_output,
+                    "sync_batch_norm: sample_scale can't go with from_output, "
+                    "since a scale of zero can't be inverted");
+  TORCH_CHECK_VALUE(call.fused_activation().fusion() != kernels::Fusion::kExtended,
+                    "sync_batch_norm: sample_scale can't go with an activation of kind ",
+                    static_cast<int>(call.activation));
+}
+
 inline void check_more_than_one_value(const Tensor& input) {
   TORCH_CHECK_VALUE(input.sym_numel() != input.sym_size(1),
                     "Expected more than 1 value per channel when training, got input size ",
@@ -82,6 +101,7 @@ inline void check_call(const Call& call) {
   TORCH_CHECK_VALUE(call.fused_activation().is_known(),
                     "sync_batch_norm: this syncnorm has no activation of kind ",
                     static_cast<int>(call.activation));
+  check_sample_scale(call);
   check_channel_vector("weight", call.weight, call.input);
   check_channel_vector("bias", call.bias, call.input);
   check_running_statistics(call);

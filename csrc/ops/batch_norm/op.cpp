@@ -10,7 +10,7 @@ bool is_transformed(const Call& call) {
   const auto has = [](const MaybeTensor& each) { return each && torch_compat::has_tangent(*each); };
   return torch_compat::in_func_transform() || torch_compat::has_tangent(call.input) ||
          has(call.residual) || has(call.weight) || has(call.bias) || has(call.running_mean) ||
-         has(call.running_var);
+         has(call.running_var) || has(call.sample_scale);
 }
 
 // torch's ReLU keeps its output too, so a model that had one doesn't overwrite it.
@@ -65,6 +65,10 @@ Tensor sync_batch_norm(Call& call) {
     const auto dtype = c10::promoteTypes(call.input.scalar_type(), call.residual->scalar_type());
     call.input = call.input.to(dtype);
     call.residual = call.residual->to(dtype).contiguous(layout);
+  }
+  if (call.sample_scale && call.sample_scale->scalar_type() == at::kDouble &&
+      call.input.scalar_type() != at::kDouble) {
+    call.sample_scale = call.sample_scale->to(at::kFloat);  // the widest that the kernels read
   }
   call.input = call.input.contiguous(layout);
   const bool has_other_counter =
