@@ -5,6 +5,7 @@ import torch
 from tests.batch_norm.cases import Case, run_rank
 
 BF16 = torch.bfloat16
+SCALED = {"residual": True, "sample_scale": BF16}
 
 CASES = [
     Case([(4, 8, 6, 6)]),
@@ -33,6 +34,8 @@ CASES = [
     Case([(4, 8, 7, 7), (0, 8, 7, 7), (1, 8, 7, 7)], activation="relu", residual=True),
     Case([(4, 8, 7, 7), (3, 8, 7, 7)], BF16, layout="channels_last", activation="silu"),
     Case([(4, 8, 7, 7), (3, 8, 7, 7)], activation="hardswish", residual=True),
+    Case([(5, 8, 7, 7), (3, 8, 7, 7)], BF16, layout="channels_last", **SCALED),
+    Case([(4, 8, 7, 7), (0, 8, 7, 7), (2, 8, 0, 7), (3, 8, 5, 5)], activation="relu", **SCALED),
 ]
 
 

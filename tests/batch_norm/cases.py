@@ -27,6 +27,7 @@ ACTIVATIONS = {
     "gelu": nn.GELU(),
     "gelu_tanh": nn.GELU("tanh"),
 }
+EXTENDED = ("relu6", "hardswish", "gelu", "gelu_tanh")
 KINKS = {"relu6": (0, 6), "hardswish": (-3, 3)}  # by default, 0
 EPS = 1e-5
 MOMENTUM = 0.25
@@ -46,6 +47,7 @@ class Case:
     training: bool = True
     activation: str | None = None
     residual: bool = False
+    sample_scale: torch.dtype | None = None  # its dtype; it needs a residual
     cumulative: bool = False  # momentum=None, at the batch whose share is MOMENTUM
     seed: int = 0
 
@@ -111,6 +113,19 @@ def owners_of(case):
     return join([torch.full(shape, rank) for rank, shape in enumerate(case.shapes)])
 
 
+def sample_scales(case):
+    """Each rank's. Samples differ, so that mixing them up shows, and about a third are dropped."""
+    generator = torch.Generator().manual_seed(case.seed + 1)
+    draws = [torch.rand(shape[0], generator=generator) for shape in case.shapes]
+    return [torch.where(each < 0.3, 0, 2 * each).to(case.sample_scale) for each in draws]
+
+
+def joined_sample_scale(case):
+    """The scale of each element of the joined batch."""
+    pairs = zip(sample_scales(case), case.shapes, strict=True)
+    return join([each.view(-1, *[1] * (len(shape) - 1)).expand(shape) for each, shape in pairs])
+
+
 def make_data(case):
     """The layer's state dict, and each rank's input, residual and incoming gradient."""
     generator = torch.Generator().manual_seed(case.seed)
@@ -164,6 +179,8 @@ def _torch_results(case, state, data, dtype, layer_dtype, device="cpu"):
     output = nn.functional.batch_norm(
         leaves["input"], **state, training=case.training, momentum=MOMENTUM, eps=EPS
     )
+    if case.sample_scale:
+        output = (output * joined_sample_scale(case).to(device)).to(dtype)
     output = ACTIVATIONS[case.activation](output + leaves["residual"] if case.residual else output)
     # Each rank's share of the parameter gradients comes from its part of the incoming gradient.
     grad = data["grad"].to(device, dtype)
@@ -203,7 +220,14 @@ def run_rank(case, index, device, group=None, exchange="auto"):
     grad = lay_out(own["grad"], grad_layout)
     grad_before = grad.clone()
 
-    output = layer(**leaves)
+    if case.sample_scale:
+        scale = lay_out(
+            sample_scales(case)[index].to(device),
+            "strided" if layout == "strided" else "contiguous",
+        )
+        output = layer._normalise(**leaves, activation=layer.activation, sample_scale=scale)
+    else:
+        output = layer(**leaves)
     leaves |= dict(layer.named_parameters())
     grads = torch.autograd.grad(output, list(leaves.values()), grad)
 

@@ -41,13 +41,18 @@ def batch_norm_errors(case, state, data, name, dtype):
     norm.scale = norm.scale.give_or_take(lost * norm.scale.value**3)
 
     weight = state.get("weight", 1)
-    z = norm.values() * weight + state.get("bias", 0) + residual * case.residual
-    output, slope = _activate(case.activation, z)
-    grad = slope * grad
+    z = norm.values() * weight + state.get("bias", 0)
+    sample_scale = cases.joined_sample_scale(case)[0].double() if case.sample_scale else 1
+    z = (z * sample_scale if case.sample_scale else z) + residual * case.residual
+    is_apart = case.sample_scale and case.activation in cases.EXTENDED  # so z and dz are stored
+    output, slope = _activate(case.activation, z.rounded_to(case.dtype) if is_apart else z)
+    grad = grad_residual = slope * grad
+    if case.sample_scale:
+        grad = (grad.rounded_to(case.dtype) if is_apart else grad) * sample_scale
     grad_input = norm.input_gradient(grad) if case.training else grad * norm.scale
     if case.residual and case.activation:  # it is computed from the residual's rounded gradient
-        rounding = grad.rounded_to(case.dtype).error - grad.error
-        grad_input = grad_input.give_or_take(rounding * norm.scale.value)
+        rounding = grad_residual.rounded_to(case.dtype).error - grad_residual.error
+        grad_input = grad_input.give_or_take(rounding * sample_scale * norm.scale.value)
 
     if name in ("grad_weight", "grad_bias"):
         owners = cases.owners_of(case)[0]
@@ -60,5 +65,5 @@ def batch_norm_errors(case, state, data, name, dtype):
         batch = norm.shift + mean if name == "running_mean" else unbiased
         updated = batch * cases.MOMENTUM + state[name] * (1 - cases.MOMENTUM)
         return updated.rounded_to(dtype).error[:, 0]
-    results = {"output": output, "grad_input": grad_input * weight, "grad_residual": grad}
+    results = {"output": output, "grad_input": grad_input * weight, "grad_residual": grad_residual}
     return results[name].rounded_to(dtype).error[None]

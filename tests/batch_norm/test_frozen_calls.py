@@ -23,11 +23,11 @@ def operands(device, *, learns=False):
     return x.requires_grad_(), residual.requires_grad_(), state
 
 
-def frozen_call(x, residual, state, activation):
-    options = op.resolved(
+def frozen_call(x, residual, state, activation=None, *, memory_efficient=False, **options):
+    options |= op.resolved(
         x,
         activation=activation,
-        memory_efficient=False,
+        memory_efficient=memory_efficient,
         exchange="local",
         process_group=None,
         synchronise=False,

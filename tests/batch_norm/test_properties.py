@@ -71,6 +71,7 @@ def cases(draw, shapes_of_ranks):
     layout = tuple(draw(layouts(dims, may_expand=True)) for _ in shapes)
     # A gradient is zeroed near a kink, and one repeated with the input has dependent roundings.
     grad_may_expand = not activation and not any(getattr(x, "expanded", False) for x in layout)
+    residual = draw(one_in(3))
     return Case(
         shapes,
         dtype,
@@ -82,7 +83,8 @@ def cases(draw, shapes_of_ranks):
         bias=not draw(one_in(5)),
         training=not draw(one_in(5)),
         activation=activation,
-        residual=draw(one_in(3)),
+        residual=residual,
+        sample_scale=draw(draws.dtypes) if residual and draw(one_in(2)) else None,
         cumulative=draw(one_in(4)),
         seed=draw(draws.seeds),
     )

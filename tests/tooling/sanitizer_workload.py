@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 import syncnorm
-from tests.batch_norm.cases import Case, lay_out
+from tests.batch_norm.cases import Case, lay_out, sample_scales
 from tests.row_norm.cases import RowCase, call, make_operands
 from tests.support.cuda_runs import shape_beyond_the_chip
 
@@ -84,6 +84,16 @@ def overflowing_cases(device):
         yield Case([shape_beyond_the_chip(FP32)], activation="gelu")
 
 
+def scaled_cases():
+    activations, dtypes = itertools.cycle([None, *BASIC]), itertools.cycle([FP32, FP16, BF16])
+    whole_vectors_in_folded_rows = Case([(5, 3, 8, 9)], layout="channels_last")
+    for case in *TRAVERSALS.values(), whole_vectors_in_folded_rows, Case([(0, 8, 6, 6)]):
+        options = {"activation": next(activations), "sample_scale": next(dtypes)}
+        yield dataclasses.replace(case, dtype=BF16, residual=True, **options)
+    for dtype in FP32, FP16:
+        yield Case([(6, 8, 7, 7)], dtype, training=False, residual=True, sample_scale=dtype)
+
+
 def invertible_cases():
     for case in TRAVERSALS.values():
         yield dataclasses.replace(case, dtype=BF16, activation="leaky_relu", residual=True)
@@ -140,7 +150,10 @@ def run_batch_norm(case, device, **options):
     )
     layer.to(device).train(case.training)
     inputs = [random().requires_grad_() for _ in range(1 + case.residual)]
-    output = layer(*inputs)
+    if case.sample_scale:
+        output = layer._normalise(*inputs, layer.activation, sample_scales(case)[0].to(device))
+    else:
+        output = layer(*inputs)
     gradients = torch.autograd.grad(output, [*inputs, *layer.parameters()], random())
     return [output, *gradients, *layer.buffers()]
 
@@ -172,6 +185,7 @@ def run_all(device):
             (one_launch, batch_norm_cases()),
             (one_launch, overflowing_cases(device)),
             (in_stages, batch_norm_cases()),
+            (in_stages, scaled_cases()),
             (functools.partial(one_launch, memory_efficient=True), invertible_cases()),
             (functools.partial(in_stages, memory_efficient=True), invertible_cases()),
             (run_in_place, in_place_cases()),
