@@ -48,6 +48,29 @@ def test_each_traversal_and_dtype_of_scale(device, shape):
         check_alone(Case([shape], BF16, layout=layout, **options), device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_more_elements_than_32_bits_can_index(layout):
+    """Copies of one small batch have that batch's statistics, and so its output and gradient."""
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    layer = syncnorm.SyncBatchNorm(8, device="cuda")
+    small = torch.randn(3, 8, 33, 33, device="cuda").to(BF16)
+    scale = torch.tensor(SCALE[:3], device="cuda")
+
+    def extremes(copies):
+        shape = (3 * copies, *small.shape[1:])
+        x = torch.empty(shape, device="cuda", dtype=BF16, memory_format=layout)
+        x.unflatten(0, (copies, 3)).copy_(small)
+        output = layer._normalise(x.requires_grad_(), x.detach(), None, scale.repeat(copies))
+        (grad,) = torch.autograd.grad(output, x, x.detach())
+        return [
+            tuple(each.detach().unflatten(0, (copies, 3)).aminmax(dim=0)) for each in (output, grad)
+        ]
+
+    assert_close(extremes(2**31 // small.numel() + 100), extremes(1))
+
+
 class Block(nn.Module):
     """Fused with our norm, and in separate calls with torch's."""
 

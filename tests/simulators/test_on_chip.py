@@ -50,6 +50,16 @@ def test_the_stages_give_the_reference_values(sweep):
     assert sweep("stages") >= {"columns", "planes", *FUSIONS}
 
 
+def test_the_stages_give_the_reference_values_with_a_sample_scale(sweep):
+    paths = {
+        f"{width} {order}" for width in ("scalar", "vector") for order in ("columns", "planes")
+    }
+    paths |= {"folded columns", "ragged planes", "ragged planes by rows"}
+    paths |= {f"{name} with a residual" for name in ACTIVATIONS[:4]}
+    paths |= {"from input", "from input and residual", "from input and output"}
+    assert sweep("scaled stages") >= {*paths, "samples that aren't whole vectors"}
+
+
 def test_activations_are_accurate_over_all_of_float32_and_agree_with_torch_at_its_edges(sweep):
     assert sweep("activations") == {"any"}
 

@@ -51,7 +51,8 @@ template <Fusion F, bool MayHaveSide = true, typename T, int Lanes, typename Con
 __device__ void gradient_and_values(const ParameterGradientArgs& args,
                                     const Pack<T, Lanes>& grad_output, const Pack<T, Lanes>& input,
                                     const Pack<T, Lanes>& side, const Constants (&constants)[Lanes],
-                                    float (&grad)[Lanes], float (&values)[Lanes]) {
+                                    float (&grad)[Lanes], float (&values)[Lanes],
+                                    float sample_scale = 1.f) {
   unrolled<Lanes>([&](int i) { grad[i] = grad_output[i], values[i] = input[i]; });
   if constexpr (F != Fusion::kNone) {
     // Of an output only the sign is used, and the activation has kept it.
@@ -64,7 +65,9 @@ __device__ void gradient_and_values(const ParameterGradientArgs& args,
         unrolled<Lanes>([&](int i) { z[i] = side[i]; });
       } else {
         unrolled<Lanes>([&](int i) { z[i] = constants[i].affine(values[i]); });
-        if (MayHaveSide && args.residual) unrolled<Lanes>([&](int i) { z[i] += side[i]; });
+        if (MayHaveSide && args.residual) {
+          unrolled<Lanes>([&](int i) { z[i] = fmaf(z[i], sample_scale, side[i]); });
+        }
       }
       backpropagate<F>(args.activation, z, grad);
     }

@@ -53,12 +53,14 @@ __device__ inline void count_batch(int64_t* batches) {
 
 template <Fusion F, typename T, int Lanes>
 __device__ Pack<T, Lanes> normalised(const OutputArgs& args, const Pack<T, Lanes>& input,
-                                     const Pack<T, Lanes>& residual,
-                                     const Affine (&affine)[Lanes]) {
+                                     const Pack<T, Lanes>& residual, const Affine (&affine)[Lanes],
+                                     float sample_scale = 1.f) {
   float z[Lanes];
   unrolled<Lanes>([&](int i) { z[i] = affine[i](input[i]); });
   if constexpr (F != Fusion::kNone) {
-    if (args.residual) unrolled<Lanes>([&](int i) { z[i] += residual[i]; });
+    if (args.residual) {
+      unrolled<Lanes>([&](int i) { z[i] = fmaf(z[i], sample_scale, residual[i]); });
+    }
     activate<F>(args.activation, z);
   }
   return Pack<T, Lanes>::round(z);

@@ -20,7 +20,7 @@ struct Shape {
 struct Problem {
   Shape shape;
   DType dtype;
-  bool aligned;  // every tensor starts on a multiple of kVectorBytes
+  bool aligned;  // every tensor starts on a multiple of kVectorBytes, as does any scaled sample
 };
 
 enum class Traversal {

@@ -14,6 +14,17 @@ namespace syncnorm::kernels::batch_norm {
 constexpr int kMaxChannels = 1 << 30;           // they are counted in 32 bits
 constexpr int kTrailerValues = 1 + kTagValues;  // those of a message after its channels' sums
 
+// A factor for each sample, on the norm's result before the residual is added. In backward's sums
+// and in the data gradient it is a factor on dz. It needs a residual in forward, and goes with
+// neither `from_output` nor the extended activations. The data gradient then takes dz itself.
+struct SampleScale {
+  ChannelVector values;  // or absent
+  int64_t sample_elements = 0;
+
+  // A vector takes one scale, so a plan may have vectors only if this holds.
+  bool allows_vectors(DType dtype) const { return sample_elements % lanes_of(dtype) == 0; }
+};
+
 // message = [sum(x), sum(x^2), count]
 struct StatisticsArgs {
   const void* input;
@@ -81,15 +92,18 @@ struct DataGradientArgs {
 // The best plans for the kernels as they were built. The device must be current.
 SYNCNORM_API Plan plan_statistics(const Problem& problem, const DeviceLimits& limits);
 SYNCNORM_API Plan plan_parameter_gradients(const ParameterGradientArgs& args,
-                                           const Problem& problem, const DeviceLimits& limits);
+                                           const Problem& problem, const DeviceLimits& limits,
+                                           const SampleScale& scale = {});
 
 // These take one of those, or any other from plan_reduction.
 SYNCNORM_API void statistics(const StatisticsArgs& args, const Plan& plan, const Queue& queue);
 SYNCNORM_API void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan,
-                                      const Queue& queue);
+                                      const Queue& queue, const SampleScale& scale = {});
 
 // These take a plan from plan_map.
-SYNCNORM_API void output(const OutputArgs& args, const Plan& plan, const Queue& queue);
-SYNCNORM_API void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& queue);
+SYNCNORM_API void output(const OutputArgs& args, const Plan& plan, const Queue& queue,
+                         const SampleScale& scale = {});
+SYNCNORM_API void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& queue,
+                                const SampleScale& scale = {});
 
 }  // namespace syncnorm::kernels::batch_norm

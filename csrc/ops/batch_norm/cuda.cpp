@@ -67,7 +67,7 @@ Output output(Call& call) {
     return ops::output.dispatch(call, kReference);
   }
   const BoundOutput bound = bind_output(call, flag, scope);
-  native::output(bound.args, map_plan(call, scope), scope.queue);
+  native::output(bound.args, map_plan(call, scope), scope.queue, sample_scale_of(call));
   return {bound.output, bound.moments};
 }
 
@@ -77,11 +77,13 @@ Gradients parameter_gradients(Call& call) {
   if (is_float64(call.input)) return ops::parameter_gradients.dispatch(call, kReference);
   const Tensor message = new_message(call.input, scope);
   auto [grad_weight, grad_bias, grad_residual, args] = bind_gradients(call, scope);
-  const auto plan = native::plan_parameter_gradients(args, problem_of(call), scope.queue.limits);
+  const native::SampleScale scale = sample_scale_of(call);
+  const auto plan =
+      native::plan_parameter_gradients(args, problem_of(call), scope.queue.limits, scale);
   const MaybeTensor partials = new_partials(plan, scope);
   args.message = message.data_ptr<double>();
   args.partials = doubles_or_null(partials);
-  native::parameter_gradients(args, plan, scope.queue);
+  native::parameter_gradients(args, plan, scope.queue, scale);
   return {message, grad_weight, grad_bias, grad_residual};
 }
 
@@ -103,7 +105,7 @@ Tensor data_gradient(Call& call) {
       .from_output = call.from_output,
       .residual = data_or_null(call.residual),
   };
-  native::data_gradient(args, map_plan(call, scope), scope.queue);
+  native::data_gradient(args, map_plan(call, scope), scope.queue, sample_scale_of(call));
   return grad_input;
 }
 

@@ -7,6 +7,11 @@
 
 namespace syncnorm::batch_norm {
 
+inline native::SampleScale sample_scale_of(const Call& call) {
+  if (!call.sample_scale || call.input.numel() == 0) return {};
+  return {channel_vector(call.sample_scale), call.input.numel() / call.input.size(0)};
+}
+
 inline native::Problem problem_of(const Call& call) {
   const Tensor& input = call.input;
   const int64_t channels = input.size(1);
@@ -14,10 +19,12 @@ inline native::Problem problem_of(const Call& call) {
   const int64_t plane = input.is_contiguous() && values > 0 ? values / input.size(0) : 1;
   const void* const grad_output =
       call.grad_output.defined() ? call.grad_output.const_data_ptr() : nullptr;
+  const kernels::DType dtype = dtype_of(input);
+  const bool aligned = vector_aligned({input.const_data_ptr(), grad_output,
+                                       data_or_null(call.residual), data_or_null(call.output)});
   return {{values / plane, channels, plane},
-          dtype_of(input),
-          vector_aligned({input.const_data_ptr(), grad_output, data_or_null(call.residual),
-                          data_or_null(call.output)})};
+          dtype,
+          aligned && (!call.sample_scale || sample_scale_of(call).allows_vectors(dtype))};
 }
 
 // Called before an exchange or in eval, so that the call that raises changes nothing.

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "batch_norm/plane_cursors.cuh"
 #include "checker.h"
 
 namespace {
@@ -20,6 +21,15 @@ Shape random_shape(const Layer& layer, int size_bits) {
   const int64_t folds = std::lcm<int64_t>(row, lanes_of(layer.dtype)) / row;
   return {ceil_div(std::max<int64_t>(elements / row, plane == 1 ? 2 : 1), folds) * folds,
           layer.channels, plane};
+}
+
+// A sample is one row, or in channels_last a row for each pixel.
+Approach random_samples(const Layer& layer, int size_bits) {
+  Shape shape = random_shape(layer, size_bits);
+  const int64_t rows = shape.plane > 1 ? 1 : one_of<int64_t>({1, 8, 24, random_size(6)});
+  const int64_t samples = std::max<int64_t>(shape.rows / rows, 2);
+  shape.rows = samples * rows;
+  return {.route = Route::kStagedKernels, .shape = shape, .samples = samples};
 }
 
 std::string traversal_of(const on_chip::Plan& plan) {
@@ -95,7 +105,17 @@ Layer random_layer() {
   return layer;
 }
 
+Layer random_scaled_layer() {
+  while (true) {
+    Layer layer = random_layer();
+    layer.scale_dtype = random_dtype();
+    const bool is_extended = layer.activation.fusion() == Fusion::kExtended;
+    if (layer.has_residual && layer.saved != Saved::kOutput && !is_extended) return layer;
+  }
+}
+
 Approach random_approach(const Layer& layer, Route route, int size_bits) {
+  if (layer.scale_dtype) return random_samples(layer, size_bits);
   if (route == Route::kEmpty) return {route, {0, layer.channels, 1}};
   if (route == Route::kStagedKernels) return {route, random_shape(layer, size_bits)};
   const bool has_side = layer.backward_reads_residual() || layer.saved == Saved::kInputAndOutput;
@@ -119,12 +139,20 @@ std::string describe(const Approach& approach) {
   std::ostringstream text;
   const Shape& shape = approach.shape;
   text << "\n  route " << int(approach.route) << ", shape " << shape.rows << " x " << shape.channels
-       << " x " << shape.plane;
+       << " x " << shape.plane << " in " << approach.samples << " samples";
   for (const on_chip::Plan& plan : {approach.forward, approach.backward}) {
     text << "; " << plan.threads << " threads, team " << plan.team << ", " << plan.groups << " x "
          << plan.parts << " blocks, " << plan.steps << " steps";
   }
   return text.str();
+}
+
+void count_traversal(const Plan& reduction) {
+  const bool planes = reduction.traversal == Traversal::kPlanes;
+  if (reduction.lanes == 1) return reached(planes ? "scalar planes" : "scalar columns");
+  if (!planes) return reached(reduction.folds > 1 ? "folded columns" : "vector columns");
+  if (!reduction.ragged()) return reached("vector planes");
+  reached(RowCursor<1>::suits(reduction) ? "ragged planes by rows" : "ragged planes");
 }
 
 void count_paths(const Layer& layer, const Approach& approach) {

@@ -18,6 +18,7 @@ struct Layer {
   Activation activation;
   bool has_residual, affine, tracks, cumulative;
   Saved saved;
+  std::optional<DType> scale_dtype;  // if it has a sample scale
 
   bool has_grad_residual() const {
     return has_residual && activation.kind != Activation::Kind::kNone;
@@ -38,11 +39,13 @@ struct Approach {
   Route route;
   Shape shape;
   on_chip::Plan forward, backward;
+  int64_t samples = 1;
 
   bool runs_kernels() const { return route == Route::kOnChip || route == Route::kStagedKernels; }
 };
 
 Layer random_layer();
+Layer random_scaled_layer();
 // Of up to about 2^size_bits elements.
 Approach random_approach(const Layer& layer, Route route, int size_bits);
 
@@ -50,3 +53,4 @@ std::string describe(const Layer& layer);
 std::string describe(const Approach& approach);
 // Tells the checker which paths of the kernels these take.
 void count_paths(const Layer& layer, const Approach& approach);
+void count_traversal(const Plan& reduction);

@@ -88,7 +88,7 @@ float rounded_normalised(const Step& step, int64_t element) {
   const float centred = step.input[element] - step.moments[channel];
   const float scale = step.gain(channel) * step.moments[step.layer.channels + channel];
   const float added = step.layer.has_residual ? step.residual[element] : 0.;
-  return fmaf(centred, scale, step.offset(channel)) + added;
+  return fmaf(fmaf(centred, scale, step.offset(channel)), step.sample_scale(element), added);
 }
 
 // At a kink, the output says which side the forward pass took, if it can.
@@ -102,6 +102,11 @@ double activation_slope(const Step& step, int64_t element) {
 Expected gated_gradient(const Step& step, int64_t element) {
   const double grad = step.grad_output[element];
   return {grad * activation_slope(step, element), fabs(grad)};
+}
+
+// What reaches the norm's result of a gradient before the activation.
+Expected scaled(const Step& step, int64_t element, Expected grad) {
+  return {grad.value * step.sample_scale(element), grad.terms * step.sample_scale(element)};
 }
 
 // (x - mean) * invstd
@@ -124,7 +129,7 @@ struct GradientSums {
 
 void add_gradient_sums(const Step& step, std::vector<GradientSums>& sums) {
   for (int64_t i = 0; i < step.input.size; ++i) {
-    const Expected grad = gated_gradient(step, i), x = standardised(step, i);
+    const Expected grad = scaled(step, i, gated_gradient(step, i)), x = standardised(step, i);
     sums[step.channel_of(i)].plain.add(grad.value, grad.terms);
     sums[step.channel_of(i)].weighted.add(grad.value * x.value, grad.terms * x.terms);
   }
@@ -153,6 +158,7 @@ void check_grad_input(const Step& step, const std::vector<GradientSums>& sums, d
     const Expected x = standardised(step, i);
     Expected grad = gated_gradient(step, i);
     if (step.layer.has_grad_residual() && !recomputes) grad.value = step.grad_residual[i];
+    grad = scaled(step, i, grad);
     grad.add(-plain.value / count, plain.terms / count);
     grad.add(-x.value * weighted.value / count, x.terms * weighted.terms / count);
     const double scale = step.gain(channel) * step.moments[step.layer.channels + channel];

@@ -81,12 +81,12 @@ void zero_results(Step& step) {
 }
 
 // Backward may launch only the kernels that preload.h has loaded.
-void check_lone_rank(Route route, int rounds, int size_bits) {
+void check_lone_rank(Route route, int rounds, int size_bits, Layer (*draw_layer)() = random_layer) {
   Ranks ranks(1);
   Gpu& gpu = ranks[0].gpu;
   if (route == Route::kStagedKernels) gpu.runs_stages = true, gpu.room = 1;
   for (int round = 0; round < rounds; ++round) {
-    const Layer layer = random_layer();
+    const Layer layer = draw_layer();
     Steps steps = draw_steps(layer, {route}, size_bits);
     gpu.needs_loaded_kernels = false;
     steps[0].enqueue_forward(ranks[0]);
@@ -105,6 +105,10 @@ void check_lone_rank(Route route, int rounds, int size_bits) {
 void check_values() { check_lone_rank(Route::kOnChip, 450, kLargeBits); }
 
 void check_stages() { check_lone_rank(Route::kStagedKernels, 300, kLargeBits - 1); }
+
+void check_scaled_stages() {
+  check_lone_rank(Route::kStagedKernels, 300, kLargeBits - 1, random_scaled_layer);
+}
 
 void check_stealing() {
   Ranks ranks(1);
@@ -323,6 +327,7 @@ void check_contiguous_packets() {
 Sweeps sweeps() {
   return {{"values", check_values},
           {"stages", check_stages},
+          {"scaled stages", check_scaled_stages},
           {"activations", check_activations},
           {"stealing", check_stealing},
           {"peers", check_peers},

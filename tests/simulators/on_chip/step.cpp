@@ -24,6 +24,7 @@ Step::Step(const Layer& layer, const Approach& approach)
     return (channel % 4 == 1 ? -reach : reach) * (.5f + channel % 11 * .1f);
   });
   bias.fill([](int channel) { return channel % 9 * .1f - .4f; });
+  if (layer.scale_dtype) scales.fill([](int64_t) { return one_in(3) ? 0.f : 1.f + noise(); });
   reset();
 }
 
@@ -71,15 +72,25 @@ OutputArgs Step::output_args(Rank& rank) {
   return args;
 }
 
+SampleScale Step::scale_args() const {
+  return layer.scale_dtype ? SampleScale{scales.vector(), sample_elements()} : SampleScale{};
+}
+
+Problem Step::random_problem() const {
+  const bool allows_vectors = scale_args().allows_vectors(layer.dtype);
+  if (!allows_vectors) reached("samples that aren't whole vectors");
+  return {shape, layer.dtype, !one_in(4) && allows_vectors};
+}
+
 void Step::enqueue_forward_stages(OutputArgs args, Rank& rank) {
-  const Problem problem{shape, layer.dtype, !one_in(4)};
+  const Problem problem = random_problem();
   const Plan plan = plan_statistics(problem, random_limits());
   forward_partials_.assign(plan.partial_doubles(), NAN);
   statistics({args.input, tag, forward_message.data(), forward_partials_.data()}, plan,
              rank.gpu.queue());
   args.message = forward_message.data();
   batch_norm::output(args, plan_map(problem, choose_map(problem, random_limits())),
-                     rank.gpu.queue());
+                     rank.gpu.queue(), scale_args());
 }
 
 void Step::enqueue_backward(Rank& rank) {
@@ -112,12 +123,13 @@ on_chip::BackwardArgs Step::backward_args(Rank& rank) {
 }
 
 void Step::enqueue_backward_stages(on_chip::BackwardArgs args, Rank& rank) {
-  const Problem problem{shape, layer.dtype, !one_in(4)};
-  const Plan plan = plan_parameter_gradients(args, problem, random_limits());
+  const Problem problem = random_problem();
+  const Plan plan = plan_parameter_gradients(args, problem, random_limits(), scale_args());
+  count_traversal(plan);
   backward_partials_.assign(plan.partial_doubles(), NAN);
   args.message = backward_message.data();
   args.partials = backward_partials_.data();
-  parameter_gradients(args, plan, rank.gpu.queue());
+  parameter_gradients(args, plan, rank.gpu.queue(), scale_args());
 
   // As in the autograd node, the last stage starts from the residual's gradient if it can.
   const bool gated = args.grad_residual && !args.from_output;
@@ -133,7 +145,8 @@ void Step::enqueue_backward_stages(on_chip::BackwardArgs args, Rank& rank) {
                  .grad_input = args.grad_input,
                  .from_output = args.from_output,
                  .residual = args.from_output ? args.residual : nullptr},
-                plan_map(problem, choose_map(problem, random_limits())), rank.gpu.queue());
+                plan_map(problem, choose_map(problem, random_limits())), rank.gpu.queue(),
+                scale_args());
 }
 
 // Stands in for a first stage, and exchanges its message.
@@ -163,7 +176,8 @@ void Step::finish_staged_forward() {
 double Step::normalised(int64_t element) const {
   const int channel = channel_of(element);
   const double standard = (input[element] - moments[channel]) * moments[shape.channels + channel];
-  return standard * gain(channel) + offset(channel) + (layer.has_residual ? residual[element] : 0.);
+  const double scaled = (standard * gain(channel) + offset(channel)) * sample_scale(element);
+  return scaled + (layer.has_residual ? residual[element] : 0.);
 }
 
 std::string Step::result_bits() const {

@@ -25,6 +25,9 @@ struct Step {
   int channel_of(int64_t element) const { return element / shape.plane % shape.channels; }
   double gain(int channel) const { return layer.affine ? weight[channel] : 1.; }
   double offset(int channel) const { return layer.affine ? bias[channel] : 0.; }
+  double sample_scale(int64_t element) const {
+    return layer.scale_dtype ? scales[element / sample_elements()] : 1.;
+  }
   // Before the activation, with this step's `moments`.
   double normalised(int64_t element) const;
 
@@ -41,6 +44,7 @@ struct Step {
   Tensor weight = per_channel(), bias = per_channel();
   Tensor grad_weight = per_channel(), grad_bias = per_channel();
   Tensor running_mean = per_channel(), running_var = per_channel();
+  Tensor scales{approach.samples, layer.scale_dtype.value_or(DType::kFloat32)};
   Tensor moments{2 * shape.channels, DType::kFloat32};
   int64_t batches_tracked;
   std::vector<double> forward_message, backward_message;
@@ -48,6 +52,9 @@ struct Step {
  private:
   Tensor like_input() const { return {shape.elements(), layer.dtype}; }
   Tensor per_channel() const { return {shape.channels, layer.parameter_dtype}; }
+  int64_t sample_elements() const { return shape.elements() / approach.samples; }
+  SampleScale scale_args() const;
+  Problem random_problem() const;
   OutputArgs output_args(Rank& rank);
   on_chip::BackwardArgs backward_args(Rank& rank);
   void enqueue_forward_stages(OutputArgs args, Rank& rank);

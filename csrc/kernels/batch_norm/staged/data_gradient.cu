@@ -1,17 +1,19 @@
 #include "batch_norm/backward.cuh"
 #include "batch_norm/preload.h"
 #include "batch_norm/staged/map.cuh"
+#include "batch_norm/staged/scaling.cuh"
 
 namespace syncnorm::kernels::batch_norm {
 namespace {
 
-template <typename T, Fusion F, bool FromOutput = false>
-struct DataGradientPass : DataGradientArgs {
+template <typename T, Fusion F, bool FromOutput = false, typename Scaling = Unscaled>
+struct DataGradientPass : DataGradientArgs, Scaling {
   using Element = T;
   using Constants = GradientConstants;
   template <int Lanes>
   struct Loaded {
     Pack<T, Lanes> grad_output, input, residual;
+    typename Scaling::LoadedScale scale;
   };
 
   int64_t record_threads(const Shape&) const { return message && tag >= kFirstNamedTag; }
@@ -33,6 +35,7 @@ struct DataGradientPass : DataGradientArgs {
     loaded.grad_output = Pack<T, Lanes>::load(grad_output, offset);
     if (F != Fusion::kNone || message) loaded.input = Pack<T, Lanes>::load(input, offset);
     if (FromOutput && residual) loaded.residual = Pack<T, Lanes>::load(residual, offset);
+    loaded.scale = Scaling::load_scale(offset);
     return loaded;
   }
 
@@ -49,6 +52,8 @@ struct DataGradientPass : DataGradientArgs {
       unrolled<Lanes>([&](int i) { z[i] = constants[i].affine(values[i]); });
       backpropagate<F>(activation, z, grad);
     }
+    const float scale = Scaling::scale_of(loaded.scale);
+    unrolled<Lanes>([&](int i) { grad[i] *= scale; });
     if (message) {
       unrolled<Lanes>([&](int i) { grad[i] = constants[i].projected(grad[i], values[i]); });
     }
@@ -59,12 +64,16 @@ struct DataGradientPass : DataGradientArgs {
 
 template <typename T>
 using FromOutputPass = DataGradientPass<T, Fusion::kBasic, true>;
+template <typename T>
+using ScaledPass = DataGradientPass<T, Fusion::kNone, false, Scaled>;
 
 }  // namespace
 
-void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& queue) {
+void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& queue,
+                   const SampleScale& scale) {
   with_element_type(plan.dtype, [&](auto element) {
     using T = decltype(element);
+    if (scale.values.data) return map(ScaledPass<T>{args, Scaled(scale)}, plan, queue);
     if (args.from_output) return map(FromOutputPass<T>{args}, plan, queue);
     with_constant_fusion(args.activation.fusion(), [&](auto fusion) {
       map(DataGradientPass<T, decltype(fusion)::value>{args}, plan, queue);
@@ -74,6 +83,7 @@ void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& 
 
 void load_data_gradient(DType dtype) {
   with_element_type(dtype, [](auto element) {
+    load_map<ScaledPass<decltype(element)>>();
     load_map<FromOutputPass<decltype(element)>>();
     load_map<DataGradientPass<decltype(element), Fusion::kExtended>>();
     load_map<DataGradientPass<decltype(element), Fusion::kBasic>>();

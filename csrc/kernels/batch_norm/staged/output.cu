@@ -1,5 +1,6 @@
 #include "batch_norm/forward.cuh"
 #include "batch_norm/staged/map.cuh"
+#include "batch_norm/staged/scaling.cuh"
 #include "common/channel_vector.cuh"
 
 namespace syncnorm::kernels::batch_norm {
@@ -25,13 +26,14 @@ __device__ bool is_trackable(const double* message, const Shape& shape, const Mi
   return __syncthreads_and(valid & (exponent != kExponent));
 }
 
-template <typename T, Fusion F>
-struct OutputPass : OutputArgs {
+template <typename T, Fusion F, typename Scaling = Unscaled>
+struct OutputPass : OutputArgs, Scaling {
   using Element = T;
   using Constants = Affine;
   template <int Lanes>
   struct Loaded {
     Pack<T, Lanes> input, residual;
+    typename Scaling::LoadedScale scale;
   };
 
   __device__ ChannelStatistics statistics(const Shape& shape, int64_t channel) const {
@@ -84,13 +86,14 @@ struct OutputPass : OutputArgs {
     Loaded<Lanes> loaded;
     loaded.input = Pack<T, Lanes>::load(input, offset);
     if (F != Fusion::kNone && residual) loaded.residual = Pack<T, Lanes>::load(residual, offset);
+    loaded.scale = Scaling::load_scale(offset);
     return loaded;
   }
 
   template <int Lanes>
   __device__ void apply(const Loaded<Lanes>& loaded, const Affine (&affine)[Lanes],
                         int64_t offset) const {
-    normalised<F>(*this, loaded.input, loaded.residual, affine)
+    normalised<F>(*this, loaded.input, loaded.residual, affine, Scaling::scale_of(loaded.scale))
         .store(static_cast<T*>(output) + offset);
   }
 };
@@ -104,11 +107,16 @@ __global__ void count_batch_kernel(const double* message, const Shape shape,
 
 }  // namespace
 
-void output(const OutputArgs& args, const Plan& plan, const Queue& queue) {
+void output(const OutputArgs& args, const Plan& plan, const Queue& queue,
+            const SampleScale& scale) {
   const bool adds_only = args.residual && !args.activation.is_present();
   with_element_type(plan.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (scale.values.data) {
+      return map(OutputPass<T, Fusion::kBasic, Scaled>{args, Scaled(scale)}, plan, queue);
+    }
     with_constant_fusion(adds_only ? Fusion::kBasic : args.activation.fusion(), [&](auto fusion) {
-      map(OutputPass<decltype(element), decltype(fusion)::value>{args}, plan, queue);
+      map(OutputPass<T, decltype(fusion)::value>{args}, plan, queue);
     });
   });
   if (args.message && args.cumulative) {

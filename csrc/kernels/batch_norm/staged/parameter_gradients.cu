@@ -1,21 +1,24 @@
 #include "batch_norm/backward.cuh"
 #include "batch_norm/preload.h"
 #include "batch_norm/staged/reduce.cuh"
+#include "batch_norm/staged/scaling.cuh"
 
 namespace syncnorm::kernels::batch_norm {
 namespace {
 
-template <typename T, Fusion F, bool MayHaveSide = F == Fusion::kBasic>
-struct ParameterGradientPass : ParameterGradientArgs {
+template <typename T, Fusion F, bool MayHaveSide = F == Fusion::kBasic, typename Scaling = Unscaled>
+struct ParameterGradientPass : ParameterGradientArgs, Scaling {
   using Element = T;
   using Accumulator = ProductSums;
   using Constants = SavedChannel;
   template <int Lanes>
   struct Loaded {
     Pack<T, Lanes> grad_output, input, side;
+    typename Scaling::LoadedScale scale;
   };
-  // Beside four vectors of three tensors, the extended activations would spill.
-  static constexpr int kColumnBatch = F == Fusion::kExtended && MayHaveSide ? 3 : 4;
+  // Beside four vectors of three tensors, the extended activations or the scales would spill.
+  static constexpr bool kIsCrowded = F == Fusion::kExtended || std::is_same_v<Scaling, Scaled>;
+  static constexpr int kColumnBatch = kIsCrowded && MayHaveSide ? 3 : 4;
 
   __device__ Constants constants(const Shape& shape, int64_t channel) const {
     if constexpr (F == Fusion::kNone)
@@ -35,6 +38,7 @@ struct ParameterGradientPass : ParameterGradientArgs {
     loaded.grad_output = Pack<T, Lanes>::load(grad_output, offset);
     loaded.input = Pack<T, Lanes>::load(input, offset);
     if (MayHaveSide && side()) loaded.side = Pack<T, Lanes>::load(side(), offset);
+    loaded.scale = Scaling::load_scale(offset);
     return loaded;
   }
 
@@ -42,12 +46,14 @@ struct ParameterGradientPass : ParameterGradientArgs {
   __device__ void terms(const Loaded<Lanes>& loaded, const Constants (&constants)[Lanes],
                         int64_t offset, LaneMask mask, float2 (&out)[Lanes]) const {
     float grad[Lanes], values[Lanes];
+    const float scale = Scaling::scale_of(loaded.scale);
     gradient_and_values<F, MayHaveSide>(*this, loaded.grad_output, loaded.input, loaded.side,
-                                        constants, grad, values);
+                                        constants, grad, values, scale);
     if (MayHaveSide && grad_residual) {
       store_lanes(Pack<T, Lanes>::round(grad), static_cast<T*>(grad_residual) + offset, mask);
     }
-    unrolled<Lanes>([&](int i) { out[i] = {grad[i], values[i] - constants[i].affine.mean}; });
+    unrolled<Lanes>(
+        [&](int i) { out[i] = {grad[i] * scale, values[i] - constants[i].affine.mean}; });
   }
 
   __device__ void publish(const Shape& shape, int64_t channel, const Constants& constants,
@@ -58,11 +64,16 @@ struct ParameterGradientPass : ParameterGradientArgs {
   }
 };
 
+template <typename T>
+using ScaledPass = ParameterGradientPass<T, Fusion::kBasic, true, Scaled>;
+
 // Calls `body` with the pass for these arguments.
 template <typename Body>
-void with_pass(const ParameterGradientArgs& args, DType dtype, Body body) {
+void with_pass(const ParameterGradientArgs& args, const SampleScale& scale, DType dtype,
+               Body body) {
   with_element_type(dtype, [&](auto element) {
     using T = decltype(element);
+    if (scale.values.data) return body(ScaledPass<T>{args, Scaled(scale)});
     const Fusion wanted = args.from_output ? Fusion::kBasic : args.activation.fusion();
     if (wanted == Fusion::kExtended && args.residual) {
       return body(ParameterGradientPass<T, Fusion::kExtended, true>{args});
@@ -76,20 +87,23 @@ void with_pass(const ParameterGradientArgs& args, DType dtype, Body body) {
 }  // namespace
 
 Plan plan_parameter_gradients(const ParameterGradientArgs& args, const Problem& problem,
-                              const DeviceLimits& limits) {
+                              const DeviceLimits& limits, const SampleScale& scale) {
   Plan plan;
-  with_pass(args, problem.dtype,
+  with_pass(args, scale, problem.dtype,
             [&](auto pass) { plan = plan_reduction_of<decltype(pass)>(problem, limits); });
   return plan;
 }
 
-void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan, const Queue& queue) {
-  with_pass(args, plan.dtype, [&](const auto& pass) { reduce(pass, plan, args.partials, queue); });
+void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan, const Queue& queue,
+                         const SampleScale& scale) {
+  with_pass(args, scale, plan.dtype,
+            [&](const auto& pass) { reduce(pass, plan, args.partials, queue); });
 }
 
 void load_parameter_gradients(DType dtype) {
   with_element_type(dtype, [](auto element) {
     using T = decltype(element);
+    load_reduction<ScaledPass<T>>();
     load_reduction<ParameterGradientPass<T, Fusion::kExtended, true>>();
     load_reduction<ParameterGradientPass<T, Fusion::kExtended>>();
     load_reduction<ParameterGradientPass<T, Fusion::kBasic>>();
