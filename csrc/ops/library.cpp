@@ -33,7 +33,9 @@ TORCH_LIBRARY(syncnorm, m) {
       "SymInt tag, bool tracks_repeats, Tensor? sample_scale=None) -> "
       "(Tensor output, Tensor moments)");
   m.def(("batch_norm_parameter_gradients" + saved +
-         ", bool from_output=False, Tensor? sample_scale=None) -> (Tensor message, " + gradients)
+         ", bool from_output=False, Tensor? sample_scale=None, Tensor? grad_shortcut=None) -> "
+         "(Tensor message, " +
+         gradients)
             .c_str());
   m.def(
       "batch_norm_data_gradient(Tensor grad_output, Tensor input, Tensor? message, "
@@ -48,7 +50,7 @@ TORCH_LIBRARY(syncnorm, m) {
       "Tensor? after=None, SymInt instance=0) -> Tensor");
   m.def(("batch_norm_joint_gradients" + saved +
          ", str group, int route, bool from_output=False, *, Tensor? after=None, "
-         "Tensor? sample_scale=None) -> (Tensor message, " +
+         "Tensor? sample_scale=None, Tensor? grad_shortcut=None) -> (Tensor message, " +
          gradients)
             .c_str());
   m.def("batch_norm_receive_buffer_bytes(int ranks) -> int");

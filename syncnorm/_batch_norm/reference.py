@@ -62,6 +62,8 @@ def parameter_gradients(call: Call) -> Gradients:
     With a sample scale, dz in the sums and in the data gradient stands for dz * sample_scale.
     If `from_output`, here and below, `input` is the layer's output, and any residual is passed.
     """
+    if call.grad_shortcut is not None:
+        call.grad_output = call.grad_output + call.grad_shortcut
     x = widened(call.input)
     gated, (_, invstd) = _grad_before_activation(call, x, call.output), call.moments
     grad = scaled(gated, call.sample_scale)

@@ -70,6 +70,8 @@ struct ParameterGradientArgs {
   ChannelVector grad_weight, grad_bias;
   void* grad_residual;  // receives dz; null unless there are a residual and an activation
   bool from_output;
+  // Or null. The stage adds it to `grad_output`, and rounds the sum. It needs `grad_residual`.
+  const void* grad_shortcut;
 
   SYNCNORM_HOST_DEVICE const void* side() const { return output ? output : residual; }
 };

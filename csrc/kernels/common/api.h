@@ -56,6 +56,7 @@ struct DeviceLimits {
   // By cluster size, a power of two: how many run at once if each block fills a multiprocessor.
   int resident_clusters[kMaxCluster + 1];
   int device;  // its index
+  int l2_bytes;
 };
 
 struct Queue {

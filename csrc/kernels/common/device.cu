@@ -79,7 +79,8 @@ DeviceLimits query_limits(int device) {
                       probe.ptxVersion >= 90 && driver >= 12030,
                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
                       {},
-                      device};
+                      device,
+                      attribute(cudaDevAttrL2CacheSize, device)};
   limits.resident_clusters[1] = limits.multiprocessors;
   if (probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch, device)) {
     for (int size = 2; size <= kMaxCluster; size *= 2) {

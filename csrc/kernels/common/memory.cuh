@@ -32,6 +32,21 @@ __device__ void load_words(uint32_t* words, const void* source) {
   }
 }
 
+// What L2 is to do with the lines that an access touches. It must be the same throughout a warp.
+__device__ inline uint64_t l2_policy(bool evict_first) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
+// Loads 16 bytes. With `evict_first`, L2 gives them up before other lines.
+__device__ inline void load_vector(uint32_t* words, const void* source, bool evict_first) {
+  asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(source), "l"(l2_policy(evict_first)));
+}
+
 // Predicates the instruction: around a branch, the compiler would recompute each store's address.
 #define SYNCNORM_IF(operand, instruction) \
   "{ .reg .pred wanted; setp.ne.b32 wanted, " operand ", 0; @wanted " instruction "; }"
@@ -88,12 +103,9 @@ __device__ inline void start_last_copy(void* shared_target, const void* source, 
 
 // Stores 16 bytes. With `evict_first`, L2 gives them up before other lines.
 __device__ inline void store_vector(const uint32_t* words, void* target, bool evict_first) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(target),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]),
-               "l"(evict_first ? first : normal));
+               "l"(l2_policy(evict_first)));
 }
 
 __device__ inline void prefetch_to_l2(const void* source, int wanted) {

@@ -62,6 +62,12 @@ struct Pack {
     return pack;
   }
 
+  __device__ static Pack load(const void* array, int64_t offset, bool evict_first) {
+    Pack pack;
+    load_vector(pack.words, static_cast<const T*>(array) + offset, evict_first);
+    return pack;
+  }
+
   __device__ static Pack round(const float (&values)[Lanes]) {
     Pack pack;
     unrolled<4>([&](int word) { pack.words[word] = pack_word<T>(values, word); });
@@ -81,7 +87,7 @@ template <typename T>
 struct Pack<T, 1> {
   T value;
 
-  __device__ static Pack load(const void* array, int64_t i) {
+  __device__ static Pack load(const void* array, int64_t i, bool /*evict_first*/ = false) {
     return {static_cast<const T*>(array)[i]};
   }
   __device__ static Pack round(const float (&values)[1]) { return {T(values[0])}; }

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <ATen/ops/threshold_backward.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "ops/batch_norm/checks.h"
 #include "ops/batch_norm/errors.h"
+#include "ops/batch_norm/shortcut.h"
 #include "ops/common/overwrite_guard.h"
 
 namespace syncnorm::batch_norm {
@@ -42,6 +44,7 @@ inline Gradients run_backward(Call& call, bool input_needs_grad, bool parameters
     std::tie(call.message, grad_weight, grad_bias, gated) =
         (call.group ? ops::joint_gradients : ops::parameter_gradients)(call);
   }
+  call.grad_shortcut.reset();
   if (!call.training) call.message.reset();
   // From the output, the last stage needs the activation and the residual, to invert them.
   if (!call.from_output) {
@@ -62,17 +65,32 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     static const auto& fields = *new SavedFields<Call>(
         {"input", "moments", "weight", "bias", "residual", "output", "sample_scale"},
         {"training", "eps", "activation", "slope", "from_output", "group", "route", "tag",
-         "name_tag", "has_residual", "frozen"});
+         "name_tag", "has_residual", "has_shortcut", "frozen"});
     return fields;
   }
 
   static Tensor start(Call& call) {
-    return apply(call.input, call.residual, call.weight, call.bias, call);
+    const MaybeTensor shortcut = shortcut_of(call);
+    call.has_shortcut = shortcut.has_value();
+    return apply(call.input, call.residual, call.weight, call.bias, shortcut, call);
+  }
+
+  // Only a norm that writes its residual's gradient gains by one, since its second stage reads
+  // that.
+  static MaybeTensor shortcut_of(const Call& call) {
+    const bool records = call.residual && at::GradMode::is_enabled();
+    auto* const node = records ? node_of<SyncBatchNorm>(*call.residual) : nullptr;
+    if (!node || torch_compat::in_dispatch_mode()) return std::nullopt;
+    Call earlier;
+    saved_fields().load_options(&node->ctx_, earlier);
+    const bool gains = earlier.has_residual && earlier.activation != ActivationKind::kNone &&
+                       !earlier.from_output && !earlier.frozen;
+    return gains ? MaybeTensor(shortcut_to(*node, *call.residual)) : std::nullopt;
   }
 
   // Before the call come its tensors that take a gradient, which autograd must see.
   static Tensor forward(Context* context, const Tensor&, const MaybeTensor&, const MaybeTensor&,
-                        const MaybeTensor&, Call& call) {
+                        const MaybeTensor&, const MaybeTensor&, Call& call) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto [output, moments] = run_forward(call);
 
@@ -102,7 +120,7 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
 
   static Tensors backward(Context* context, const Tensors& grad_outputs) {
     Call call = saved_call(context);
-    call.grad_output = grad_outputs[0];
+    take_gradients(call, grad_outputs);
     call.tag += 1;
     if (call.frozen) {
       if (call.output) call.grad_output = at::threshold_backward(call.grad_output, *call.output, 0);
@@ -112,8 +130,17 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     }
     const auto as_edges = [&](const Gradients& results) -> Tensors {
       const auto& [grad_input, grad_weight, grad_bias, gated] = results;
-      return {grad_input, call.has_residual ? gated.value_or(call.grad_output) : Tensor(),
-              grad_weight.value_or(Tensor()), grad_bias.value_or(Tensor()), Tensor()};
+      Tensor grad_residual = call.has_residual ? gated.value_or(call.grad_output) : Tensor();
+      Tensor grad_shortcut;
+      if (call.has_shortcut && takes_shortcut<SyncBatchNorm>(context)) {
+        std::swap(grad_residual, grad_shortcut);
+      }
+      return {grad_input,
+              grad_residual,
+              grad_weight.value_or(Tensor()),
+              grad_bias.value_or(Tensor()),
+              grad_shortcut,
+              Tensor()};
     };
 
     const bool creates_graph = at::GradMode::is_enabled();
@@ -134,6 +161,7 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     call.grad_output = call.grad_output.contiguous(layout);
     if (call.residual) call.residual = call.residual->contiguous(layout);
     if (call.output) call.output = call.output->contiguous(layout);
+    if (call.grad_shortcut) call.grad_shortcut = call.grad_shortcut->contiguous(layout);
 
     // Absent arguments have no edge, so the parameters' edges come after the residual's, if any.
     const size_t first_parameter = call.has_residual ? 2 : 1;
@@ -141,6 +169,18 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
         (call.weight && context->needs_input_grad(first_parameter)) ||
         (call.bias && context->needs_input_grad(first_parameter + call.weight.has_value()));
     return as_edges(run_backward(call, context->needs_input_grad(0), parameters_need_grad));
+  }
+
+  // A node with a second edge may get either gradient, or neither, and still has to exchange.
+  static void take_gradients(Call& call, const Tensors& gradients) {
+    const Tensor &first = gradients.front(), &last = gradients.back();
+    call.grad_output = first.defined() ? first : last.defined() ? last : at::zeros_like(call.input);
+    if (gradients.size() == 1 || !first.defined() || !last.defined()) return;
+    call.grad_shortcut = last;
+    if (at::GradMode::is_enabled() || torch_compat::is_transformed(first) ||
+        torch_compat::is_transformed(last)) {
+      call.add_shortcut();
+    }
   }
 
   static Call saved_call(Context* context) {

@@ -18,6 +18,7 @@ struct Call {
   // From the stages on, these are dense, and alike in layout and dtype.
   Tensor input, grad_output;
   MaybeTensor residual, output;
+  MaybeTensor grad_shortcut;  // the rest of the output's gradient: see shortcut.h
 
   MaybeTensor weight, bias, running_mean, running_var, batches_tracked;
   MaybeTensor sample_scale;  // one value a sample, on the norm's result before the residual
@@ -39,12 +40,13 @@ struct Call {
   MaybeTensor message;
   Tensor moments;
   bool has_residual = false;  // in forward; backward keeps it only if it needs its values
+  bool has_shortcut = false;  // the residual has a second edge
   MaybeTensor after;          // never read: see syncnorm/_batch_norm/compile.py
 
   SYNCNORM_FIELDS(input, grad_output, residual, output, weight, bias, running_mean, running_var,
                   batches_tracked, training, momentum, eps, activation, slope, tracks_repeats,
                   from_output, frozen, group, route, tag, name_tag, instance, message, moments,
-                  has_residual, after, sample_scale)
+                  has_residual, has_shortcut, grad_shortcut, after, sample_scale)
 
   kernels::Activation fused_activation() const { return {activation, static_cast<float>(slope)}; }
 
@@ -56,6 +58,11 @@ struct Call {
   // In backward: whether the activation stands between the output's gradient and the residual's.
   bool gates_residual() const {
     return (residual || output) && activation != ActivationKind::kNone;
+  }
+
+  // For code that takes the output's gradient in one piece.
+  void add_shortcut() {
+    if (grad_shortcut) grad_output = grad_output.add(*std::exchange(grad_shortcut, std::nullopt));
   }
 
   int64_t message_channels() const { return (message->size(0) - native::kTrailerValues) / 2; }
@@ -86,6 +93,6 @@ inline const Operator<Call> peer_exchange("syncnorm::batch_norm_peer_exchange");
 // Both stages of a direction in one launch, with the peer exchange of the call's group, if any.
 // Each returns nothing for a call that needs the stages. They are null in a build without kernels.
 inline std::optional<Output> (*forward_in_one_launch)(const Call&) = nullptr;
-inline std::optional<Gradients> (*backward_in_one_launch)(const Call&) = nullptr;
+inline std::optional<Gradients> (*backward_in_one_launch)(Call&) = nullptr;
 
 }  // namespace syncnorm::batch_norm

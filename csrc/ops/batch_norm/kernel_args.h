@@ -20,8 +20,9 @@ inline native::Problem problem_of(const Call& call) {
   const void* const grad_output =
       call.grad_output.defined() ? call.grad_output.const_data_ptr() : nullptr;
   const kernels::DType dtype = dtype_of(input);
-  const bool aligned = vector_aligned({input.const_data_ptr(), grad_output,
-                                       data_or_null(call.residual), data_or_null(call.output)});
+  const bool aligned =
+      vector_aligned({input.const_data_ptr(), grad_output, data_or_null(call.residual),
+                      data_or_null(call.output), data_or_null(call.grad_shortcut)});
   return {{values / plane, channels, plane},
           dtype,
           aligned && (!call.sample_scale || sample_scale_of(call).allows_vectors(dtype))};
@@ -94,6 +95,7 @@ inline BoundGradients bind_gradients(const Call& call, const CudaScope& scope) {
       .grad_bias = channel_vector(bound.grad_bias),
       .grad_residual = data_or_null(bound.grad_residual),
       .from_output = call.from_output,
+      .grad_shortcut = data_or_null(call.grad_shortcut),
   };
   return bound;
 }

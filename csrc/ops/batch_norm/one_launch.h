@@ -39,8 +39,9 @@ inline std::optional<Output> forward(const Call& call) {
   });
 }
 
-inline std::optional<Gradients> backward(const Call& call) {
+inline std::optional<Gradients> backward(Call& call) {
   return run<Gradients>(call, [&](auto& plan, auto& flag, auto& scope) {
+    call.add_shortcut();
     const BoundGradients bound = bind_gradients(call, scope);
     const Tensor result = scope.empty_like(call.input);
     native::on_chip::backward({bound.args, flag, result.data_ptr()}, plan,

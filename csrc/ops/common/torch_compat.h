@@ -57,6 +57,26 @@ inline c10::intrusive_ptr<c10d::ProcessGroup> group_named(const std::string& nam
 
 inline bool in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
+inline auto current_node() { return torch::autograd::get_current_node(); }
+
+// An alias of `only_output`, whose gradient becomes a second input of that tensor's node.
+inline Tensor with_second_edge(const Tensor& only_output) {
+  const auto& node = only_output.grad_fn();
+  if (node->num_inputs() == 1) node->add_input_metadata(only_output);
+  const Tensor alias = only_output.variable_data();
+  torch::autograd::impl::set_gradient_edge(alias, {node, 1});
+  return alias;
+}
+
+// In the running node: neither a hook nor torch.autograd.grad sees what its last edge leads to.
+inline bool last_edge_is_unobserved(torch::autograd::Node& node) {
+  torch::autograd::Node& next = *node.next_edges().back().function;
+  const auto* const plan = torch::autograd::get_current_graph_task_exec_info();
+  const bool is_captured = plan && plan->contains(&next) && plan->at(&next).captures_;
+  return !is_captured && node.post_hooks().empty() && next.tensor_pre_hooks().empty() &&
+         next.retains_grad_hooks().empty() && next.pre_hooks().empty() && next.post_hooks().empty();
+}
+
 inline bool in_dispatch_mode() { return c10::impl::dispatch_mode_enabled(); }
 
 inline bool in_profiler() {

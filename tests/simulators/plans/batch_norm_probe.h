@@ -47,7 +47,7 @@ struct ProbePass {
   struct Loaded {
     int64_t offset;
   };
-  static constexpr int kColumnBatch = 4;
+  static constexpr int kColumnBatch = 4, kTensors = 1;
 
   Problem problem;
   Threads threads;
@@ -82,7 +82,7 @@ struct ProbePass {
   }
 
   template <int Lanes>
-  Loaded<Lanes> load(int64_t offset) const {
+  Loaded<Lanes> load(int64_t offset, bool /*evict_first*/ = false) const {
     REQUIRE(0 <= offset && offset + Lanes <= problem.shape.elements());
     REQUIRE(Lanes == 1 || (problem.aligned && offset * sizeof(T) % kVectorBytes == 0));
     return {offset};

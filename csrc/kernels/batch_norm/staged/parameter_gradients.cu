@@ -6,19 +6,20 @@
 namespace syncnorm::kernels::batch_norm {
 namespace {
 
-template <typename T, Fusion F, bool MayHaveSide = F == Fusion::kBasic, typename Scaling = Unscaled>
+template <typename T, Fusion F, bool MayHaveSide = false, typename Scaling = Unscaled>
 struct ParameterGradientPass : ParameterGradientArgs, Scaling {
   using Element = T;
   using Accumulator = ProductSums;
   using Constants = SavedChannel;
   template <int Lanes>
   struct Loaded {
-    Pack<T, Lanes> grad_output, input, side;
+    Pack<T, Lanes> grad_output, grad_shortcut, input, side;
     typename Scaling::LoadedScale scale;
   };
-  // Beside four vectors of three tensors, the extended activations or the scales would spill.
-  static constexpr bool kIsCrowded = F == Fusion::kExtended || std::is_same_v<Scaling, Scaled>;
-  static constexpr int kColumnBatch = kIsCrowded && MayHaveSide ? 3 : 4;
+  static constexpr int kTensors = MayHaveSide ? 4 : 2, kColumnBatch = 8 / kTensors;
+  static constexpr bool kWouldSpill =
+      std::is_same_v<Scaling, Scaled> || (F == Fusion::kExtended && MayHaveSide);
+  static constexpr int kColumnRegisters = kWouldSpill ? kAllRegisters : kSparingRegisters;
 
   __device__ Constants constants(const Shape& shape, int64_t channel) const {
     if constexpr (F == Fusion::kNone)
@@ -32,12 +33,16 @@ struct ParameterGradientPass : ParameterGradientArgs, Scaling {
     prefetch_to_l2(static_cast<const T*>(input) + offset, wanted);
   }
 
-  template <int Lanes>
-  __device__ Loaded<Lanes> load(int64_t offset) const {
+  template <int Lanes, typename... Hint>
+  __device__ Loaded<Lanes> load(int64_t offset, Hint... hint) const {
+    const auto from = [&](const void* array) {
+      return Pack<T, Lanes>::load(array, offset, hint...);
+    };
     Loaded<Lanes> loaded;
-    loaded.grad_output = Pack<T, Lanes>::load(grad_output, offset);
-    loaded.input = Pack<T, Lanes>::load(input, offset);
-    if (MayHaveSide && side()) loaded.side = Pack<T, Lanes>::load(side(), offset);
+    loaded.grad_output = from(grad_output);
+    loaded.input = from(input);
+    if (MayHaveSide && side()) loaded.side = from(side());
+    if (MayHaveSide && grad_shortcut) loaded.grad_shortcut = from(grad_shortcut);
     loaded.scale = Scaling::load_scale(offset);
     return loaded;
   }
@@ -47,8 +52,13 @@ struct ParameterGradientPass : ParameterGradientArgs, Scaling {
                         int64_t offset, LaneMask mask, float2 (&out)[Lanes]) const {
     float grad[Lanes], values[Lanes];
     const float scale = Scaling::scale_of(loaded.scale);
-    gradient_and_values<F, MayHaveSide>(*this, loaded.grad_output, loaded.input, loaded.side,
-                                        constants, grad, values, scale);
+    Pack<T, Lanes> whole = loaded.grad_output;
+    if (MayHaveSide && grad_shortcut) {
+      unrolled<Lanes>([&](int i) { grad[i] = whole[i] + loaded.grad_shortcut[i]; });
+      whole = Pack<T, Lanes>::round(grad);  // as autograd's own sum would be
+    }
+    gradient_and_values<F, MayHaveSide>(*this, whole, loaded.input, loaded.side, constants, grad,
+                                        values, scale);
     if (MayHaveSide && grad_residual) {
       store_lanes(Pack<T, Lanes>::round(grad), static_cast<T*>(grad_residual) + offset, mask);
     }
@@ -75,8 +85,11 @@ void with_pass(const ParameterGradientArgs& args, const SampleScale& scale, DTyp
     using T = decltype(element);
     if (scale.values.data) return body(ScaledPass<T>{args, Scaled(scale)});
     const Fusion wanted = args.from_output ? Fusion::kBasic : args.activation.fusion();
-    if (wanted == Fusion::kExtended && args.residual) {
+    if (args.side() && wanted == Fusion::kExtended) {
       return body(ParameterGradientPass<T, Fusion::kExtended, true>{args});
+    }
+    if (args.side() && wanted == Fusion::kBasic) {
+      return body(ParameterGradientPass<T, Fusion::kBasic, true>{args});
     }
     with_constant_fusion(wanted, [&](auto fusion) {
       body(ParameterGradientPass<T, decltype(fusion)::value>{args});
@@ -106,6 +119,7 @@ void load_parameter_gradients(DType dtype) {
     load_reduction<ScaledPass<T>>();
     load_reduction<ParameterGradientPass<T, Fusion::kExtended, true>>();
     load_reduction<ParameterGradientPass<T, Fusion::kExtended>>();
+    load_reduction<ParameterGradientPass<T, Fusion::kBasic, true>>();
     load_reduction<ParameterGradientPass<T, Fusion::kBasic>>();
     load_reduction<ParameterGradientPass<T, Fusion::kNone>>();
   });

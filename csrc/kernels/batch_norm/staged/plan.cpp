@@ -134,6 +134,14 @@ Choice choose_reduction(const Problem& problem, const DeviceLimits& limits,
                                       resident_threads(layout, limits.device));
 }
 
+// The end of an input is in L2 when the layer before has written it, and the map starts there. So
+// the rest must not displace it. A line that both of L2's partitions read takes room in both.
+double streamed_share(const Problem& problem, const DeviceLimits& limits, int tensors) {
+  const double bytes = 1. * tensors * problem.shape.elements() * element_bytes(problem.dtype);
+  const double kept = limits.l2_bytes / 2;
+  return bytes > kept ? 1. - kept / bytes : 0.;
+}
+
 // Small blocks that do one batch each beat large or persistent ones: they free their registers, and
 // new loads start, a little at a time.
 Choice choose_map(const Problem& problem, const DeviceLimits& limits) {
@@ -153,6 +161,8 @@ Choice choose_map(const Problem& problem, const DeviceLimits& limits) {
 Plan plan_reduction(const Problem& problem, const Choice& choice) {
   Plan plan = tile(lay_out(problem), choice);
   plan.splits = plan.covered > 0 ? choice.splits : 0;
+  const double steps = 1. * plan.covered / plan.width / (choice.splits * plan.teams);
+  plan.streamed_steps = static_cast<int>(std::min(choice.streamed * steps, 0x1p30));
   return with_divisors(plan);
 }
 

@@ -16,6 +16,7 @@ struct Choice {
   // Reductions whose columns are channels: a tile's splits are a cluster, and merge their own sums.
   // Needs splits <= kMaxCluster and team <= kMaxClusteredTeam.
   bool clustered = false;
+  double streamed = 0.;  // reductions over columns: the leading share that L2 is to evict first
 };
 
 constexpr int kMaxThreads = 512;
@@ -40,6 +41,7 @@ struct Plan {
   int64_t splits;
   int cluster;  // `splits`, or 1
   int batch;
+  int streamed_steps;  // Choice::streamed, in vectors of a thread
 
   int64_t plane_vectors;  // kPlanes: the most vectors that one plane touches
   Divisor by_channels, by_plane, by_row, by_plane_vectors, by_tiles, by_splits;
@@ -71,6 +73,7 @@ using ResidentThreads = int (*)(const Plan& layout, int device);
 // A reduction sums over each channel; a map writes one element for each that it reads.
 Choice choose_reduction(const Problem& problem, const DeviceLimits& limits,
                         ResidentThreads resident_threads);
+double streamed_share(const Problem& problem, const DeviceLimits& limits, int tensors);
 SYNCNORM_API Choice choose_map(const Problem& problem, const DeviceLimits& limits);
 SYNCNORM_API Plan plan_reduction(const Problem& problem, const Choice& choice);
 SYNCNORM_API Plan plan_map(const Problem& problem, const Choice& choice);

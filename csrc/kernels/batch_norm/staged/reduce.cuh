@@ -2,9 +2,11 @@
 //
 //   Element, Accumulator, Constants, Loaded<Lanes>
 //   kColumnBatch                              Loaded values in flight in a thread, over columns
+//   kColumnRegisters                          the most that a thread may have there
+//   kTensors                                  how many it reads, at most
 //   constants(shape, channel)                 what the channel's elements have in common
 //   prefetch(offset, wanted)                  asks L2 for what a load there will read
-//   load<Lanes>(offset)                       issues the loads, and uses none of them
+//   load<Lanes>(offset, hint...)              issues the loads, and uses none; see Pack::load
 //   terms(loaded, constants, offset, mask, out)   each lane's term of the sums
 //   publish(shape, channel, constants, sums)  called once a channel
 //
@@ -46,7 +48,7 @@ __device__ double2 sum_uncovered(const Pass& pass, const Plan& plan, int64_t cha
 
 // A warp to a channel.
 template <typename Pass>
-__global__ void __launch_bounds__(kFinishWarps* kWarpSize)
+__global__ void __launch_bounds__(kFinishWarps* kWarpSize, 8)  // see kSparingRegisters
     finish_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
                   const double2* const partials) {
   const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;
@@ -121,7 +123,9 @@ int resident_threads(const Plan& layout, int device) {
 
 template <typename Pass>
 Plan plan_reduction_of(const Problem& problem, const DeviceLimits& limits) {
-  return plan_reduction(problem, choose_reduction(problem, limits, resident_threads<Pass>));
+  Choice choice = choose_reduction(problem, limits, resident_threads<Pass>);
+  choice.streamed = streamed_share(problem, limits, Pass::kTensors);
+  return plan_reduction(problem, choice);
 }
 
 template <typename Pass>

@@ -9,6 +9,16 @@
 
 namespace syncnorm::kernels::batch_norm {
 
+// Two blocks with this many leave room for one of the second kernel, which can then start early.
+constexpr int kSparingRegisters = 112, kAllRegisters = 128;
+
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
+#define SYNCNORM_COLUMN_BOUNDS(registers) __maxnreg__(registers)
+#else
+#define SYNCNORM_COLUMN_BOUNDS(registers) \
+  __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlocks)
+#endif
+
 // A block merges its threads' sums in float32 in groups of this many, and the groups in float64.
 constexpr int kMergeGroup = 8;
 
@@ -128,7 +138,7 @@ __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
 
 // `partials` is [channel][the channel's columns][split], or null to publish from here.
 template <typename Pass, int Lanes>
-__global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlocks)
+__global__ void SYNCNORM_COLUMN_BOUNDS(Pass::kColumnRegisters)
     reduce_columns_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
                           double2* const partials) {
   using Accumulator = typename Pass::Accumulator;
@@ -146,10 +156,13 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlo
                    tile.first_column + threadIdx.x * Lanes;
 
   typename Pass::template Loaded<Lanes> batch[Pass::kColumnBatch];
+  int count = 0;
   const auto load_batch = [&] {
+    const bool streamed = count < plan.streamed_steps;
 #pragma unroll
     for (int i = 0; i < Pass::kColumnBatch; ++i) {
-      if (offset + i * step < end) batch[i] = pass.template load<Lanes>(offset + i * step);
+      if (offset + i * step < end)
+        batch[i] = pass.template load<Lanes>(offset + i * step, streamed);
     }
   };
 
@@ -164,7 +177,6 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlo
   shared_constants.share(pass, plan, tile, constants);
 
   Accumulator sums[Lanes];
-  int count = 0;
   while (offset < end) {
 #pragma unroll
     for (int i = 0; i < Pass::kColumnBatch; ++i) {

@@ -12,7 +12,7 @@ struct StatisticsPass : StatisticsArgs {
   struct Constants {};
   template <int Lanes>
   using Loaded = Pack<T, Lanes>;
-  static constexpr int kColumnBatch = 8;
+  static constexpr int kColumnBatch = 8, kTensors = 1, kColumnRegisters = kSparingRegisters;
 
   __device__ Constants constants(const Shape&, int64_t) const { return {}; }
 
@@ -20,9 +20,9 @@ struct StatisticsPass : StatisticsArgs {
     prefetch_to_l2(static_cast<const T*>(input) + offset, wanted);
   }
 
-  template <int Lanes>
-  __device__ Loaded<Lanes> load(int64_t offset) const {
-    return Loaded<Lanes>::load(input, offset);
+  template <int Lanes, typename... Hint>
+  __device__ Loaded<Lanes> load(int64_t offset, Hint... hint) const {
+    return Loaded<Lanes>::load(input, offset, hint...);
   }
 
   template <int Lanes>

@@ -24,6 +24,10 @@ void load_words(uint32_t* words, const void* source) {
   simulate_load(words, source, Bytes);
 }
 
+inline void load_vector(uint32_t* words, const void* source, bool /*evict_first*/) {
+  simulate_load(words, source, kVectorBytes);
+}
+
 template <int Bytes>
 void store_words(const uint32_t* words, void* target, int wanted) {
   if (wanted) simulate_store(target, words, Bytes);
