@@ -13,7 +13,8 @@ from torch import nn
 
 from .._common.activations import KIND_OF_MODULE, READ_OPTIONS, TABLE
 from .._common.known_forward import library_forward
-from .recognise.activation_readings import reading_of
+from .recognise.activation_trial import ActivationReading
+from .recognise.trial_readings import reading_of
 
 
 def is_known(layer: object) -> bool:
@@ -21,7 +22,7 @@ def is_known(layer: object) -> bool:
     cls = type(layer)
     if cls in KIND_OF_MODULE:
         return cls not in READ_OPTIONS or READ_OPTIONS[cls](layer) is not None
-    return reading_of(layer) is not None
+    return reading_of(layer, ActivationReading) is not None
 
 
 def twin_of(layer: Any) -> nn.Module | None:
@@ -38,7 +39,7 @@ def twin_of(layer: Any) -> nn.Module | None:
         return layer if is_unchanged else None
     known = _AS_WRITTEN.get(cls)
     if known is None:
-        reading = reading_of(layer)
+        reading = reading_of(layer, ActivationReading)
         return None if reading is None else reading.twin_in_call_of(layer)
     forward, code, name, function, read_options = known
     if cls.forward is forward and forward.__code__ is code and getattr(F, name) is function:

@@ -21,7 +21,7 @@ from torch.testing import assert_close
 
 import syncnorm
 from syncnorm._convert.known_activations import is_known, twin_of
-from syncnorm._convert.recognise import activation_readings
+from syncnorm._convert.recognise import activation_trial
 from syncnorm._convert.recognise.activation_formula import OPERATORS, WIDENED_BY_AUTOCAST
 from tests.convert.fusing import assert_same, example, fused_calls, reason
 from tests.support import jobs
@@ -273,7 +273,8 @@ def test_a_layer_that_counts_its_calls_is_read_once():
         return F.silu(x)
 
     layer = layer_of(forward, calls=0)
-    with mock.patch.object(activation_readings, "Trial", wraps=activation_readings.Trial) as trial:
+    real = activation_trial.ActivationTrial
+    with mock.patch.object(activation_trial, "ActivationTrial", wraps=real) as trial:
         for _ in range(3):
             assert twin_of(layer) is None
             layer(example())

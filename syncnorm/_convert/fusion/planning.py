@@ -13,7 +13,8 @@ from ..forwards import TIMM_NORM_ACTS
 from ..fused_calls import fuses_after_add
 from ..fusing_norms import MAY_FUSE, is_plain_norm
 from ..known_activations import is_known, twin_of
-from ..recognise.activation_readings import Reading, reading_of
+from ..recognise.activation_trial import ActivationReading
+from ..recognise.trial_readings import reading_of
 from ..refusal import CLASS_HAS_CHANGED, UnconvertibleError
 from ..registry import is_scripted, kind_of
 from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting
@@ -45,9 +46,10 @@ class Candidate(NamedTuple):
         return self.layer(activation) if isinstance(activation, str) else activation
 
     @property
-    def reading(self) -> Reading | None:
+    def reading(self) -> ActivationReading | None:
         """None unless the activation is of another class than torch's."""
-        return None if type(self.activation) in KIND_OF_MODULE else reading_of(self.activation)
+        is_torchs = type(self.activation) in KIND_OF_MODULE
+        return None if is_torchs else reading_of(self.activation, ActivationReading)
 
     @property
     def twin(self) -> Any:

@@ -1,4 +1,4 @@
-"""What an activation's forward read, from the layer and from elsewhere, for each call to check."""
+"""What a forward read on trial, from the layer and from elsewhere, for each call to check."""
 
 import functools
 import types
@@ -28,6 +28,9 @@ class Expected:
             self.assumptions = Assumptions((*entries, (owner, name, value)), ())
 
     def add_part(self, owner: Any, name: str, cls: type) -> "Expected":
+        for each, known, part in self.parts:
+            if each is owner and known == name:
+                return part
         part = Expected(cls)
         self.parts += ((owner, name, part),)
         return part
