@@ -264,15 +264,15 @@ class _Deferrer:
                     return self._through(layer, input, node), calls | {_Call(place)}
                 return ast.copy_location(ast.Call(layer, [input], []), node), calls
             case ast.Call(layer, [input, *options]):
-                is_identity = reader.called_layer(node, "identity")
-                if step := layer if is_identity else known_activation(reader, node):
+                hands_on = reader.called_layer(node, "identity", "drop path")
+                if step := layer if hands_on else known_activation(reader, node):
                     input, calls = self._value(input, given)
                     if not calls:
                         as_written = ast.Call(layer, [input, *options], node.keywords)
                         return ast.copy_location(as_written, node), calls
                     call = self._through(step, input, node)
                     # Either may since have been replaced by a layer that ends in a norm.
-                    if is_identity:
+                    if hands_on:
                         return call, calls | {_Call(place)}
                     self.taken |= _waiting(calls)
                     return self._helper(result, call), frozenset()

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..._common.torch_compat import children_of
+from ..drop_paths import is_drop_path
 from ..fused_calls import ActivationFunction
 from ..known_activations import is_known
 from .patterns import LACKS_ACTIVATION, RESIDUAL, Finding
@@ -77,6 +78,13 @@ class DryRun:
         if pending_forward_of(layer) is through:
             call.finding = call.finding._replace(crossed=(*call.finding.crossed, name))
             return all(self._continue(f"{name}.{each}", call) for each in children_of(layer))
+        if (
+            _waits(call)
+            and not (call.finding.add or call.finding.drop_path)
+            and is_drop_path(layer)
+        ):
+            call.finding = call.finding._replace(drop_path=name)
+            return True
         if is_known(layer):
             self._run(call, activation=name)
         elif is_activation(layer) and not call.finding.add:
@@ -103,6 +111,7 @@ def _within(name: str, ending: Finding) -> Finding:
     return ending._replace(
         norm=f"{name}.{ending.norm}" if ending.norm else name,
         between=(*between,),
+        drop_path=ending.drop_path and f"{name}.{ending.drop_path}",
         crossed=(name, *crossed) if ending.norm else (),
         line=0,
         is_pending=True,

@@ -76,7 +76,8 @@ def _obstacle(candidate: Candidate) -> str | None:
     layers = {"it": candidate.norm} if finding.norm else {}
     if not candidate.is_add_alone:
         layers["the activation"] = candidate.activation
-    layers |= {name: candidate.layer(name) for name in (*finding.between, *finding.crossed)}
+    skipped = [*finding.crossed, *filter(None, [finding.drop_path])]  # their calls
+    layers |= {name: candidate.layer(name) for name in (*finding.between, *skipped)}
     for name, layer in layers.items():
         if has_hooks_or_own_forward(layer):
             return f"{name} has {'a replaced forward' if 'forward' in vars(layer) else 'hooks'}"
@@ -89,10 +90,10 @@ def _obstacle(candidate: Candidate) -> str | None:
     reading = candidate.reading
     if reading and reading.expected.calls_layer_with_hooks(candidate.activation):
         return "a layer inside the activation has hooks or a replaced forward"
-    for name in finding.crossed:
+    for name in skipped:
         if CALL_OVERRIDE in vars(layers[name]):
             return f"{name} is compiled by itself"
-        if pending_forward_of(layers[name]) is None:
+        if name != finding.drop_path and pending_forward_of(layers[name]) is None:
             return f"the class of {name} has changed since convert"
     if finding.is_pending and finding.add and candidate.norm.memory_efficient:
         return "with memory_efficient it would keep the sum and the residual"
@@ -121,6 +122,13 @@ def _stale_method(parent: nn.Module) -> str:
 
 
 def _describe(candidate: Candidate) -> str:
+    text, finding = _what_fuses(candidate), candidate.finding
+    if finding.drop_path and (not finding.add or isinstance(candidate.norm, FrozenNorm)):
+        return f"{text}, while {type(candidate.layer(finding.drop_path)).__name__} is the identity"
+    return text
+
+
+def _what_fuses(candidate: Candidate) -> str:
     if candidate.is_add_alone:
         return _ADD_ALONE
     activation = type(candidate.activation).__name__

@@ -23,6 +23,7 @@ class Finding(NamedTuple):
     activation: str | nn.Module | None = None  # a module stands for a function
     add: fused_calls.Add | None = None
     between: tuple[str, ...] = ()
+    drop_path: str = ""  # between the norm and what takes a pending call
     must_be_none: tuple[str, ...] = ()
     line: int = 0  # of the add, if that is in the parent's own code
     is_pending: bool = False  # whether it is fused by pending.py

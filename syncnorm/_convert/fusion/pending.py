@@ -1,7 +1,7 @@
 """What a fused model runs where only a call can tell what follows a norm.
 
 The norm's call is pending until its output is first used, which may be in the module's caller. It
-never passes another layer, so ranks that fuse different calls still exchange in one order.
+never passes another norm, so ranks that fuse different calls still exchange in one order.
 Only rewritten code sees a `Pending`.
 """
 
@@ -20,6 +20,7 @@ from ..._common.torch_compat import (
     has_hooks_or_own_forward,
     is_exporting,
 )
+from ..drop_paths import draw_factors, scales_samples
 from ..forwards import TIMM_NORM_ACTS
 from ..fused_calls import (
     ActivationFunction,
@@ -31,7 +32,7 @@ from ..fused_calls import (
     fuses_after_add,
     is_bare_identity,
 )
-from ..fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm
+from ..fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm, output_dtype
 from ..known_activations import is_known, twin_of
 from .metaclass import StandsIn
 
@@ -43,6 +44,7 @@ _LEAVES = frozenset({nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.Identity, nn
 class Pending:
     """A norm's call. Once it has run, no other code has its output, except as `_guarded` says."""
 
+    factors: Any = None  # of a drop-path between the norm and the add
     residual: Any = None
     output: Any = None
 
@@ -51,7 +53,13 @@ class Pending:
 
     def run(self, activation: Any = None) -> Any:
         if self.output is None:
-            self.output = self.norm._normalise(self.input, self.residual, activation)
+            if self.factors is None:
+                self.output = self.norm._normalise(self.input, self.residual, activation)
+            elif self.residual is None:
+                self.output = self.norm._normalise(self.input, None, None) * self.factors
+            else:
+                scale = self.factors.flatten()
+                self.output = self.norm._normalise(self.input, self.residual, activation, scale)
             self.input = self.residual = None
         return self.output
 
@@ -166,13 +174,25 @@ def _continue(layer: Any, call: Pending) -> Any:
     if twin is None:
         if pending_forward_of(layer) is through and _is_called_plainly(layer):
             return through(layer, call)
+        if cls not in _LEAVES and scales_samples(layer, call.input if is_waiting else call.output):
+            return _drop_path(layer, call)
         if not (call.norm.memory_efficient and (cls is ActivationFunction or is_known(layer))):
             return through((layer,), call.run())
     elif is_waiting and (cls is ActivationFunction or not does_more_than_forward(layer)):
-        fuses = call.residual is None or fuses_after_add(twin, memory_efficient=False)
-        if fuses:
+        is_bare = call.residual is None and call.factors is None
+        if is_bare or (call.residual is not None and fuses_after_add(twin, memory_efficient=False)):
             return call.run(twin)
     return activate_apart(layer, call.norm, call.run())
+
+
+def _drop_path(layer: Any, call: Pending) -> Any:
+    """It draws now, and the norm draws nothing, so the random numbers keep their order."""
+    is_bare = call.output is None and call.residual is None and call.factors is None
+    dtype = output_dtype(call.norm, call.input) if is_bare else None
+    if dtype is None or not _is_called_plainly(layer):
+        return _guarded(layer(call.run()), call.norm)
+    call.factors = draw_factors(layer, call.input, dtype)
+    return call
 
 
 def _guarded(output: Any, norm: Any) -> Any:
@@ -187,6 +207,8 @@ def _guarded(output: Any, norm: Any) -> Any:
 def _takes(call: Pending, residual: Any, add: Add) -> bool:
     # With memory_efficient it would keep the sum and the residual, which the model may overwrite.
     is_free = call.residual is None and not call.norm.memory_efficient
+    if call.factors is not None:  # a frozen norm takes none, and wider ones would widen the sum
+        is_free &= isinstance(call.norm, SyncBatchNorm) and call.factors.dtype == call.input.dtype
     if is_free and adds_alike(call.norm, call.input, residual, add):
         call.residual = residual
         return True

@@ -15,6 +15,7 @@ from torch import nn
 
 from ..._common.activations import KIND_OF_MODULE
 from ..._common.torch_compat import children_of, parameters_of
+from ..drop_paths import is_drop_path
 from ..fused_calls import makes_new_tensor
 from ..known_activations import is_known
 from .aliases import leading_to_norms
@@ -28,6 +29,7 @@ Role: TypeAlias = Literal[
     "activation",
     "other activation",
     "identity",
+    "drop path",
     "convolution",
     "layer",
     "shared layer",
@@ -148,6 +150,8 @@ def _role(layer: nn.Module | None, norms: set[nn.Module], is_shared: bool) -> Ro
         return "other activation"
     if type(layer) is nn.Identity:
         return "identity"
+    if is_drop_path(layer):
+        return "drop path"
     return "convolution" if makes_new_tensor(layer) else "layer"
 
 
