@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.torch_compat import is_jit_tracing
 from .recognise.drop_path_trial import DropPathReading
 from .recognise.trial_readings import reading_of
 
@@ -18,7 +17,7 @@ def is_drop_path(layer: object) -> bool:
 def scales_samples(layer: object, like: Tensor) -> bool:
     """Whether its class's forward is now drop-path, for a tensor with as many dimensions."""
     reading = reading_of(layer, DropPathReading)
-    return reading is not None and like.ndim in reading.dimensions and not is_jit_tracing()
+    return reading is not None and like.ndim in reading.dimensions and not torch.jit.is_tracing()
 
 
 def draw_factors(layer: Any, like: Tensor, dtype: torch.dtype) -> Tensor | None:

@@ -232,13 +232,12 @@ def timm_block_with_drop_path(_):
             torchvision_model,
             "efficientnet_b0",
             {
-                "StochasticDepth runs between it and the add": 9,
                 "its output goes to MBConv": 6,
                 "its output goes to Conv2dNormActivation": 1,
             },
         ),
         (timm_model, "regnetx_002", {RESIDUAL: 4}),
-        (timm_block_with_drop_path, "", {"DropPath runs between it and the add": 1}),
+        (timm_block_with_drop_path, "", {}),
     ],
 )
 def test_a_model(make, name, expected):

@@ -60,7 +60,10 @@ class DryRun:
         if call is None or not _waits(call) or call.finding.add or type(other) in (int, float):
             return self.result(left) and self.result(right)
         if isinstance(other, _Pending) and in_place and other is left and not left.finding.add:
-            self.findings.append(left.finding._replace(add="norm += residual", refusal=RESIDUAL))
+            first = left.finding
+            self.findings.append(first._replace(add="norm += residual", refusal=RESIDUAL))
+            makers = filter(None, (first.norm, *first.between, first.drop_path, *first.crossed))
+            call.finding = call.finding._replace(make_residual=(*makers,))
         call.finding = call.finding._replace(add=add, line=line)
         return call
 
@@ -107,12 +110,14 @@ def _waits(value: Any) -> bool:
 
 def _within(name: str, ending: Finding) -> Finding:
     """As the module sees it that holds the layer `name`."""
-    between, crossed = ([f"{name}.{e}" for e in each] for each in (ending.between, ending.crossed))
+    paths = ending.between, ending.crossed, ending.make_residual
+    between, crossed, make_residual = ([f"{name}.{path}" for path in each] for each in paths)
     return ending._replace(
         norm=f"{name}.{ending.norm}" if ending.norm else name,
         between=(*between,),
         drop_path=ending.drop_path and f"{name}.{ending.drop_path}",
         crossed=(name, *crossed) if ending.norm else (),
+        make_residual=(*make_residual,),
         line=0,
         is_pending=True,
     )

@@ -76,8 +76,9 @@ def _obstacle(candidate: Candidate) -> str | None:
     layers = {"it": candidate.norm} if finding.norm else {}
     if not candidate.is_add_alone:
         layers["the activation"] = candidate.activation
-    skipped = [*finding.crossed, *filter(None, [finding.drop_path])]  # their calls
-    layers |= {name: candidate.layer(name) for name in (*finding.between, *skipped)}
+    skipped = [*finding.crossed, *filter(None, [finding.drop_path])]  # only their forwards run
+    others = *finding.between, *skipped, *finding.make_residual
+    layers |= {name: candidate.layer(name) for name in others}
     for name, layer in layers.items():
         if has_hooks_or_own_forward(layer):
             return f"{name} has {'a replaced forward' if 'forward' in vars(layer) else 'hooks'}"

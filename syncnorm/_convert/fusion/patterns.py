@@ -28,6 +28,8 @@ class Finding(NamedTuple):
     line: int = 0  # of the add, if that is in the parent's own code
     is_pending: bool = False  # whether it is fused by pending.py
     crossed: tuple[str, ...] = ()  # the modules that the pending call leaves or enters
+    # Those that make the left term of its `+=`. A hook on one may keep that tensor.
+    make_residual: tuple[str, ...] = ()
     refusal: str | None = None
 
 
