@@ -23,6 +23,7 @@ _MOST_BRANCHES = 8  # in one run
 _MAKERS = {"empty", "new_empty", "ones", "new_ones", "rand"}
 _DRAWS = {"rand", "bernoulli", "uniform"}
 _ELEMENTWISE = {"add", "sub", "mul", "div", "floor", "lt", "le", "gt", "ge", "float", *_DRAWS}
+_JIT_TESTS = (torch.jit.is_scripting, torch.jit.is_tracing)
 _PLACEMENTS = {"dtype", "device"}
 _BUILTINS = {each.__name__: each for each in (len, list, range, tuple)}
 # What a tensor may be. The second is the input times numbers and factors.
@@ -62,7 +63,7 @@ class _Number(Proxy):
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _combine
     __truediv__ = __rtruediv__ = _combine
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _compare  # type: ignore[assignment]
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _compare
 
 
 class _DropPathTrial(Trial):
@@ -159,6 +160,7 @@ class _DropPathTrial(Trial):
         return super()._callee(proxy, expected) if is_allowed else refuse()
 
     def _builtin(self, name: str) -> Any:
+        # Unlike a ValueError, that can't come from the trial itself.
         return AssertionError if name == "ValueError" else _BUILTINS.get(name) or refuse()
 
     def _call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -166,12 +168,9 @@ class _DropPathTrial(Trial):
             name = f"{function.__globals__.get('__name__')}.{function.__code__.co_name}"
             if name == "torchvision.utils._log_api_usage_once":  # it takes no tensor
                 return None
-        if function is _IS_SCRIPTING or function is _IS_TRACING:
-            return False
+        if function in _JIT_TESTS:
+            return False  # as in any fused call
         return super()._call(function, *arguments, **keywords)
-
-
-_IS_SCRIPTING, _IS_TRACING = torch.jit.is_scripting, torch.jit.is_tracing
 
 
 def _opaque() -> Proxy:
