@@ -23,10 +23,13 @@ class Finding(NamedTuple):
     activation: str | nn.Module | None = None  # a module stands for a function
     add: fused_calls.Add | None = None
     between: tuple[str, ...] = ()
+    drop_path: str = ""  # between the norm and what takes a pending call
     must_be_none: tuple[str, ...] = ()
     line: int = 0  # of the add, if that is in the parent's own code
     is_pending: bool = False  # whether it is fused by pending.py
     crossed: tuple[str, ...] = ()  # the modules that the pending call leaves or enters
+    # Those that make the left term of its `+=`. A hook on one may keep that tensor.
+    make_residual: tuple[str, ...] = ()
     refusal: str | None = None
 
 
