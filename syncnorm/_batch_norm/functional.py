@@ -5,7 +5,7 @@ from torch.distributed import ProcessGroup
 from torch.fx.proxy import Proxy, TraceError
 
 from .._common.activations import Activation
-from .._exchange.groups import Exchange
+from .._exchange.groups import Exchange, group_name
 from . import op
 
 
@@ -36,14 +36,9 @@ def sync_batch_norm(
     """
     if isinstance(input, Proxy):  # the graph would keep the group, or the lack of one, for good
         raise TraceError("torch.fx can't trace sync_batch_norm: use the SyncBatchNorm module")
-    options = op.resolved(
-        input,
-        activation=activation,
-        memory_efficient=memory_efficient,
-        exchange=exchange,
-        process_group=process_group,
-        synchronise=training,
-    )
+    kind, slope, route = op.check_options(activation, memory_efficient, exchange)
+    if type(input) is not Tensor:
+        op.refuse_dtensor(input)
     output: Tensor = op.operator("sync_batch_norm")(
         input,
         residual=residual,
@@ -55,6 +50,10 @@ def sync_batch_norm(
         training=training,
         momentum=momentum,
         eps=eps,
-        **options,
+        activation=kind,
+        slope=slope,
+        group=group_name(process_group, exchange) if training else None,
+        route=route,
+        from_output=memory_efficient,
     )
     return output

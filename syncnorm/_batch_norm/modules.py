@@ -17,9 +17,10 @@ from .._common.activations import (
 )
 from .._common.exporters import refuse_scripting
 from .._common.precision import as_kernel_parameter
+from .._common.torch_compat import buffer, parameter
 from .._common.weight_check import Affine, ChecksWeight
-from .._exchange.groups import Exchange, held_by, holder_of
-from .._exchange.layer_tags import LayerName, instance_of, tag_of
+from .._exchange.groups import Exchange, group_name, held_by, holder_of
+from .._exchange.layer_tags import LayerName, tag_and_instance
 from . import op, reference
 
 # Attributes that make torch.fx keep a layer whole, hooks and all, as it does torch's own. It asks
@@ -87,7 +88,8 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
 
     @property
     def process_group(self) -> Any:
-        return held_by(self._sync_group)
+        group = self._sync_group
+        return None if group is None else held_by(group)
 
     @process_group.setter
     def process_group(self, group: ProcessGroup | None) -> None:
@@ -125,9 +127,59 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         if sample_scale is not None and kind_and_slope(activation)[0] > _LAST_BASIC_KIND:
             added = self._normalise(input, residual, None, sample_scale)
             return activate(added, *kind_and_slope(activation))
-        if self.training or not torch.compiler.is_compiling():
-            return self._run_operator(input, residual, activation, sample_scale)
-        # Eval exchanges nothing, so a compiler or an exporter can have torch's own operators.
+        training = self.training
+        if not training and torch.compiler.is_compiling():
+            return self._in_torch_operators(input, residual, activation, sample_scale)
+        if training and (self._tracks_repeats or not torch.is_grad_enabled()):
+            self._note_which_pass_tracks()
+        # A scale of zero leaves nothing of the input in the output.
+        from_output = self.memory_efficient and sample_scale is None
+        # `convert` has fused this call. A converted subclass may have no `activation`.
+        if from_output and activation is not getattr(self, "activation", None):
+            from_output = is_invertible(*kind_and_slope(activation))
+        exchange = self.exchange
+        kind, slope, route = op.check_options(activation, from_output, exchange)
+        if type(input) is not Tensor:
+            op.refuse_dtensor(input)
+
+        tracks = training and self.track_running_stats
+        running_mean = running_var = None
+        if tracks or not training:
+            running_mean, running_var = buffer(self, "running_mean"), buffer(self, "running_var")
+        tag, instance = tag_and_instance(self._sync_name)
+        output: Tensor = op.operator("sync_batch_norm")(
+            input,
+            residual=residual,
+            weight=parameter(self, "weight"),
+            bias=parameter(self, "bias"),
+            running_mean=running_mean,
+            running_var=running_var,
+            batches_tracked=buffer(self, "num_batches_tracked") if tracks else None,
+            training=training or running_mean is None,
+            momentum=self.momentum,
+            eps=self.eps,
+            activation=kind,
+            slope=slope,
+            group=group_name(self.process_group, exchange) if training else None,
+            route=route,
+            from_output=from_output,
+            tag=tag,
+            tracks_repeats=self._tracks_repeats,
+            instance=instance,
+            sample_scale=sample_scale,
+        )
+        if from_output:
+            self._check_weight_for(output)
+        return output
+
+    def _in_torch_operators(
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        activation: Activation,
+        sample_scale: Tensor | None,
+    ) -> Tensor:
+        """Eval exchanges nothing, so a compiler or an exporter can have these."""
         state = [self.running_mean, self.running_var, self.weight, self.bias]
         if residual is not None:
             if residual.shape != input.shape:
@@ -146,56 +198,6 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         if residual is not None:
             output = reference.scaled(output, sample_scale) + residual
         return activate(output, *kind_and_slope(activation))
-
-    def _run_operator(
-        self,
-        input: Tensor,
-        residual: Tensor | None,
-        activation: Activation,
-        sample_scale: Tensor | None,
-    ) -> Tensor:
-        training = self.training
-        if training and (self._tracks_repeats or not torch.is_grad_enabled()):
-            self._note_which_pass_tracks()
-        tracks = training and self.track_running_stats
-        running_mean = running_var = None
-        if tracks or not training:
-            running_mean = torch_compat.buffer(self, "running_mean")
-            running_var = torch_compat.buffer(self, "running_var")
-        # A scale of zero leaves nothing of the input in the output.
-        from_output = self.memory_efficient and sample_scale is None
-        # `convert` has fused this call. A converted subclass may have no `activation`.
-        if from_output and activation is not getattr(self, "activation", None):
-            from_output = is_invertible(*kind_and_slope(activation))
-        options = op.resolved(
-            input,
-            activation=activation,
-            memory_efficient=from_output,
-            exchange=self.exchange,
-            process_group=self.process_group,
-            synchronise=training,
-        )
-        if sample_scale is not None:
-            options["sample_scale"] = sample_scale
-        output: Tensor = op.operator("sync_batch_norm")(
-            input,
-            residual=residual,
-            weight=torch_compat.parameter(self, "weight"),
-            bias=torch_compat.parameter(self, "bias"),
-            running_mean=running_mean,
-            running_var=running_var,
-            batches_tracked=torch_compat.buffer(self, "num_batches_tracked") if tracks else None,
-            training=training or running_mean is None,
-            momentum=self.momentum,
-            eps=self.eps,
-            tag=tag_of(self._sync_name),
-            instance=instance_of(self._sync_name),
-            tracks_repeats=self._tracks_repeats,
-            **options,
-        )
-        if from_output:
-            self._check_weight_for(output)
-        return output
 
     def _affine(self) -> Affine:
         return Affine(self.weight, self.bias, False, None)

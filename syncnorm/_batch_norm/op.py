@@ -3,13 +3,12 @@
 from typing import Any
 
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from .. import _native
 from .._common import operators
 from .._common.activations import Activation, is_invertible, kind_and_slope
 from .._exchange import communicators, desync_check, peers
-from .._exchange.groups import Exchange, group_name, route_of
+from .._exchange.groups import Exchange, route_of
 from . import compile, meta, reference, transforms
 
 
@@ -27,26 +26,9 @@ def check_options(
     return kind, slope, route
 
 
-def resolved(
-    input: Tensor,
-    *,
-    activation: Activation,
-    memory_efficient: bool,
-    exchange: Exchange,
-    process_group: ProcessGroup | None,
-    synchronise: bool,
-) -> dict[str, Any]:
-    """These options as the operator's arguments. Without `synchronise`, nothing is exchanged."""
-    kind, slope, route = check_options(activation, memory_efficient, exchange)
-    if type(input) is not Tensor and hasattr(input, "device_mesh"):
+def refuse_dtensor(input: Tensor) -> None:
+    if hasattr(input, "device_mesh"):
         raise NotImplementedError("sync_batch_norm takes no DTensor: pass its to_local()")
-    return {
-        "activation": kind,
-        "slope": slope,
-        "from_output": memory_efficient,
-        "route": route,
-        "group": group_name(process_group, exchange) if synchronise else None,
-    }
 
 
 def _general_call(name: str, input: Tensor, **arguments: Any) -> Any:

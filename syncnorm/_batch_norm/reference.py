@@ -62,7 +62,7 @@ def parameter_gradients(call: Call) -> Gradients:
     With a sample scale, dz in the sums and in the data gradient stands for dz * sample_scale.
     If `from_output`, here and below, `input` is the layer's output, and any residual is passed.
     """
-    if call.grad_shortcut is not None:
+    if getattr(call, "grad_shortcut", None) is not None:  # the differentiable backward has none
         call.grad_output = call.grad_output + call.grad_shortcut
     x = widened(call.input)
     gated, (_, invstd) = _grad_before_activation(call, x, call.output), call.moments

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _native
 from .._cluster.switches import is_debugging
@@ -37,26 +38,16 @@ class LayerName:
         return LayerName, (self.text,)
 
 
-def tag_of(name: LayerName | None) -> int:
+def tag_and_instance(name: LayerName | None) -> tuple[int, int]:
     if name is None:
-        return 0
-    if not torch.compiler.is_dynamo_compiling():
-        return name.tag
+        return 0, 0
+    if not is_dynamo_compiling():
+        return name.tag, name.instance
     # A module's integers are otherwise constants, and equal blocks would be compiled once each.
-    with dynamic_module_ints():
-        return name.tag if name.tag >= FIRST_NAMED_TAG else 0  # the branch has it read in here
-
-
-def instance_of(name: LayerName | None) -> int:
-    """Only the desync check reads it, and without that a second model need not be compiled anew."""
-    if name is None:
-        return 0
-    if not torch.compiler.is_dynamo_compiling():
-        return name.instance
-    if not _is_debugging():
-        return 0
-    with dynamic_module_ints():
-        return name.instance if name.instance > 0 else 0  # the branch has it read in here
+    with dynamic_module_ints():  # the branches have them read in here
+        tag = name.tag if name.tag >= FIRST_NAMED_TAG else 0
+        # Only the desync check reads this, and without it a second model needn't be compiled anew.
+        return tag, name.instance if _is_debugging() and name.instance > 0 else 0
 
 
 @run_while_tracing

@@ -24,14 +24,9 @@ def operands(device, *, learns=False):
 
 
 def frozen_call(x, residual, state, activation=None, *, memory_efficient=False, **options):
-    options |= op.resolved(
-        x,
-        activation=activation,
-        memory_efficient=memory_efficient,
-        exchange="local",
-        process_group=None,
-        synchronise=False,
-    )
+    kind, slope, route = op.check_options(activation, memory_efficient, "local")
+    options |= {"activation": kind, "slope": slope, "route": route, "group": None}
+    options |= {"from_output": memory_efficient}
     options |= {"batches_tracked": None, "training": False, "momentum": 0.0, "eps": 1e-5}
     return op.operator("sync_batch_norm")(x, residual=residual, frozen=True, **state, **options)
 

@@ -18,9 +18,10 @@ Tensor new_message(const Tensor& input, const CudaScope& scope) {
   return scope.empty({2 * input.size(1) + native::kTrailerValues}, at::kDouble);
 }
 
-MaybeTensor new_partials(const native::Plan& plan, const CudaScope& scope) {
-  if (plan.partial_doubles() == 0) return std::nullopt;
-  return scope.empty({plan.partial_doubles()}, at::kDouble);
+// A tensor would cost the host twice as much.
+at::DataPtr new_partials(const native::Plan& plan) {
+  if (plan.partial_doubles() == 0) return {};
+  return torch_compat::cuda_allocator()->allocate(plan.partial_doubles() * sizeof(double));
 }
 
 void check_tags(const Call& call) {
@@ -45,11 +46,11 @@ Tensor statistics(Call& call) {
   native::preload_backward_stages(dtype_of(call.input), scope.queue);  // an exchange may follow
   const Tensor message = new_message(call.input, scope);
   const auto plan = native::plan_statistics(problem_of(call), scope.queue.limits);
-  const MaybeTensor partials = new_partials(plan, scope);
+  const at::DataPtr partials = new_partials(plan);
   native::statistics({.input = call.input.const_data_ptr(),
                       .tag = static_cast<int>(call.tag.expect_int()),
                       .message = message.data_ptr<double>(),
-                      .partials = doubles_or_null(partials)},
+                      .partials = static_cast<double*>(partials.get())},
                      plan, scope.queue);
   return message;
 }
@@ -80,9 +81,9 @@ Gradients parameter_gradients(Call& call) {
   const native::SampleScale scale = sample_scale_of(call);
   const auto plan =
       native::plan_parameter_gradients(args, problem_of(call), scope.queue.limits, scale);
-  const MaybeTensor partials = new_partials(plan, scope);
+  const at::DataPtr partials = new_partials(plan);
   args.message = message.data_ptr<double>();
-  args.partials = doubles_or_null(partials);
+  args.partials = static_cast<double*>(partials.get());
   native::parameter_gradients(args, plan, scope.queue, scale);
   return {message, grad_weight, grad_bias, grad_residual};
 }

@@ -26,16 +26,19 @@ using at::Tensor;
 using Key = c10::DispatchKey;
 using ExcludeKeyGuard = c10::impl::ExcludeDispatchKeyGuard;
 
+inline c10::Allocator* cuda_allocator() {
+  return at::detail::getCUDAHooks().getCUDADeviceAllocator();
+}
+
 // These two are what at::empty ends in. Its way there costs a small call as much as all the
 // argument checks. They allocate on the current device.
 inline Tensor empty_cuda(at::IntArrayRef sizes, at::ScalarType dtype) {
-  return at::detail::empty_generic(sizes, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
-                                   c10::DispatchKeySet(Key::CUDA), dtype, std::nullopt);
+  return at::detail::empty_generic(sizes, cuda_allocator(), c10::DispatchKeySet(Key::CUDA), dtype,
+                                   std::nullopt);
 }
 
 inline Tensor empty_cuda_like(const Tensor& dense) {
-  return at::detail::empty_strided_generic(dense.sizes(), dense.strides(),
-                                           at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+  return at::detail::empty_strided_generic(dense.sizes(), dense.strides(), cuda_allocator(),
                                            c10::DispatchKeySet(Key::CUDA), dense.scalar_type());
 }
 
