@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .._common import torch_compat
 from .._common.operators import by_name
 from .._common.torch_compat import ProxyTorchDispatchMode, in_backward
+from .recompute import recompute_output
 
 # torch.distributed's calls, as they are traced. Inductor keeps these in order among themselves.
 _COLLECTIVES = (
@@ -52,6 +53,8 @@ def register(library: torch.library.Library) -> None:
         fx.node.has_side_effect(exchange.default)
     for name in _COLLECTIVES:
         add_rule(torch_compat.traced_collective(name), ProxyTorchDispatchMode, _trace_other)
+    for stage in ours.batch_norm_parameter_gradients, ours.batch_norm_data_gradient:
+        add_rule(stage, ProxyTorchDispatchMode, _trace_gradients)
     add_rule(ours.batch_norm_output, torch_compat.FunctionalTensorMode, _trace_output)
     # Copies that the compiler can't see through.
     library.impl("copy_after", lambda tensor, _: tensor.clone(), "CompositeExplicitAutograd")
@@ -59,9 +62,16 @@ def register(library: torch.library.Library) -> None:
 
 
 def _trace_exchange(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    if operator is torch.ops.syncnorm.batch_norm_joint_gradients.default:
+        recompute_output(mode, by_name(operator, arguments, keywords))
     if latest := _follows(mode):
         keywords = {**keywords, "after": latest.result}
     return _record(mode, mode.__torch_dispatch__(operator, types, arguments, keywords), True)
+
+
+def _trace_gradients(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    recompute_output(mode, by_name(operator, arguments, keywords))
+    return mode.__torch_dispatch__(operator, types, arguments, keywords)
 
 
 def _trace_other(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:

@@ -214,6 +214,18 @@ def traced_collective(name: str) -> Any:
     return getattr(torch.ops._c10d_functional, name)
 
 
+@_checked
+def traced_node(mode: Any, tensor: Tensor | None) -> Any:
+    """The node that stands for it in the graph that a proxy mode is tracing, or None."""
+    proxy = mode.tracer.unwrap_proxy(tensor)
+    return proxy.node if isinstance(proxy, torch.fx.Proxy) else None
+
+
+def is_backward_node(node: torch.fx.Node) -> bool:
+    """Of a joint graph. Among its placeholders, those are the outputs' gradients."""
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
 def default_group() -> dist.ProcessGroup | None:
     """torch.compile guards this, and takes dist.group.WORLD for a group even when it is None."""
     return dist.distributed_c10d._world.default_pg

@@ -1,0 +1,118 @@
+"""What a compiled graph saves for backward, and its gradients where it recomputes an output."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import syncnorm
+
+CHANNELS, LENGTH = 4, 6
+PARTITION_ONLY = "aot_eager_decomp_partition"  # Inductor's partitioner, without its slow codegen
+
+
+class Excited(nn.Module):
+    """A squeeze-and-excite block. Linear layers, since a GPU's convolutions round to TF32."""
+
+    def __init__(self, activation=nn.SiLU, **options):
+        super().__init__()
+        self.first, self.last = nn.Linear(LENGTH, LENGTH), nn.Linear(LENGTH, LENGTH)
+        self.norm, self.activation = nn.BatchNorm1d(CHANNELS, **options), activation()
+        self.gate = nn.Linear(CHANNELS, CHANNELS)
+        for each in (*self.norm.parameters(), self.norm.running_mean, self.norm.running_var):
+            nn.init.uniform_(each, 0.5, 1.5)
+
+    def forward(self, x):
+        y = self.activation(self.norm(self.first(x)))
+        return self.last(y * self.gate(y.mean(2)).sigmoid().unsqueeze(2))
+
+
+def compiled(model, backend=PARTITION_ONLY, dynamic=False):
+    return torch.compile(model, backend=backend, dynamic=dynamic, fullgraph=True)
+
+
+@pytest.fixture(autouse=True)
+def _compile_afresh():
+    torch.compiler.reset()
+    # This cache knows a graph by the operators that it names, not by what those trace to.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+def step(forward, model, x):
+    """The gradients, and the bytes saved in tensors that have as many values as `x`."""
+    x, saved = x.clone().requires_grad_(), {}
+
+    def pack(tensor):
+        if tensor.numel() == x.numel():
+            saved[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        output = forward(x)
+    leaves = [x, *(each for each in model.parameters() if each.requires_grad)]
+    return torch.autograd.grad((output - 0.25).square().mean(), leaves), sum(saved.values())
+
+
+def check_against_torch(model, device, *, backend=PARTITION_ONLY, batches=(5,), **options):
+    model.to(device)
+    ours = syncnorm.convert(copy.deepcopy(model), **options)
+    dynamic = len(batches) > 1
+    forward, theirs = compiled(ours, backend, dynamic), compiled(model, dynamic=dynamic)
+    for batch in batches:
+        x = torch.randn(batch, CHANNELS, LENGTH, device=device)
+        gradients, saved = step(forward, ours, x)
+        assert_close(gradients, step(model, model, x)[0])
+        assert 0 < saved <= step(theirs, model, x)[1]
+
+
+def test_a_squeeze_and_excite_block_saves_no_more_than_torchs(alone_on):
+    check_against_torch(Excited(), alone_on, backend="inductor", fuse=True, exchange="collective")
+
+
+def test_an_unfused_activation_is_recomputed_too_at_any_batch_size(device):
+    check_against_torch(Excited(affine=False), device, batches=(5, 7))
+
+
+def test_a_layer_that_does_not_train_is_recomputed_from_its_running_statistics(device):
+    model = Excited(nn.Hardswish).eval().requires_grad_(False)
+    check_against_torch(model, device, fuse=True)
+
+
+def gated(norm, x):
+    return norm(x) * x
+
+
+# Each with the layer's options, and how many tensors of the input's size backward needs.
+USES = {
+    "gated": (gated, {"activation": "relu"}, 1),
+    "also_returned": (lambda norm, x: torch.cat([(y := norm(x)), y * x]), {}, 1),
+    "cast": (lambda norm, x: (norm(x).double() * x).float(), {"activation": "gelu"}, 1),
+    "checkpointed": (lambda *both: checkpoint(gated, *both, use_reentrant=False), {}, 1),
+    "residual": (lambda norm, x: norm(x, x.flip(0)) * x, {}, 2),
+    "memory_efficient": (gated, {"memory_efficient": True}, 2),
+    # These find the maximum by equality, which a value that differs by a rounding would fail.
+    "amax": (lambda norm, x: (y := norm(x)) * y.amax(1, keepdim=True), {}, 2),
+    "distance": (lambda norm, x: torch.dist(norm(x), x, torch.inf), {}, 2),
+    "matrix_product": (lambda norm, x: F.linear((y := norm(x)), x[0]) * y[:, :, :1], {}, 2),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_an_output_is_saved_only_if_backward_cannot_recompute_it(device, name):
+    use, options, tensors = USES[name]
+    norm = syncnorm.SyncBatchNorm(CHANNELS, device=device, **options)
+    for parameter in norm.parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    x = torch.randn(5, CHANNELS, LENGTH, device=device)
+
+    def forward(x):
+        return use(norm, x)
+
+    gradients, saved = step(compiled(forward), norm, x)
+    assert_close(gradients, step(forward, norm, x)[0])
+    assert saved == tensors * x.nbytes
