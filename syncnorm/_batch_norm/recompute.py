@@ -60,8 +60,12 @@ def _output_stage(mode: Any, call: dict[str, Any]) -> fx.Node | None:
 def _normalised(call: dict[str, Any], options: Mapping[str, Any]) -> Tensor:
     input: Tensor = call["input"]
     shape = -1, *[1] * (input.dim() - 2)
-    mean, invstd = call["moments"][0], call["moments"][1]
-    scale = invstd if call["weight"] is None else invstd * call["weight"]
+    mean, scale, weight = call["moments"][0], call["moments"][1], call["weight"]
+    if weight is not None:
+        scale = scale * weight
+        # as_strided makes Inductor store the scale. With a fifth tensor to read, it would store z.
+        if isinstance(channels := weight.size(0), int):  # a symbol's node may come later than this
+            scale = scale.as_strided([channels], [1])
     z = (widened(input) - mean.view(shape)) * scale.view(shape)
     if call["bias"] is not None:
         z = z + call["bias"].view(shape)

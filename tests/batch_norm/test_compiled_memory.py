@@ -18,12 +18,12 @@ PARTITION_ONLY = "aot_eager_decomp_partition"  # Inductor's partitioner, without
 class Excited(nn.Module):
     """A squeeze-and-excite block. Linear layers, since a GPU's convolutions round to TF32."""
 
-    def __init__(self, activation=nn.SiLU, **options):
+    def __init__(self, **options):
         super().__init__()
         self.first, self.last = nn.Linear(LENGTH, LENGTH), nn.Linear(LENGTH, LENGTH)
-        self.norm, self.activation = nn.BatchNorm1d(CHANNELS, **options), activation()
+        self.norm, self.activation = nn.BatchNorm1d(CHANNELS, **options), nn.SiLU()
         self.gate = nn.Linear(CHANNELS, CHANNELS)
-        for each in (*self.norm.parameters(), self.norm.running_mean, self.norm.running_var):
+        for each in self.norm.parameters():
             nn.init.uniform_(each, 0.5, 1.5)
 
     def forward(self, x):
@@ -54,7 +54,7 @@ def step(forward, model, x):
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         output = forward(x)
-    leaves = [x, *(each for each in model.parameters() if each.requires_grad)]
+    leaves = [x, *model.parameters()]
     return torch.autograd.grad((output - 0.25).square().mean(), leaves), sum(saved.values())
 
 
@@ -78,13 +78,15 @@ def test_an_unfused_activation_is_recomputed_too_at_any_batch_size(device):
     check_against_torch(Excited(affine=False), device, batches=(5, 7))
 
 
-def test_a_layer_that_does_not_train_is_recomputed_from_its_running_statistics(device):
-    model = Excited(nn.Hardswish).eval().requires_grad_(False)
-    check_against_torch(model, device, fuse=True)
-
-
 def gated(norm, x):
     return norm(x) * x
+
+
+def gated_without_training(norm, x):
+    """Backward then has its last stage alone."""
+    mean, variance = x.new_full((CHANNELS,), 0.5), x.new_full((CHANNELS,), 2.0)
+    y = syncnorm.functional.sync_batch_norm(x, mean, variance, activation="hardswish")
+    return y * x
 
 
 # Each with the layer's options, and how many tensors of the input's size backward needs.
@@ -93,6 +95,7 @@ USES = {
     "also_returned": (lambda norm, x: torch.cat([(y := norm(x)), y * x]), {}, 1),
     "cast": (lambda norm, x: (norm(x).double() * x).float(), {"activation": "gelu"}, 1),
     "checkpointed": (lambda *both: checkpoint(gated, *both, use_reentrant=False), {}, 1),
+    "running_statistics": (gated_without_training, {"affine": False}, 1),
     "residual": (lambda norm, x: norm(x, x.flip(0)) * x, {}, 2),
     "memory_efficient": (gated, {"memory_efficient": True}, 2),
     # These find the maximum by equality, which a value that differs by a rounding would fail.
