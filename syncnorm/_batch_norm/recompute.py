@@ -38,7 +38,7 @@ def recompute_output(mode: Any, call: dict[str, Any]) -> None:
         copies = {output: _normalised(call, stage.kwargs)}
         for value in values[1:]:  # the partitioner drops those that nothing uses
             arguments, keywords = fx.map_arg((value.args, value.kwargs), copies.__getitem__)
-            copies[value] = value.target(*arguments, **keywords)
+            copies[value] = value.target(*arguments, **keywords)  # type: ignore[operator]
     for value, users in uses.items():
         for user in users:
             user.replace_input_with(value, traced_node(mode, copies[value]))
@@ -46,7 +46,7 @@ def recompute_output(mode: Any, call: dict[str, Any]) -> None:
 
 def _output_stage(mode: Any, call: dict[str, Any]) -> fx.Node | None:
     """The layer's node in forward, if backward keeps all that the output was computed from."""
-    moments = traced_node(mode, call["moments"])
+    moments: fx.Node | None = traced_node(mode, call["moments"])
     for stage in moments.all_input_nodes if moments else ():
         kept = {name: traced_node(mode, call[name]) for name in ("input", "weight", "bias")}
         # The stage changes buffers, so it is traced as the first argument of a wrapper.
