@@ -4,36 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from syncnorm._batch_norm import op
+from tests.batch_norm.direct_calls import frozen_call, operands
 
 ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "silu": F.silu}
-
-
-def operands(device, *, learns=False):
-    x, residual = (
-        torch.randn(4, 6, 3, 5, device=device).to(memory_format=torch.channels_last) for _ in "ab"
-    )
-    mean, weight, bias = torch.randn(3, 6, device=device)
-    state = {
-        "running_mean": mean,
-        "running_var": torch.rand(6, device=device) + 0.5,
-        "weight": weight.clone().requires_grad_(learns),
-        "bias": bias,
-    }
-    return x.requires_grad_(), residual.requires_grad_(), state
-
-
-def frozen_call(x, residual, state, activation=None, *, memory_efficient=False, **options):
-    options |= op.resolved(
-        x,
-        activation=activation,
-        memory_efficient=memory_efficient,
-        exchange="local",
-        process_group=None,
-        synchronise=False,
-    )
-    options |= {"batches_tracked": None, "training": False, "momentum": 0.0, "eps": 1e-5}
-    return op.operator("sync_batch_norm")(x, residual=residual, frozen=True, **state, **options)
 
 
 def torchs_call(x, residual, state, activation):

@@ -11,11 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 import syncnorm
 from tests.batch_norm.cases import ACTIVATIONS, Case, check_alone
-from tests.batch_norm.test_frozen_calls import frozen_call, operands
-from tests.batch_norm.test_transforms import compiled
-from tests.batch_norm.test_values import DTYPES, LAYOUTS
+from tests.batch_norm.direct_calls import frozen_call, operands
 
-FP32, FP16, BF16 = DTYPES
+DTYPES = FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
+LAYOUTS = ["contiguous", "channels_last", "misaligned contiguous", "strided"]
 SCALE = (1.25, 0.0, 2.0, -0.5)
 
 
@@ -33,6 +32,7 @@ def test_each_activation(device, activation, training):
     [
         (300, 16),  # a sample is one row
         (9, 5),  # and is less than a vector
+        (3000, 72),  # a cluster shares the columns
         (7, 3, 4, 6),  # samples of whole vectors in folded rows
         (40, 8, 7, 7),  # and in ragged planes
         (5, 5, 3, 11),  # a vector would straddle two samples
@@ -41,9 +41,7 @@ def test_each_activation(device, activation, training):
     ids=str,
 )
 def test_each_traversal_and_dtype_of_scale(device, shape):
-    for layout, dtype in zip(
-        [*LAYOUTS[:3], "strided"], [FP32, FP16, torch.float64, BF16], strict=True
-    ):
+    for layout, dtype in zip(LAYOUTS, [FP32, FP16, torch.float64, BF16], strict=True):
         options = {"activation": "relu", "residual": True, "sample_scale": dtype}
         check_alone(Case([shape], BF16, layout=layout, **options), device)
 
@@ -97,7 +95,7 @@ def blocks(device, activation, *, training=True, tracks=True, **options):
 
 def first_derivatives(block, x, scale, forward=None):
     x = x.clone().requires_grad_()
-    output = (forward or block)(x, scale)
+    output = (block if forward is None else forward)(x, scale)
     return output, torch.autograd.grad(output.sin().sum(), [x, *block.parameters()])
 
 
@@ -139,13 +137,21 @@ def test_torch_func(device):
     assert_as_torch(run, blocks(device, "silu", tracks=False), device)
 
 
+def compiled(function, **options):
+    torch.compiler.reset()
+    torch._functorch.config.enable_autograd_cache = (
+        False  # it doesn't see what an operator traces to
+    )
+    return torch.compile(function, fullgraph=True, **options)
+
+
 @pytest.mark.parametrize("way", ["training", "eval", "checkpoint"])
 @pytest.mark.parametrize("activation", [None, "silu"])
 def test_compiled_for_any_batch(device, activation, way):
     ours, theirs = blocks(device, activation, training=way != "eval")
     recomputed = functools.partial(checkpoint, ours, use_reentrant=False)
     whole = recomputed if way == "checkpoint" else ours
-    forward, _ = compiled(lambda x, scale: whole(x, scale), "aot_eager", dynamic=True)
+    forward = compiled(lambda x, scale: whole(x, scale), backend="aot_eager", dynamic=True)
     for samples in 4, 6:
         x, scale = torch.randn(samples, 3, 8, device=device), torch.rand(samples, device=device)
         expected = first_derivatives(theirs, x, scale)
@@ -157,8 +163,9 @@ def test_compiled_for_any_batch(device, activation, way):
 
 def run_across_ranks(rank, block, inputs, scales):
     block = syncnorm.convert(copy.deepcopy(block)).to(rank.device)
+    assert isinstance(block.norm, syncnorm.SyncBatchNorm)
     x, scale = inputs[rank.index].to(rank.device), scales[rank.index].to(rank.device)
-    output, (grad, *_) = first_derivatives(block, x, scale, compiled(block, dynamic=False)[0])
+    output, (grad, *_) = first_derivatives(block, x, scale, compiled(block, dynamic=False))
     _, (second, *_) = second_derivatives(block, x, scale)
     return [each.detach().cpu() for each in (output, grad, second)]
 
