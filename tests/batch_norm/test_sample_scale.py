@@ -66,7 +66,8 @@ def test_more_elements_than_32_bits_can_index(layout):
             tuple(each.detach().unflatten(0, (copies, 3)).aminmax(dim=0)) for each in (output, grad)
         ]
 
-    assert_close(extremes(2**31 // small.numel() + 100), extremes(1))
+    # One rounding, and the error of long sums in float32.
+    assert_close(extremes(2**31 // small.numel() + 100), extremes(1), rtol=2**-7, atol=1e-3)
 
 
 class Block(nn.Module):
