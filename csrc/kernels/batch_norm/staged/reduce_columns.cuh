@@ -161,8 +161,8 @@ __global__ void SYNCNORM_COLUMN_BOUNDS(Pass::kColumnRegisters)
     const bool streamed = count < plan.streamed_steps;
 #pragma unroll
     for (int i = 0; i < Pass::kColumnBatch; ++i) {
-      if (offset + i * step < end)
-        batch[i] = pass.template load<Lanes>(offset + i * step, streamed);
+      if (offset + i * step >= end) break;
+      batch[i] = pass.template load<Lanes>(offset + i * step, streamed);
     }
   };
 
@@ -177,10 +177,12 @@ __global__ void SYNCNORM_COLUMN_BOUNDS(Pass::kColumnRegisters)
   shared_constants.share(pass, plan, tile, constants);
 
   Accumulator sums[Lanes];
-  while (offset < end) {
+  const auto recentre = [&] { unrolled<Lanes>([&](int lane) { sums[lane].recentre(count); }); };
+  // False at the end. No load may follow an unused vector, or ptxas has each wait for the last.
+  const auto add_batch = [&] {
 #pragma unroll
     for (int i = 0; i < Pass::kColumnBatch; ++i) {
-      if (offset + i * step >= end) break;
+      if (offset + i * step >= end) return false;
       typename Accumulator::Term terms[Lanes];
       pass.terms(batch[i], constants, offset + i * step, kAllLanes<Lanes>, terms);
 #pragma unroll
@@ -190,11 +192,14 @@ __global__ void SYNCNORM_COLUMN_BOUNDS(Pass::kColumnRegisters)
       }
       ++count;
     }
+    return true;
+  };
+  while (add_batch()) {
     offset += Pass::kColumnBatch * step;
     load_batch();
-#pragma unroll
-    for (int lane = 0; lane < Lanes; ++lane) sums[lane].recentre(count);
+    recentre();
   }
+  if (count % Pass::kColumnBatch != 0) recentre();
 
   const auto publish = [&](int column, double2 totals) {
     pass.publish(plan.shape, tile.first_column + column, shared_constants.of(column), totals);
