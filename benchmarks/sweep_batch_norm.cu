@@ -85,9 +85,13 @@ void sweep(Layer& layer, const std::string& argument) {
   };
   report("chosen", reduction, statistics, reduction, map);
   if (layer.chosen_only) return;
-  for (const Choice& choice : reductions_to_try(problem, reduction, layer.limits())) {
-    const Plan plan = plan_reduction(problem, choice);
-    report(choice.clustered ? "cluster" : "reduction", plan, plan, plan, map);
+  for (Choice choice : reductions_to_try(problem, reduction, layer.limits())) {
+    const auto plan_for = [&](int tensors) {
+      choice.streamed = streamed_share(problem, layer.limits(), tensors);
+      return plan_reduction(problem, choice);
+    };
+    const Plan first = plan_for(1), gradients = plan_for(layer.has_side(true) ? 4 : 2);
+    report(choice.clustered ? "cluster" : "reduction", first, first, gradients, map);
   }
   for (const Choice& choice : maps_to_try(map)) {
     const Plan plan = plan_map(problem, choice);

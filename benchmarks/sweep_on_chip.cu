@@ -102,9 +102,9 @@ std::vector<on_chip::Choice> choices_to_try(const on_chip::Task& task, const Dev
         const auto load = on_chip::load_of(task, {order, threads, team, 1, resident}, limits);
         if (!load) continue;
         ++found;
-        std::set<int> tried = parts_to_try(*load, blocks);
-        if (columns && load->groups <= blocks) tried.insert(blocks / load->groups);  // may overflow
-        for (const int parts : tried) choices.push_back({order, threads, team, parts, resident});
+        for (const int parts : parts_to_try(*load, blocks)) {
+          choices.push_back({order, threads, team, parts, resident});
+        }
       }
     }
   }

@@ -11,7 +11,6 @@ import syncnorm
 from tests.batch_norm.cases import Case, check, check_alone, run_rank
 from tests.batch_norm.paths import in_stages
 from tests.support.cuda_runs import (
-    in_one_launch_each_way,
     kernels_of,
     on_a_large_gpu,
     run_side_by_side,
@@ -56,7 +55,6 @@ def test_channels_take_turns_on_chip_where_they_can():
         assert sum("on_chip_kernel" in name for name in names) == on_chip, names
 
 
-@on_a_large_gpu
 @pytest.mark.parametrize(
     ("dtype", "activation"),
     [
@@ -68,9 +66,11 @@ def test_channels_take_turns_on_chip_where_they_can():
     ],
     ids=str,
 )
-def test_one_launch_reads_again_what_the_chip_has_no_room_for(dtype, activation):
+def test_columns_that_outgrow_the_chip_and_l2_take_the_stages(dtype, activation):
     case = Case([shape_beyond_the_chip(dtype)], dtype, activation=activation)
-    check(case, [in_one_launch_each_way(lambda: run_rank(case, 0, "cuda"))], "cuda")
+    results, names = kernels_of(lambda: run_rank(case, 0, "cuda"))
+    assert sum("reduce_columns_kernel" in name for name in names) == 2, names
+    check(case, [results], "cuda")
 
 
 @on_a_large_gpu

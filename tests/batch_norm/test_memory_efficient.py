@@ -16,7 +16,7 @@ from syncnorm import functional as F
 from tests.batch_norm import loops
 from tests.batch_norm.cases import lay_out
 from tests.batch_norm.paths import by_each_path
-from tests.support.cuda_runs import in_one_launch_each_way, on_a_large_gpu, shape_beyond_the_chip
+from tests.support.cuda_runs import shape_beyond_the_chip
 from tests.support.tolerances import error_floor
 
 SHAPES = [(4, 16, 8, 8), (6, 8, 7, 7), (3, 5, 3, 11), (8, 48, 40, 40)]
@@ -90,12 +90,11 @@ def test_only_the_outputs_rounding_is_lost(device, dtype, slope, with_residual):
 
 
 @pytest.mark.gpu
-@on_a_large_gpu
 def test_an_output_that_the_chip_has_no_room_for():
     shape = (*shape_beyond_the_chip(torch.bfloat16), 1, 1)
     x, grad = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(2))
     layer = new_layer(shape[1], 0.01, "cuda")
-    in_one_launch_each_way(lambda: check_gradients(gradients, layer, 0.01, x, None, grad))
+    check_gradients(gradients, layer, 0.01, x, None, grad)
 
 
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"affine": False}], ids=str)

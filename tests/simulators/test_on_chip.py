@@ -37,7 +37,6 @@ def test_every_path_gives_the_reference_values(sweep):
         f"{way} {order}, {kind}" for way in DIRECTIONS for order in TRAVERSALS for kind in CACHINGS
     }
     paths -= {f"{way} folded columns, prefetching" for way in DIRECTIONS}  # they are one group
-    paths |= {f"{way} {order}, overflowing" for way in DIRECTIONS for order in TRAVERSALS[:3]}
     paths |= {
         f"{order}, merged {how}" for order in TRAVERSALS[:3] for how in ("in warps", "in memory")
     }
@@ -47,7 +46,7 @@ def test_every_path_gives_the_reference_values(sweep):
 
 
 def test_the_stages_give_the_reference_values(sweep):
-    assert sweep("stages") >= {"columns", "planes", *FUSIONS}
+    assert sweep("stages") >= {"columns", "planes", "a shortcut's gradient", *FUSIONS}
 
 
 def test_the_stages_give_the_reference_values_with_a_sample_scale(sweep):
@@ -65,7 +64,7 @@ def test_activations_are_accurate_over_all_of_float32_and_agree_with_torch_at_it
 
 
 def test_bits_do_not_depend_on_how_many_blocks_are_resident(sweep):
-    cachings = {f"{way} {kind}" for way in DIRECTIONS for kind in [*CACHINGS, "overflowing"]}
+    cachings = {f"{way} {kind}" for way in DIRECTIONS for kind in CACHINGS}
     assert sweep("stealing") >= {*REDUCTIONS, *cachings}
 
 

@@ -19,7 +19,6 @@ from torch import nn
 import syncnorm
 from tests.batch_norm.cases import Case, lay_out, sample_scales
 from tests.row_norm.cases import RowCase, call, make_operands
-from tests.support.cuda_runs import shape_beyond_the_chip
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -76,12 +75,6 @@ def batch_norm_cases():
             yield Case([(3, 13, 7, 7)], layout=layout, **options)
         yield Case([(0, 8, 6, 6)], layout=layout, cumulative=True)
     yield Case([(2, 4, 17_000)], layout="misaligned contiguous")  # a map's larger batch
-
-
-def overflowing_cases(device):
-    if device == "cuda":
-        yield Case([shape_beyond_the_chip(FP32)], activation="silu")
-        yield Case([shape_beyond_the_chip(FP32)], activation="gelu")
 
 
 def scaled_cases():
@@ -150,10 +143,12 @@ def run_batch_norm(case, device, **options):
     )
     layer.to(device).train(case.training)
     inputs = [random().requires_grad_() for _ in range(1 + case.residual)]
-    if case.sample_scale:
-        output = layer._normalise(*inputs, layer.activation, sample_scales(case)[0].to(device))
-    else:
-        output = layer(*inputs)
+    scale = sample_scales(case)[0].to(device) if case.sample_scale else None
+    output = layer._normalise(
+        inputs[0], inputs[-1] if case.residual else None, layer.activation, scale
+    )
+    if case.residual:  # a second block, so that the first gets a shortcut's gradient
+        output = layer(output, output)
     gradients = torch.autograd.grad(output, [*inputs, *layer.parameters()], random())
     return [output, *gradients, *layer.buffers()]
 
@@ -183,7 +178,6 @@ def run_all(device):
     try:
         for run, cases in (
             (one_launch, batch_norm_cases()),
-            (one_launch, overflowing_cases(device)),
             (in_stages, batch_norm_cases()),
             (in_stages, scaled_cases()),
             (functools.partial(one_launch, memory_efficient=True), invertible_cases()),

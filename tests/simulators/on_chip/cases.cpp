@@ -40,7 +40,6 @@ std::string traversal_of(const on_chip::Plan& plan) {
 }
 
 std::string caching_of(const on_chip::Plan& plan) {
-  if (plan.steps > plan.slots) return "overflowing";
   if (plan.prefetching_groups > 0) return "prefetching";
   return plan.steps > 8 ? "fetched in rounds" : "fetched at once";
 }
@@ -71,7 +70,7 @@ std::optional<on_chip::Plan> try_random_choice(const on_chip::Task& task) {
 // Left to chance, most plans would have few steps and few would take two hops.
 std::optional<on_chip::Plan> random_plan(const on_chip::Task& task) {
   const std::string wish =
-      one_of({"fetched at once", "fetched in rounds", "prefetching", "overflowing", "two hops"});
+      one_of({"fetched at once", "fetched in rounds", "prefetching", "two hops"});
   std::optional<on_chip::Plan> first;
   for (int attempt = 0; attempt < 1000; ++attempt) {
     const auto plan = try_random_choice(task);

@@ -123,6 +123,13 @@ on_chip::BackwardArgs Step::backward_args(Rank& rank) {
 }
 
 void Step::enqueue_backward_stages(on_chip::BackwardArgs args, Rank& rank) {
+  if (args.grad_residual && !args.from_output && one_in(2)) {
+    reached("a shortcut's gradient");
+    // One holds the whole of an element and the other zero, so that their sum is exact.
+    grad_first_.fill([&](int64_t i) { return one_in(2) ? grad_output[i] : 0.f; });
+    grad_shortcut_.fill([&](int64_t i) { return grad_output[i] - grad_first_[i]; });
+    args.grad_output = grad_first_.data(), args.grad_shortcut = grad_shortcut_.data();
+  }
   const Problem problem = random_problem();
   const Plan plan = plan_parameter_gradients(args, problem, random_limits(), scale_args());
   count_traversal(plan);

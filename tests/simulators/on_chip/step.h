@@ -62,5 +62,6 @@ struct Step {
   void exchange(std::vector<double>& message, Rank& rank, std::function<double2(int64_t)> terms);
   void finish_staged_forward();
 
+  Tensor grad_first_ = like_input(), grad_shortcut_ = like_input();
   std::vector<double> forward_partials_, backward_partials_;
 };

@@ -23,11 +23,7 @@ struct Backward : BackwardArgs {
     return F == Fusion::kExtended || from_output || activation.is_present();
   }
   __device__ bool side_in_first_pass() const { return side(); }
-  template <bool Fused>
-  __device__ Sources<kMain> second_sources() const {
-    return {{Fused && grad_residual ? grad_residual : grad_output, input},
-            Fused && kMayInvert && from_output ? residual : nullptr};
-  }
+  __device__ bool side_in_second_pass() const { return kMayInvert && from_output && residual; }
 
   __device__ Parameters parameters(const Shape& shape, int index, bool) const {
     return load_channel(moments, shape, index, weight, bias);

@@ -41,21 +41,6 @@ std::optional<Choice> split(const Task& task, Choice choice, const DeviceLimits&
   return pays ? std::optional(choice) : std::nullopt;
 }
 
-// One wave of blocks, which read again what they have no room for. They stream more slowly than
-// the stages do, so they must keep a good share. A side tensor takes room and spares no reading.
-std::optional<Choice> overflow(const Task& task, Choice choice, const DeviceLimits& limits) {
-  constexpr int kMostStepsToASlot = 5;
-  const std::optional<Load> load = load_of(task, choice, limits);
-  if (!load || task.has_side) return std::nullopt;
-  const int blocks = choice.resident * limits.multiprocessors - 1;
-  choice.parts = blocks / load->groups;
-  const bool fills_gpu = choice.parts > 0 && 8 * choice.parts * load->groups >= 7 * blocks;
-  if (!fills_gpu || choice.parts > limits.multiprocessors) return std::nullopt;
-  const std::optional<Plan> plan = plan_for(task, choice, limits);
-  const bool pays = plan && plan->narrow && plan->steps <= kMostStepsToASlot * plan->slots;
-  return pays ? std::optional(choice) : std::nullopt;
-}
-
 // The smallest team that holds its channel, or a larger one if the GPU has threads to spare.
 std::optional<Choice> choose_planes(const Task& task, const DeviceLimits& limits) {
   constexpr int kFewestThreads = 128, kMostThreads = 256;
@@ -88,9 +73,7 @@ std::optional<Choice> choose_columns(const Task& task, const DeviceLimits& limit
   const int least_team = large || (tall && has_many_groups) ? kNarrowTeam : kNarrowTeam / 2;
   if (unit > threads / 2) return std::nullopt;
   const int team = std::min(ceil_div(least_team, unit) * unit, width / lanes);
-  const Choice choice = unsplit(Traversal::kColumns, threads, team);
-  const std::optional<Choice> fitting = split(task, choice, limits);
-  return fitting ? fitting : overflow(task, choice, limits);
+  return split(task, unsplit(Traversal::kColumns, threads, team), limits);
 }
 
 }  // namespace

@@ -25,10 +25,7 @@ struct Forward : OutputArgs {
     return F == Fusion::kExtended || residual || activation.is_present();
   }
   __device__ bool side_in_first_pass() const { return false; }
-  template <bool Fused>
-  __device__ Sources<kMain> second_sources() const {
-    return {{input}, Fused ? residual : nullptr};
-  }
+  __device__ bool side_in_second_pass() const { return residual; }
 
   __device__ Parameters parameters(const Shape&, int index, bool leads) const {
     Parameters loaded{{weight, index, 1.f}, {bias, index}};

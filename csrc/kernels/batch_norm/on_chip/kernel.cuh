@@ -4,7 +4,7 @@
 //   Element, Accumulator, kMain, Constants
 //   Parameters, parameters(shape, index, leads)   what a channel's owner loads, and doesn't await
 //   Channel, channel(parameters)         what the first pass needs of a channel; may be empty
-//   is_fused(), sources(), side_in_first_pass(), second_sources<Fused>()
+//   is_fused(), sources(), side_in_first_pass(), side_in_second_pass()
 //   terms<Fused>(vectors, channels, access, out)   each lane's term; true if it changed main[0]
 //   scaled(channel, sums)                sums of terms, as those of the message
 //   publish(index, channel, sums)        with this rank's sums
@@ -122,7 +122,7 @@ class Worker {
     const int index = cross_block_.first_channel() + lanes.channel;
     Parameters parameters{};
     if (lanes.owns()) parameters = direction_.parameters(plan_.shape, index, own_part_ == 0);
-    cache.start_first_pass(direction_.side_in_first_pass());
+    cache.start_first_pass();
     if constexpr (kSharesChannels) {
       if (lanes.owns()) channels()[spread<kLanes>(lanes.channel)] = direction_.channel(parameters);
     }
@@ -191,7 +191,7 @@ class Worker {
     with_fusion([&](auto fused) {
       Constants own[kLanes];
       traverser.look_up(constants(), own);
-      cache.second_pass(direction_.template second_sources<decltype(fused)::value>(),
+      cache.second_pass(decltype(fused)::value && direction_.side_in_second_pass(),
                         [&](const VectorAccess& access, const auto& vectors) {
                           store(direction_.template apply<decltype(fused)::value>(vectors, own),
                                 access);

@@ -90,18 +90,10 @@ int room_for_steps(const Plan& divided, int resident, const DeviceLimits& limits
   return std::max(block - kStaticBytes - divided.shared_bytes, 0) / divided.step_bytes;
 }
 
-// A ring has whole rounds, and room for all that are in flight.
-bool arrange_cache(Plan& plan, int round, int room) {
-  const bool overflows = plan.steps > room;
-  plan.slots = overflows ? room / round * round : plan.steps;
-  const bool has_ring = plan.traversal == Traversal::kColumns && plan.slots > kRoundsAhead * round;
-  if (overflows && !has_ring) return false;
-  plan.last_round = (plan.steps - 1) / round * round;
-  plan.last_slot = plan.last_round % plan.slots;
-  plan.scratch_offset = plan.slots * plan.step_bytes;
+void arrange_cache(Plan& plan) {
+  plan.scratch_offset = plan.steps * plan.step_bytes;
   plan.table_offset += plan.scratch_offset;
   plan.shared_bytes += plan.scratch_offset;
-  return true;
 }
 
 void arrange_cross_block_sum(Plan& plan, int resident_blocks) {
@@ -145,9 +137,8 @@ std::optional<Load> load_of(const Task& task, const Choice& choice, const Device
 
 std::optional<Plan> plan_for(const Task& task, const Choice& choice, const DeviceLimits& limits) {
   auto plan = divide(task, choice);
-  if (!plan) return std::nullopt;
-  const int room = room_for_steps(*plan, choice.resident, limits);
-  if (!arrange_cache(*plan, task.round_steps(), room)) return std::nullopt;
+  if (!plan || plan->steps > room_for_steps(*plan, choice.resident, limits)) return std::nullopt;
+  arrange_cache(*plan);
 
   const int resident_blocks = choice.resident * limits.multiprocessors;
   arrange_cross_block_sum(*plan, resident_blocks);

@@ -25,7 +25,6 @@ struct Task {
   bool has_side;  // a further tensor is read: the residual or the output
 
   int tensors() const { return 1 + backward + has_side; }
-  int round_steps() const { return kRoundVectors / (1 + backward); }
 };
 
 // What tuning may vary. Every choice that gives a plan gives a correct one.
@@ -48,8 +47,6 @@ struct Plan {
   int extent;  // what a group's parts divide: the matrix's rows, or a channel's vectors
   int stride;  // how many of those in one step
   int steps;   // vectors of each tensor in a thread; some threads have one fewer
-  int slots;   // the steps that the cache holds. Columns may have more, which are read twice.
-  int last_round, last_slot;  // that round's first step, and its place
 
   uint32_t width;  // elements in a row; for kColumns, one of the matrix, which is whole vectors
   int folds;       // kColumns: rows of the shape in one row of the matrix

@@ -1,6 +1,5 @@
 // Which vectors of its block's part a thread reads, in each traversal. A Traverser provides:
 //
-//   kMayOverflow         whether a plan may have more steps than slots
 //   at(step)             the thread's vector
 //   look_up(table, own)  each lane's entry of a table of the group's channels
 //   Sums<Accumulator>    add(step, terms, mask); then merge(traverser, scratch), which the whole
@@ -28,7 +27,6 @@ template <int Lanes>
 class ColumnTraverser {
  public:
   static constexpr int kLanes = Lanes;
-  static constexpr bool kMayOverflow = true;
 
   __device__ ColumnTraverser(const Plan& plan, int group, int part) : plan_(plan) {
     const auto [row, vector] = plan.by_team.divide(own_thread());
@@ -169,7 +167,6 @@ template <int Lanes, bool Ragged>
 class PlaneTraverser {
  public:
   static constexpr int kLanes = Lanes;
-  static constexpr bool kMayOverflow = false;
 
   __device__ PlaneTraverser(const Plan& plan, int group, int part) : plan_(plan) {
     const auto [own_team, member] = plan.by_team.divide(own_thread());

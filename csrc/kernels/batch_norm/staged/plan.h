@@ -73,7 +73,7 @@ using ResidentThreads = int (*)(const Plan& layout, int device);
 // A reduction sums over each channel; a map writes one element for each that it reads.
 Choice choose_reduction(const Problem& problem, const DeviceLimits& limits,
                         ResidentThreads resident_threads);
-double streamed_share(const Problem& problem, const DeviceLimits& limits, int tensors);
+SYNCNORM_API double streamed_share(const Problem& problem, const DeviceLimits& limits, int tensors);
 SYNCNORM_API Choice choose_map(const Problem& problem, const DeviceLimits& limits);
 SYNCNORM_API Plan plan_reduction(const Problem& problem, const Choice& choice);
 SYNCNORM_API Plan plan_map(const Problem& problem, const Choice& choice);
