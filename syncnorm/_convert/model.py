@@ -12,7 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from .._batch_norm.modules import FX_LEAF
 from .._common import operators
 from .._common.weight_check import ChecksWeight
-from .._exchange.groups import Exchange, MissingGroup, held_by, holder_of, route_of
+from .._exchange.groups import ROUTES, Exchange, MissingGroup, held_by, holder_of, route_of
 from .classes import unadapted
 from .fusing_norms import FUSING_NORMS, MAY_FUSE
 from .fusion.classes import recipe_of
@@ -36,13 +36,20 @@ _OWN_STATE = ["_converted_from", "_assumptions", "_weight_is_checked", KEEPS_INP
 _OWN_STATE += [name for kind in KINDS.values() for name in kind.state]
 
 
+class _Default(str):
+    """Equal to what a caller may pass, but not the same object."""
+
+
+_NOT_GIVEN: Any = _Default("auto")
+
+
 def convert(
     model: _Model,
     process_group: ProcessGroup | None = None,
     *,
     fuse: bool = False,
     memory_efficient: bool = False,
-    exchange: Exchange = "auto",
+    exchange: Exchange = _NOT_GIVEN,
     kinds: Names | None = None,
     include: Names | None = None,
     exclude: Names | None = None,
@@ -61,7 +68,7 @@ def convert(
         memory_efficient: keep each norm's output for backward, and not its input. With `fuse`,
             batch norms that are seen to need their input keep it, and a warning names them.
         exchange: for the batch norms, as in `SyncBatchNorm`. "local" is this rank's own
-            statistics; it never communicates. Any but "auto" also switches converted layers.
+            statistics; it never communicates. If given, it also switches converted layers.
         kinds: any of "batch", "layer" and "rms"; by default, all.
         include, exclude: names as in `model.named_modules()`, with shell wildcards. A name also
             stands for the layers inside it.
@@ -69,7 +76,8 @@ def convert(
     Returns `model`.
     """
     check_is_module("convert", model)
-    route_of(exchange)  # raises for an unknown one
+    switches = exchange is not _NOT_GIVEN
+    exchange = ROUTES[route_of(exchange)]  # raises for an unknown one
     if not isinstance(process_group, ProcessGroup | int | None):  # an int, outside the group
         raise TypeError(f"process_group must be a ProcessGroup or None, but got {process_group!r}")
     chosen, planner = selected_kinds(kinds), Planner()
@@ -96,7 +104,7 @@ def convert(
         try:
             if is_ours(layer):
                 _check_has_options(layer, options[kind])
-                if kind is BATCH and kind in chosen and exchange != "auto":
+                if kind is BATCH and kind in chosen and switches:
                     switching.append(layer)
             elif kind in chosen or kind.is_recognised:  # a formula may show another kind
                 plan = planner.plan(layer, kind)

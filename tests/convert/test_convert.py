@@ -158,6 +158,12 @@ def test_converting_again_switches_the_exchange():
             layer(torch.randn(6, 4))
 
 
+def test_a_local_layer_synchronises_again_only_if_asked():
+    model = syncnorm.convert(nn.Sequential(nn.BatchNorm1d(3)), exchange="local")
+    assert convert_quietly(model)[0].exchange == "local"
+    assert convert_quietly(model, exchange="auto")[0].exchange == "auto"
+
+
 @pytest.mark.parametrize(
     ("limits", "expected"),
     [
