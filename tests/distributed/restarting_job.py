@@ -30,6 +30,7 @@ compiled = torch.compile(of_pair, backend="aot_eager")
 assert mean_seen_by(of_all) == mean_seen_by(of_world) == 1
 if rank < 2:
     assert mean_seen_by(of_pair) == mean_seen_by(of_pair, compiled) == 0.5
+    pending = of_pair(torch.randn(2, 4, device=device)).sum()
 dist.barrier()
 dist.destroy_process_group()
 
@@ -40,6 +41,9 @@ assert mean_seen_by(of_all) == mean_seen_by(of_world) == 1
 for forward in (of_pair, compiled) if rank < 2 else ():
     with pytest.raises(RuntimeError, match="process_group has been destroyed"):
         mean_seen_by(of_pair, forward)
+if rank < 2:
+    with pytest.raises(RuntimeError, match="group of its forward has been destroyed"):
+        pending.backward()
 of_pair.process_group = with_the_pairs_name
 assert mean_seen_by(of_pair) == mean_seen_by(of_pair, compiled) == 1
 dist.barrier()

@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "ops/batch_norm/checks.h"
+#include "ops/batch_norm/communicator.h"
 #include "ops/batch_norm/errors.h"
 #include "ops/batch_norm/shortcut.h"
 #include "ops/common/overwrite_guard.h"
@@ -64,8 +65,8 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
   static const SavedFields<Call>& saved_fields() {
     static const auto& fields = *new SavedFields<Call>(
         {"input", "moments", "weight", "bias", "residual", "output", "sample_scale"},
-        {"training", "eps", "activation", "slope", "from_output", "group", "route", "tag",
-         "name_tag", "has_residual", "has_shortcut", "frozen"});
+        {"training", "eps", "activation", "slope", "from_output", "group", "group_serial", "route",
+         "tag", "name_tag", "has_residual", "has_shortcut", "frozen"});
     return fields;
   }
 
@@ -96,6 +97,9 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
 
     call.moments = moments;
     call.has_residual = call.residual.has_value();
+    // A call that is only traced needs no group.
+    const bool has_group = call.group && !call.input.is_meta() && !torch_compat::in_dispatch_mode();
+    if (has_group) call.group_serial = serial_of(*call.group);
     if (call.frozen) {
       // Backward needs only the scale, and must not keep buffers, which DDP overwrites.
       if (call.weight) moments.select(0, 1).mul_(*call.weight);
@@ -120,6 +124,9 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
 
   static Tensors backward(Context* context, const Tensors& grad_outputs) {
     Call call = saved_call(context);
+    TORCH_CHECK(!call.group_serial || call.group_serial == serial_of(*call.group), "syncnorm: in ",
+                describe(call.name_tag + 1),
+                ": the process group of its forward has been destroyed");
     take_gradients(call, grad_outputs);
     call.tag += 1;
     if (call.frozen) {

@@ -32,6 +32,7 @@ struct Call {
   bool frozen = false;          // a fixed affine map, so backward needs no input
 
   std::optional<std::string> group;  // none: no exchange
+  int64_t group_serial = 0;          // see communicator.h
   Route route = Route::kAuto;
   c10::SymInt tag = 0;       // see syncnorm/_exchange/layer_tags.py
   int64_t name_tag = 0;      // the same for errors alone, and so with no group too
@@ -45,8 +46,8 @@ struct Call {
 
   SYNCNORM_FIELDS(input, grad_output, residual, output, weight, bias, running_mean, running_var,
                   batches_tracked, training, momentum, eps, activation, slope, tracks_repeats,
-                  from_output, frozen, group, route, tag, name_tag, instance, message, moments,
-                  has_residual, has_shortcut, grad_shortcut, after, sample_scale)
+                  from_output, frozen, group, group_serial, route, tag, name_tag, instance, message,
+                  moments, has_residual, has_shortcut, grad_shortcut, after, sample_scale)
 
   kernels::Activation fused_activation() const { return {activation, static_cast<float>(slope)}; }
 
