@@ -17,9 +17,6 @@ struct ParameterGradientPass : ParameterGradientArgs, Scaling {
     typename Scaling::LoadedScale scale;
   };
   static constexpr int kTensors = MayHaveSide ? 4 : 2, kColumnBatch = 8 / kTensors;
-  static constexpr bool kWouldSpill =
-      std::is_same_v<Scaling, Scaled> || (F == Fusion::kExtended && MayHaveSide);
-  static constexpr int kColumnRegisters = kWouldSpill ? kAllRegisters : kSparingRegisters;
 
   __device__ Constants constants(const Shape& shape, int64_t channel) const {
     if constexpr (F == Fusion::kNone)

@@ -2,7 +2,6 @@
 //
 //   Element, Accumulator, Constants, Loaded<Lanes>
 //   kColumnBatch                              Loaded values in flight in a thread, over columns
-//   kColumnRegisters                          the most that a thread may have there
 //   kTensors                                  how many it reads, at most
 //   constants(shape, channel)                 what the channel's elements have in common
 //   prefetch(offset, wanted)                  asks L2 for what a load there will read
@@ -48,7 +47,7 @@ __device__ double2 sum_uncovered(const Pass& pass, const Plan& plan, int64_t cha
 
 // A warp to a channel.
 template <typename Pass>
-__global__ void __launch_bounds__(kFinishWarps* kWarpSize, 8)  // see kSparingRegisters
+__global__ void __launch_bounds__(kFinishWarps* kWarpSize)
     finish_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
                   const double2* const partials) {
   const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;

@@ -9,16 +9,6 @@
 
 namespace syncnorm::kernels::batch_norm {
 
-// Two blocks with this many leave room for one of the second kernel, which can then start early.
-constexpr int kSparingRegisters = 112, kAllRegisters = 128;
-
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
-#define SYNCNORM_COLUMN_BOUNDS(registers) __maxnreg__(registers)
-#else
-#define SYNCNORM_COLUMN_BOUNDS(registers) \
-  __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlocks)
-#endif
-
 // A block merges its threads' sums in float32 in groups of this many, and the groups in float64.
 constexpr int kMergeGroup = 8;
 
@@ -138,7 +128,7 @@ __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
 
 // `partials` is [channel][the channel's columns][split], or null to publish from here.
 template <typename Pass, int Lanes>
-__global__ void SYNCNORM_COLUMN_BOUNDS(Pass::kColumnRegisters)
+__global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlocks)
     reduce_columns_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
                           double2* const partials) {
   using Accumulator = typename Pass::Accumulator;

@@ -9,7 +9,9 @@
 namespace syncnorm::kernels::batch_norm {
 
 // Vectors of each tensor in flight. With more, fewer threads fit, and small inputs take longer.
-constexpr int kPlaneBatch = 4;
+// Four of four tensors would spill.
+template <typename Pass>
+constexpr int kPlaneBatch = Pass::kTensors < 4 ? 4 : 3;
 
 // `partials` is [channel][split], or null to publish from here.
 template <typename Pass, typename Cursor>
@@ -17,7 +19,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     reduce_planes_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
                          double2* const partials) {
   using Accumulator = typename Pass::Accumulator;
-  constexpr int kLanes = Cursor::kLanes;
+  constexpr int kLanes = Cursor::kLanes, kBatch = kPlaneBatch<Pass>;
   __shared__ double2 warp_sums[kMaxThreads / kWarpSize];
 
   const auto [tile, split] = plan.by_splits.divide(blockIdx.x);
@@ -27,7 +29,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   launch_dependents();
   warm_up(pass, plan);
   Cursor ahead = cursor;
-  unrolled<kPlaneBatch>([&](int) {
+  unrolled<kBatch>([&](int) {
     const VectorAccess access = ahead.next();
     pass.prefetch(access.offset, access.wanted);
   });
@@ -40,15 +42,15 @@ __global__ void __launch_bounds__(kMaxThreads)
   Accumulator sums;
   int values = 0;
   while (!cursor.done()) {
-    VectorAccess accesses[kPlaneBatch];
-    typename Pass::template Loaded<kLanes> batch[kPlaneBatch];
+    VectorAccess accesses[kBatch];
+    typename Pass::template Loaded<kLanes> batch[kBatch];
 #pragma unroll
-    for (int i = 0; i < kPlaneBatch; ++i) {
+    for (int i = 0; i < kBatch; ++i) {
       accesses[i] = cursor.next();
       if (accesses[i].wanted) batch[i] = pass.template load<kLanes>(accesses[i].offset);
     }
 #pragma unroll
-    for (int i = 0; i < kPlaneBatch; ++i) {
+    for (int i = 0; i < kBatch; ++i) {
       if (!accesses[i].wanted) continue;
       const LaneMask mask = accesses[i].mask;
       typename Accumulator::Term terms[kLanes];

@@ -12,7 +12,7 @@ struct StatisticsPass : StatisticsArgs {
   struct Constants {};
   template <int Lanes>
   using Loaded = Pack<T, Lanes>;
-  static constexpr int kColumnBatch = 8, kTensors = 1, kColumnRegisters = kSparingRegisters;
+  static constexpr int kColumnBatch = 8, kTensors = 1;
 
   __device__ Constants constants(const Shape&, int64_t) const { return {}; }
 
