@@ -189,6 +189,7 @@ APART = {
     "shape": own(lambda _, x: F.silu(x) if x.shape[0] < 100 else x),
     "dtype": own(lambda _, x: x if x.dtype == torch.float16 else F.silu(x)),
     "device": own(lambda _, x: x if x.is_cuda else F.silu(x)),
+    "graph": own(lambda _, x: F.silu(x) if x.grad_fn is not None else x),
     "values": own(lambda _, x: F.silu(x) if x.sum() < 1e9 else x),
     "identity": own(lambda self, x: x if self.f is F.silu else self.f(x), f=F.silu),
     "truth": own(lambda self, x: F.silu(x) if self.items else x, items=[]),

@@ -204,6 +204,8 @@ LOOK_ALIKES = {
         "in place": lambda _, x: x.mul_(mask_for(x, 0.6)),
         "at another rate": lambda m, x: x * mask_for(x, 0.6) if m.rate < 0.5 else x + 1,
         "by the rate's text": lambda m, x: x + 1 if f"{m.rate}" else x * mask_for(x, 0.6),
+        "only with a graph": lambda _, x: x * mask_for(x, 0.6) if x.grad_fn is not None else x,
+        "by a flag of the input": lambda _, x: x if x.is_leaf is False else x * mask_for(x, 0.6),
         "not random": lambda _, x: x * 2,
     }.items()
 }
@@ -217,6 +219,12 @@ def test_a_look_alike_stays_apart(name):
     assert statuses(fused) == {"bn": "converted"}
     assert fused_calls(fused, images()) == []
     assert_same(fused, original, images())
+
+
+def test_an_unknown_number_may_be_identical_to_a_constant():
+    with pytest.warns(SyntaxWarning):
+        function = eval("lambda _, x: x * x if x.shape[1] is 4 else x * mask_for(x, 0.6)")
+    assert not is_drop_path(Written(function))
 
 
 def test_a_mask_for_other_dimensions_stays_apart():
@@ -478,7 +486,7 @@ def test_under_checkpointing(device, reentrant):
 
 def compiled_with_graphs(model, graphs):
     def backend(graph, inputs):
-        graphs.append(graph.code)
+        graphs.append(graph.code.replace("sample_scale = None", ""))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     return torch.compile(model, fullgraph=True, backend=backend)
@@ -534,7 +542,7 @@ import pickle, sys, torch
 model, x = pickle.loads(open(sys.argv[1], "rb").read())
 graphs = []
 torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g.code) or g)(x)
-assert "sample_scale = " in graphs[0], graphs
+assert "sample_scale = " in graphs[0].replace("sample_scale = None", ""), graphs
 """
 
 

@@ -93,7 +93,10 @@ class Trial(abc.ABC):
         refuse()
 
     def _tensor_method(self, tensor: TensorProxy, name: str) -> Proxy:
-        return self._bound(self._found(Tensor, name, getattr(Tensor, name)), tensor)
+        method = getattr(Tensor, name)
+        if not callable(method):  # `x.grad_fn is None` would never hold for a proxy
+            refuse()
+        return self._bound(self._found(Tensor, name, method), tensor)
 
     def _found(self, owner: Any, name: str, value: Any, holder: Expected | None = None) -> Any:
         """Notes an attribute's value, and returns what the code gets in its place."""
@@ -271,11 +274,12 @@ def _check_can_follow(code: types.CodeType) -> None:
     if any(name.startswith("__") for name in names_in(code)):  # a proxy has those of its own
         refuse()
     for each in codes_in(code):
-        before = None
+        follows_flag = False
         for instruction in dis.get_instructions(each):
-            # Two proxies of one object are not one object, but a constant is never a proxy.
-            has_constant = before == "LOAD_CONST" and not instruction.is_jump_target
+            # A proxy is not the object that it stands for, which is never None or a bool.
+            has_constant = follows_flag and not instruction.is_jump_target
             compares_objects = instruction.opname == "IS_OP" and not has_constant
             if compares_objects or instruction.opname.startswith(_UNSEEN_INSTRUCTIONS):
                 refuse()
-            before = instruction.opname
+            is_flag = isinstance(instruction.argval, bool | None)
+            follows_flag = instruction.opname == "LOAD_CONST" and is_flag
