@@ -31,7 +31,9 @@ def recompute_output(mode: Any, call: dict[str, Any]) -> None:
     output = next(each for each in stage.users if each.args[1] == 0)
     # With the output go the functions of it alone, such as a cast or an activation that follows.
     values = sorted(_reached([output], _is_function_of))
-    uses = {value: users for value in values if (users := _replaceable_uses(value))}
+    others = {each for value in values for each in value.users if not is_backward_node(each)}
+    results = _reached(others - set(values))
+    uses = {value: users for value in values if (users := _replaceable_uses(value, results))}
     if not uses:
         return
     with mode, stage.graph.inserting_before(min(map(min, uses.values()))):
@@ -72,15 +74,19 @@ def _normalised(call: dict[str, Any], options: Mapping[str, Any]) -> Tensor:
     return activate(z, options["activation"], options["slope"]).to(input.dtype)
 
 
-def _replaceable_uses(value: fx.Node) -> list[fx.Node]:
-    """Its users in backward, if all that they compute is continuous until it meets a gradient."""
+def _replaceable_uses(value: fx.Node, results: set[fx.Node]) -> list[fx.Node]:
+    """Its users in backward, if all that they compute is continuous until it meets a gradient.
+
+    Until then it must not meet the `results` that forward computed from the output as it was
+    rounded, since a difference such as logsumexp's exp(value - result) would magnify that rounding.
+    """
     users = [each for each in value.users if is_backward_node(each)]
     if not users or not all(map(_is_continuous, users)):
         return []
     gradients = _reached(filter(is_backward_node, value.graph.find_nodes(op="placeholder")))
     factors = _reached(set(users) - gradients, lambda node, _: node not in gradients)
     readers = (each for factor in factors for each in factor.users)
-    return users if all(map(_is_continuous, readers)) else []
+    return users if factors.isdisjoint(results) and all(map(_is_continuous, readers)) else []
 
 
 def _is_function_of(node: fx.Node, values: set[fx.Node]) -> bool:

@@ -101,6 +101,8 @@ USES = {
     # These find the maximum by equality, which a value that differs by a rounding would fail.
     "amax": (lambda norm, x: (y := norm(x)) * y.amax(1, keepdim=True), {}, 2),
     "distance": (lambda norm, x: torch.dist(norm(x), x, torch.inf), {}, 2),
+    # Its gradient is exp(y - result), which magnifies a rounding that only the result has had.
+    "logsumexp": (lambda norm, x: norm(x).logsumexp(1), {}, 2),
     "matrix_product": (lambda norm, x: F.linear((y := norm(x)), x[0]) * y[:, :, :1], {}, 2),
 }
 
