@@ -150,9 +150,44 @@ def by_a_modules_hook(model, x):
     return seen
 
 
+def by_hooks_that_backward_adds(model, x):
+    y = model.norms[0](x.sin(), x)
+    branch = y.sin()
+
+    def add_hooks(_):
+        y.register_hook(lambda grad: 2 * grad)
+        y.retain_grad()
+
+    branch.register_hook(add_hooks)
+    loss_of(model.norms[1](branch, y)).backward()
+    return y.grad, x.grad
+
+
+def by_a_hook_that_replaces_a_nodes_gradients(model, x):
+    first, _, last = model(x)
+    first.grad_fn.register_prehook(lambda grads: (2 * grads[0],))
+    return gradients_of(last, x)
+
+
+def by_grad_and_a_hook(model, x):
+    first, _, last = model(x)
+    first.register_hook(lambda grad: 2 * grad)
+    return gradients_of(last, first)
+
+
 @pytest.mark.parametrize(
     "look",
-    [by_a_hook, by_retain_grad, by_grad, by_backwards_inputs, by_a_nodes_hooks, by_a_modules_hook],
+    [
+        by_a_hook,
+        by_retain_grad,
+        by_grad,
+        by_backwards_inputs,
+        by_a_nodes_hooks,
+        by_a_modules_hook,
+        by_hooks_that_backward_adds,
+        by_a_hook_that_replaces_a_nodes_gradients,
+        by_grad_and_a_hook,
+    ],
 )
 def test_whoever_looks_sees_the_whole_gradient(device, look):
     assert_as_torch(look, device)

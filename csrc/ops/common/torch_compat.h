@@ -63,22 +63,50 @@ inline bool in_backward() { return torch::autograd::get_current_graph_task_id() 
 
 inline auto current_node() { return torch::autograd::get_current_node(); }
 
+// A node's first hook. If it has others by now, they get one gradient: the sum of its two edges'.
+struct JoinEdges : torch::autograd::FunctionPreHook {
+  using Tensors = torch::autograd::variable_list;
+
+  explicit JoinEdges(torch::autograd::Node& node) : node(node) {}
+
+  Tensors operator()(const Tensors& gradients) override {
+    const bool is_alone = node.tensor_pre_hooks().size() == 1 &&
+                          node.retains_grad_hooks().empty() && node.pre_hooks().empty() &&
+                          node.post_hooks().empty();
+    if (is_alone || gradients.size() == 1) return gradients;
+    const Tensor &first = gradients[0], &second = gradients[1];
+    Tensors joined{!second.defined() ? first : first.defined() ? first.add(second) : second};
+    // Of a node that won't run, torch.autograd.grad may read either edge's.
+    const auto* const plan = torch::autograd::get_current_graph_task_exec_info();
+    if (plan && plan->contains(&node) && !plan->at(&node).needed_) joined.resize(2);
+    return joined;
+  }
+
+  // Compiled autograd leaves the second edge unused.
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
+
+  torch::autograd::Node& node;
+};
+
 // An alias of `only_output`, whose gradient becomes a second input of that tensor's node.
 inline Tensor with_second_edge(const Tensor& only_output) {
   const auto& node = only_output.grad_fn();
-  if (node->num_inputs() == 1) node->add_input_metadata(only_output);
+  if (node->num_inputs() == 1) {
+    node->add_input_metadata(only_output);
+    auto& hooks = node->tensor_pre_hooks();
+    hooks.insert(hooks.begin(), std::make_unique<JoinEdges>(*node));
+  }
   const Tensor alias = only_output.variable_data();
   torch::autograd::impl::set_gradient_edge(alias, {node, 1});
   return alias;
 }
 
-// In the running node: neither a hook nor torch.autograd.grad sees what its last edge leads to.
+// In the running node: neither its hooks nor torch.autograd.grad see its last edge's gradient.
 inline bool last_edge_is_unobserved(torch::autograd::Node& node) {
   torch::autograd::Node& next = *node.next_edges().back().function;
   const auto* const plan = torch::autograd::get_current_graph_task_exec_info();
   const bool is_captured = plan && plan->contains(&next) && plan->at(&next).captures_;
-  return !is_captured && node.post_hooks().empty() && next.tensor_pre_hooks().empty() &&
-         next.retains_grad_hooks().empty() && next.pre_hooks().empty() && next.post_hooks().empty();
+  return !is_captured && node.post_hooks().empty();
 }
 
 inline bool in_dispatch_mode() { return c10::impl::dispatch_mode_enabled(); }
