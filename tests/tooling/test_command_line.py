@@ -66,7 +66,7 @@ def test_check_under_plain_python_needs_no_optional_library(device):
 FAULTS = {
     # Each rank normalises by its own statistics.
     "no exchange": (
-        "import syncnorm._batch_norm.op as op; op.group_name = lambda *arguments: None",
+        "import syncnorm._batch_norm.modules as m; m.group_name = lambda *arguments: None",
         "outputs, input gradients, parameter gradients, trained parameters, running statistics",
     ),
     # Only rank 1 can see this one, and a NaN compares as less than nothing.
