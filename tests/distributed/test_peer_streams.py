@@ -92,7 +92,7 @@ def test_a_grid_that_fills_the_gpu_makes_room_for_the_rank_that_it_waits_for(lay
 @pytest.mark.parametrize("layout", [torch.contiguous_format, LAST], ids=str)
 def test_a_launch_with_part_of_the_gpu_gives_the_same_bits(layout):
     holder, partner = members_with([(8, 64, 56, 56)] * 2, [LAST] * 2)
-    shape = (128, 32, 32, 32) if layout == LAST else (2048, 8, 32, 32)
+    shape = (96, 32, 32, 32) if layout == LAST else (2048, 8, 32, 32)
     layer = syncnorm.SyncBatchNorm(shape[1], device="cuda")
     x = torch.randn(shape, device="cuda").contiguous(memory_format=layout).requires_grad_()
 
