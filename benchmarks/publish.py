@@ -13,7 +13,7 @@ from runs import PublishError, read_runs
 SCRIPTS = Path(__file__).resolve().parent
 PAGE = SCRIPTS.parent / "docs" / "performance.md"
 OUTPUTS = SCRIPTS.parent / "build" / "benchmarks"
-COMPILING_SCRIPTS = ("batch_norm_kernels", "row_norm_kernels")
+COMPILING_SCRIPTS = ("batch_norm_kernels", "model_steps", "row_norm_kernels")
 
 
 def run_script(script: str, flags: list[str], output: Path) -> bool:

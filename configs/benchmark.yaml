@@ -1,7 +1,7 @@
 # The shapes that benchmarks/ measures, in bfloat16.
 
-# One layer, each shape both contiguous and channels_last: ResNet-50's activations at the three
-# model inputs below.
+# One layer, each shape both contiguous and channels_last: ResNet-50's activations for 32 and 256
+# images of 224 x 224, and for 2 of 800 x 1344.
 batch_norm:
   - [32, 64, 112, 112]
   - [32, 256, 56, 56]
@@ -39,8 +39,6 @@ batch_norm_scaling:
 row_norm_scaling:
   - [8192, 2048]
 
-# Model inputs, in channels_last.
+# The model's input, for the table of memory_efficient.
 resnet50:
-  - [32, 3, 224, 224]
-  - [2, 3, 800, 1344]
   - [256, 3, 224, 224]

@@ -34,7 +34,7 @@ IMAGES, ROWS = [[2, 4, 3, 3], [2, 8, 2, 2]], [[4, 8], [2, 16], [8, 8]]
 SHAPES = {
     **dict.fromkeys(["batch_norm", "batch_norm_awkward", "batch_norm_scaling"], IMAGES),
     **dict.fromkeys(["row_norm", "row_norm_small", "row_norm_scaling"], ROWS),
-    "resnet50": [[3, 3, 16, 16], [2, 3, 16, 16]],
+    "resnet50": [[3, 3, 16, 16]],
 }
 SMALL_ROW_NORMS = [f"{norm} {tuple(shape)}" for shape in ROWS for norm in ("RMSNorm", "LayerNorm")]
 
@@ -197,18 +197,17 @@ def test_a_tie_with_the_compiled_layer_is_no_win(capsys):
 
 
 def test_resnet50_step(published, conversions, monkeypatch):
-    def one_block(norm_layer):
-        block = torchvision.models.resnet.Bottleneck(4, 1, norm_layer=norm_layer)
+    def one_block():
+        block = torchvision.models.resnet.Bottleneck(4, 1)
         return nn.Sequential(nn.Conv2d(3, 4, 16, 8), block, nn.Flatten(), nn.Linear(4, 1000))
 
     monkeypatch.setattr(torchvision.models, "resnet50", one_block)
     tables = published(resnet50_step)
     assert [row[0] for row in tables["resnet50_step/leaky_relu"][1:]] == ["(3, 3, 16, 16)"]
-    assert len(tables["resnet50_step/relu"]) == 3
     for model, options in conversions:
-        kinds = {type(layer) for layer in model.modules()} & {nn.ReLU, nn.LeakyReLU}
-        assert kinds == {nn.LeakyReLU if options.get("memory_efficient") else nn.ReLU}
-    assert len(conversions) == 5
+        assert {type(each) for each in model.modules()} & {nn.ReLU, nn.LeakyReLU} == {nn.LeakyReLU}
+        assert options["memory_efficient"]
+    assert len(conversions) == 2
 
 
 def test_row_norm_kernels(published):

@@ -30,7 +30,11 @@ class Source(NamedTuple):
 
 
 def step_times(batch, *columns):
-    return [Source("resnet50_step/relu", f"({batch}, 3, 224, 224)", each) for each in columns]
+    return [Source("model_steps/batch_norm", f"resnet50_b{batch}", each) for each in columns]
+
+
+def ddp_step_times(*columns):
+    return [Source("model_steps/graphed", "resnet50_b32_ddp", each) for each in columns]
 
 
 def peak_memory(column):
@@ -49,15 +53,19 @@ def row_norm_means(norm, *columns):
 
 # By the README's row and column, the sources of that cell's figures, from left to right.
 SOURCES = {
-    "ResNet-50 step at batch 32, fused": {
-        "syncnorm": step_times(32, "fused collective", "fused peer"),
-        "torch": step_times(32, "nn.SyncBatchNorm", "nn.BatchNorm2d"),
+    "ResNet-50 step at batch 128, fused": {
+        "syncnorm": step_times(128, "collective", "peer"),
+        "torch": step_times(128, "torch_sync", "torch"),
     },
-    "the same at batch 256": {
-        "syncnorm": step_times(256, "fused collective", "fused peer"),
-        "torch": step_times(256, "nn.SyncBatchNorm", "nn.BatchNorm2d"),
+    "the same at batch 32, where the host sets the pace": {
+        "syncnorm": step_times(32, "collective", "peer"),
+        "torch": step_times(32, "torch_sync", "torch"),
     },
-    "its peak memory, with leaky ReLU and `memory_efficient`": {
+    "at batch 32 with DDP and an optimiser": {
+        "syncnorm": ddp_step_times("collective", "collective_graphed"),
+        "torch": ddp_step_times("torch_sync", "torch_sync_graphed"),
+    },
+    "peak memory at batch 256, with leaky ReLU and `memory_efficient`": {
         "syncnorm": peak_memory("memory_efficient collective"),
         "torch": peak_memory("nn.BatchNorm2d"),
     },
