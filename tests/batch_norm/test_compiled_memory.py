@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import syncnorm
+from tests.batch_norm.compiling import forget_compiled_graphs
 
 CHANNELS, LENGTH = 4, 6
 PARTITION_ONLY = "aot_eager_decomp_partition"  # Inductor's partitioner, without its slow codegen
@@ -37,10 +38,7 @@ def compiled(model, backend=PARTITION_ONLY, dynamic=False):
 
 @pytest.fixture(autouse=True)
 def _compile_afresh():
-    torch.compiler.reset()
-    # This cache knows a graph by the operators that it names, not by what those trace to.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
+    forget_compiled_graphs()
 
 
 def step(forward, model, x):

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import syncnorm
 from tests.batch_norm.cases import ACTIVATIONS, Case, check_alone
+from tests.batch_norm.compiling import forget_compiled_graphs
 from tests.batch_norm.direct_calls import frozen_call, operands
 
 DTYPES = FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -139,10 +140,7 @@ def test_torch_func(device):
 
 
 def compiled(function, **options):
-    torch.compiler.reset()
-    torch._functorch.config.enable_autograd_cache = (
-        False  # it doesn't see what an operator traces to
-    )
+    forget_compiled_graphs()
     return torch.compile(function, fullgraph=True, **options)
 
 

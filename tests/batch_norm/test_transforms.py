@@ -16,6 +16,7 @@ from torch.utils import checkpoint
 
 import syncnorm
 from syncnorm import functional as F
+from tests.batch_norm.compiling import forget_compiled_graphs
 from tests.batch_norm.loops import (
     CHANNELS,
     assert_follows,
@@ -33,9 +34,7 @@ from tests.support.collectives import collectives_during
 
 def compiled(function, backend="inductor", **options):
     """The function, and a counter of its graphs."""
-    torch.compiler.reset()
-    # This cache knows a graph by the operators that it names, not by what those trace to.
-    torch._functorch.config.enable_autograd_cache = False
+    forget_compiled_graphs()
     counter = CompileCounterWithBackend(backend)
     return torch.compile(function, backend=counter, fullgraph=True, **options), counter
 
