@@ -21,6 +21,9 @@ struct Problem {
   Shape shape;
   DType dtype;
   bool aligned;  // every tensor starts on a multiple of kVectorBytes, as does any scaled sample
+  // For group norm's stages: this many arrays of the shape, whose plane is then 1, lie end to end.
+  // Each has channels of its own, numbered on from those of the one before.
+  int64_t samples = 1;
 };
 
 enum class Traversal {

@@ -49,11 +49,12 @@ __global__ void __launch_bounds__(kMaxThreads)
   __shared__ ColumnConstants<Pass, Lanes> shared_constants;
   if (blockIdx.x < tail.blocks) return run_tail_block(pass, plan, tail);
 
-  const ColumnTile tile(plan, blockIdx.x - tail.blocks, Lanes);
+  const ColumnTile tile(plan, blockIdx.x - tail.blocks, Lanes, kTakesSamples<Pass>);
   const int64_t step = plan.teams * plan.width;
   const int64_t rows_from_end = int64_t{tile.split} * kMapBatch * plan.teams + threadIdx.y + 1;
   int64_t offset = plan.covered - rows_from_end * plan.width + tile.first_column;
   offset = threadIdx.x * Lanes < tile.columns ? offset + threadIdx.x * Lanes : -1;
+  const int64_t start = tile.first_element(plan);
 
   warm_up(pass, plan);
   await_previous_kernel();
@@ -61,13 +62,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   typename Pass::template Loaded<Lanes> batch[kMapBatch];
 #pragma unroll
   for (int i = 0; i < kMapBatch; ++i) {
-    if (offset >= i * step) batch[i] = pass.template load<Lanes>(offset - i * step);
+    if (offset >= i * step) batch[i] = pass.template load<Lanes>(start + offset - i * step);
   }
   typename Pass::Constants constants[Lanes];
   shared_constants.share(pass, plan, tile, constants);
 #pragma unroll
   for (int i = 0; i < kMapBatch; ++i) {
-    if (offset >= i * step) pass.apply(batch[i], constants, offset - i * step);
+    if (offset >= i * step) pass.apply(batch[i], constants, start + offset - i * step);
   }
 }
 

@@ -12,10 +12,12 @@ Plan lay_out(const Problem& problem) {
   const Shape& shape = problem.shape;
   Plan plan{};
   plan.shape = shape;
+  plan.samples = problem.samples;
   plan.dtype = problem.dtype;
   plan.traversal = shape.plane >= kMinPlane ? Traversal::kPlanes : Traversal::kColumns;
   plan.lanes = problem.aligned ? lanes_of(problem.dtype) : 1;
   if (shape.plane > kMaxRaggedPlane && shape.plane % plan.lanes != 0) plan.lanes = 1;
+  if (problem.samples > 1 && shape.elements() % plan.lanes != 0) plan.lanes = 1;
   // Rows are folded together until they hold whole vectors, so 3 or 65 channels vectorise too.
   plan.folds = plan.lanes / std::gcd<int64_t>(shape.row_elements(), plan.lanes);
   plan.width = plan.folds * shape.row_elements();
@@ -30,7 +32,8 @@ Plan tile(Plan plan, const Choice& choice) {
   plan.cluster = choice.clustered ? choice.splits : 1;
   plan.team = choice.team;
   plan.teams = choice.threads / choice.team;
-  plan.tiles = plan.traversal == Traversal::kColumns ? ceil_div(plan.width / plan.lanes, plan.team)
+  plan.sample_tiles = ceil_div(plan.width / plan.lanes, plan.team);
+  plan.tiles = plan.traversal == Traversal::kColumns ? plan.samples * plan.sample_tiles
                                                      : ceil_div(plan.shape.channels, plan.teams);
   return plan;
 }
@@ -41,6 +44,7 @@ Plan with_divisors(Plan plan) {
   plan.by_row = Divisor(plan.shape.row_elements());
   plan.by_plane_vectors = Divisor(plan.plane_vectors);
   plan.by_tiles = Divisor(plan.tiles);
+  plan.by_sample_tiles = Divisor(plan.sample_tiles);
   plan.by_splits = Divisor(plan.splits);
   return plan;
 }
@@ -48,7 +52,7 @@ Plan with_divisors(Plan plan) {
 // A small input's time depends on how many instructions a block runs, and not on its bytes.
 bool is_small(const Plan& layout, const DeviceLimits& limits) {
   constexpr int kVectorsInMultiprocessor = 4096;
-  return layout.covered / layout.lanes <=
+  return layout.samples * layout.covered / layout.lanes <=
          int64_t{kVectorsInMultiprocessor} * limits.multiprocessors;
 }
 
@@ -76,7 +80,7 @@ constexpr int kVectorsWorthAThread = 4;
 std::optional<Choice> choose_cluster(const Plan& layout, const DeviceLimits& limits) {
   constexpr int kMostVectorsInBlock = 1792;
   if (limits.resident_clusters[kMaxCluster] == 0) return {};
-  if (layout.lanes == 1 || layout.width != layout.shape.channels) return {};
+  if (layout.lanes == 1 || layout.width != layout.shape.channels || layout.samples > 1) return {};
   const int clusters = limits.multiprocessors / kMaxCluster;
   const int64_t vectors = layout.width / layout.lanes;
   int team = 2;  // a whole sector
@@ -137,7 +141,8 @@ Choice choose_reduction(const Problem& problem, const DeviceLimits& limits,
 // The end of an input is in L2 when the layer before has written it, and the map starts there. So
 // the rest must not displace it. A line that both of L2's partitions read takes room in both.
 double streamed_share(const Problem& problem, const DeviceLimits& limits, int tensors) {
-  const double bytes = 1. * tensors * problem.shape.elements() * element_bytes(problem.dtype);
+  const double bytes =
+      1. * tensors * problem.samples * problem.shape.elements() * element_bytes(problem.dtype);
   const double kept = limits.l2_bytes / 2;
   return bytes > kept ? 1. - kept / bytes : 0.;
 }

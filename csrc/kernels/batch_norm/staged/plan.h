@@ -29,6 +29,7 @@ constexpr int kMaxRaggedPlane = 1 << 30;  // a vectorised ragged plane is indexe
 
 struct Plan {
   Shape shape;
+  int64_t samples;
   DType dtype;
   Traversal traversal;
   int lanes;        // elements in one access: 16 bytes' worth, or 1
@@ -38,13 +39,14 @@ struct Plan {
   int team;         // blockDim.x
   int teams;        // blockDim.y
   int64_t tiles;    // groups of columns, of channels (reduction) or of elements (map)
+  int64_t sample_tiles;  // kColumns: those of one sample
   int64_t splits;
   int cluster;  // `splits`, or 1
   int batch;
   int streamed_steps;  // Choice::streamed, in vectors of a thread
 
   int64_t plane_vectors;  // kPlanes: the most vectors that one plane touches
-  Divisor by_channels, by_plane, by_row, by_plane_vectors, by_tiles, by_splits;
+  Divisor by_channels, by_plane, by_row, by_plane_vectors, by_tiles, by_sample_tiles, by_splits;
 
   // kPlanes: a plane isn't whole vectors, so some vectors straddle two channels.
   bool ragged() const { return shape.plane % lanes != 0; }
@@ -61,7 +63,7 @@ struct Plan {
     return partials_per_channel() == cluster && covered == shape.elements();
   }
   int64_t partial_doubles() const {
-    return finishes_in_one_kernel() ? 0 : 2 * shape.channels * partials_per_channel();
+    return finishes_in_one_kernel() ? 0 : 2 * samples * shape.channels * partials_per_channel();
   }
 };
 

@@ -45,19 +45,11 @@ __device__ double2 sum_uncovered(const Pass& pass, const Plan& plan, int64_t cha
   return totals;
 }
 
-// A warp to a channel.
+// Called by a warp, whose first thread gets the result.
 template <typename Pass>
-__global__ void __launch_bounds__(kFinishWarps* kWarpSize)
-    finish_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
-                  const double2* const partials) {
-  const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;
+__device__ double2 sum_of_channel(const Pass& pass, const Plan& plan, const double2* partials,
+                                  int64_t channel, const typename Pass::Constants& constants) {
   const int64_t count = plan.partials_per_channel();
-  launch_dependents();
-  warm_up(pass, plan);
-  await_previous_kernel();
-  if (channel >= plan.shape.channels) return;
-
-  const auto constants = pass.constants(plan.shape, channel);
   double2 totals{};
   for (int64_t first = threadIdx.x; first < count; first += kFinishBatch * kWarpSize) {
     double2 batch[kFinishBatch] = {};
@@ -75,6 +67,22 @@ __global__ void __launch_bounds__(kFinishWarps* kWarpSize)
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     totals += shuffle_down(totals, distance);
   }
+  return totals;
+}
+
+// A warp to a channel.
+template <typename Pass>
+__global__ void __launch_bounds__(kFinishWarps* kWarpSize)
+    finish_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                  const double2* const partials) {
+  const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;
+  launch_dependents();
+  warm_up(pass, plan);
+  await_previous_kernel();
+  if (channel >= plan.shape.channels) return;
+
+  const auto constants = pass.constants(plan.shape, channel);
+  const double2 totals = sum_of_channel(pass, plan, partials, channel, constants);
   if (threadIdx.x == 0) pass.publish(plan.shape, channel, constants, totals);
 }
 
@@ -127,21 +135,24 @@ Plan plan_reduction_of(const Problem& problem, const DeviceLimits& limits) {
   return plan_reduction(problem, choice);
 }
 
+// The first kernel. Without `partials`, it publishes the sums.
+template <typename Pass>
+void launch_reduction(const Pass& pass, const Plan& plan, double2* partials, const Queue& queue) {
+  if (plan.blocks() == 0) return;
+  const int shared_bytes = plan.traversal == Traversal::kColumns
+                               ? ColumnScratch<typename Pass::Accumulator>(plan).bytes
+                               : 0;
+  launch(reduction_kernel<Pass>(plan), Grid(plan.blocks(), plan.cluster),
+         dim3(plan.team, plan.teams), shared_bytes, queue, pass, plan, partials);
+}
+
 template <typename Pass>
 void reduce(const Pass& pass, const Plan& plan, double* partial_doubles, const Queue& queue) {
-  const bool one_kernel = plan.finishes_in_one_kernel();
-  auto* const partials = one_kernel ? nullptr : reinterpret_cast<double2*>(partial_doubles);
-  if (plan.blocks() > 0) {
-    const int shared_bytes = plan.traversal == Traversal::kColumns
-                                 ? ColumnScratch<typename Pass::Accumulator>(plan).bytes
-                                 : 0;
-    launch(reduction_kernel<Pass>(plan), Grid(plan.blocks(), plan.cluster),
-           dim3(plan.team, plan.teams), shared_bytes, queue, pass, plan, partials);
-  }
-  if (!one_kernel) {
-    launch(finish_kernel<Pass>, ceil_div(plan.shape.channels, kFinishWarps),
-           dim3(kWarpSize, kFinishWarps), 0, queue, pass, plan, partials);
-  }
+  if (plan.finishes_in_one_kernel()) return launch_reduction(pass, plan, nullptr, queue);
+  auto* const partials = reinterpret_cast<double2*>(partial_doubles);
+  launch_reduction(pass, plan, partials, queue);
+  launch(finish_kernel<Pass>, ceil_div(plan.shape.channels, kFinishWarps),
+         dim3(kWarpSize, kFinishWarps), 0, queue, pass, plan, partials);
 }
 
 }  // namespace syncnorm::kernels::batch_norm

@@ -138,11 +138,13 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlo
 
   const bool clustered = plan.cluster > 1;
   const auto [cluster, rank] = plan.by_splits.divide(blockIdx.x);
-  const ColumnTile tile(plan, clustered ? rank * plan.tiles + cluster : blockIdx.x, Lanes);
+  const ColumnTile tile(plan, clustered ? rank * plan.tiles + cluster : blockIdx.x, Lanes,
+                        kTakesSamples<Pass>);
   const ClusterGather gather(plan, tile, column_scratch);
   const int64_t step = plan.splits * plan.teams * plan.width;
-  const int64_t end = threadIdx.x * Lanes < tile.columns ? plan.covered : 0;
-  int64_t offset = (int64_t{tile.split} * plan.teams + threadIdx.y) * plan.width +
+  const int64_t start = tile.first_element(plan);
+  const int64_t end = threadIdx.x * Lanes < tile.columns ? start + plan.covered : 0;
+  int64_t offset = start + (int64_t{tile.split} * plan.teams + threadIdx.y) * plan.width +
                    tile.first_column + threadIdx.x * Lanes;
 
   typename Pass::template Loaded<Lanes> batch[Pass::kColumnBatch];
@@ -192,14 +194,16 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlo
   if (count % Pass::kColumnBatch != 0) recentre();
 
   const auto publish = [&](int column, double2 totals) {
-    pass.publish(plan.shape, tile.first_column + column, shared_constants.of(column), totals);
+    const int64_t channel = tile.first_channel(plan) + tile.first_column + column;
+    pass.publish(plan.shape, channel, shared_constants.of(column), totals);
   };
   if (clustered) cluster_wait();
   merge_columns(plan, tile, sums, count, column_scratch, [&](int column, double2 totals) {
     if (clustered) return gather.send(column, totals);
     if (!partials) return publish(column, totals);
     const auto [fold, unfolded] = plan.by_row.divide(tile.first_column + column);
-    partials[(unfolded * plan.folds + fold) * plan.splits + tile.split] = totals;
+    const int64_t in_all_samples = tile.first_channel(plan) + unfolded;
+    partials[(in_all_samples * plan.folds + fold) * plan.splits + tile.split] = totals;
   });
   if (clustered) gather.collect(publish);
 }
