@@ -12,7 +12,8 @@ TORCH_LIBRARY(syncnorm, m) {
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
       "bool training, float? momentum, float eps, int activation, float slope, str? group, "
       "int route, bool from_output, SymInt tag=0, bool tracks_repeats=False, "
-      "SymInt instance=0, bool frozen=False, Tensor? sample_scale=None) -> Tensor");
+      "SymInt instance=0, bool frozen=False, Tensor? sample_scale=None, Tensor? mask=None) -> "
+      "Tensor");
   // Only programs exported by release 0.1.0 call this: see syncnorm/_batch_norm/op.py.
   m.def(
       "batch_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
@@ -25,32 +26,35 @@ TORCH_LIBRARY(syncnorm, m) {
       "(Tensor grad_output, Tensor input, Tensor? residual, Tensor? output, Tensor moments, "
       "Tensor? weight, Tensor? bias, int activation, float slope, SymInt tag";
   const std::string gradients = "Tensor? grad_weight, Tensor? grad_bias, Tensor? grad_residual)";
-  m.def("batch_norm_statistics(Tensor input, SymInt tag) -> Tensor");
+  m.def("batch_norm_statistics(Tensor input, SymInt tag, Tensor? mask=None) -> Tensor");
   m.def(
       "batch_norm_output(Tensor input, Tensor? residual, Tensor? message, Tensor? weight, "
       "Tensor? bias, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
       "Tensor(c!)? batches_tracked, float? momentum, float eps, int activation, float slope, "
-      "SymInt tag, bool tracks_repeats, Tensor? sample_scale=None) -> "
+      "SymInt tag, bool tracks_repeats, Tensor? sample_scale=None, Tensor? mask=None) -> "
       "(Tensor output, Tensor moments)");
   m.def(("batch_norm_parameter_gradients" + saved +
-         ", bool from_output=False, Tensor? sample_scale=None, Tensor? grad_shortcut=None) -> "
+         ", bool from_output=False, Tensor? sample_scale=None, Tensor? grad_shortcut=None, Tensor? "
+         "mask=None) -> "
          "(Tensor message, " +
          gradients)
             .c_str());
   m.def(
       "batch_norm_data_gradient(Tensor grad_output, Tensor input, Tensor? message, "
       "Tensor moments, Tensor? weight, Tensor? bias, int activation, float slope, SymInt tag, "
-      "bool from_output=False, Tensor? residual=None, Tensor? sample_scale=None) -> Tensor");
+      "bool from_output=False, Tensor? residual=None, Tensor? sample_scale=None, Tensor? "
+      "mask=None) -> Tensor");
   m.def("batch_norm_check_tags(Tensor(a!) message, int tag) -> ()");
   m.def("batch_norm_peer_exchange(Tensor(a!) message, str group, int tag) -> ()");
 
   // `after` is never read: see syncnorm/_batch_norm/compile.py.
   m.def(
       "batch_norm_joint_statistics(Tensor input, SymInt tag, str group, int route, *, "
-      "Tensor? after=None, SymInt instance=0) -> Tensor");
+      "Tensor? after=None, SymInt instance=0, Tensor? mask=None) -> Tensor");
   m.def(("batch_norm_joint_gradients" + saved +
          ", str group, int route, bool from_output=False, *, Tensor? after=None, "
-         "Tensor? sample_scale=None, Tensor? grad_shortcut=None) -> (Tensor message, " +
+         "Tensor? sample_scale=None, Tensor? grad_shortcut=None, Tensor? mask=None) -> (Tensor "
+         "message, " +
          gradients)
             .c_str());
   m.def("batch_norm_receive_buffer_bytes(int ranks) -> int");
@@ -60,14 +64,14 @@ TORCH_LIBRARY(syncnorm, m) {
   // These are written in Python for every device.
   m.def(("batch_norm_differentiable_backward" + saved +
          ", bool training, float eps, str? group, bool from_output=False, "
-         "Tensor? sample_scale=None) -> (Tensor grad_input, " +
+         "Tensor? sample_scale=None, Tensor? mask=None) -> (Tensor grad_input, " +
          gradients)
             .c_str());
   m.def(
       "batch_norm_transformable(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
       "bool training, float? momentum, float eps, int activation, float slope, "
-      "bool tracks_repeats, Tensor? sample_scale=None) -> Tensor");
+      "bool tracks_repeats, Tensor? sample_scale=None, Tensor? mask=None) -> Tensor");
   m.def("snapshot(Tensor[] vectors) -> Tensor");
   m.def("copy_after(Tensor tensor, Tensor after) -> Tensor");
   m.def(

@@ -22,6 +22,7 @@ struct Call {
 
   MaybeTensor weight, bias, running_mean, running_var, batches_tracked;
   MaybeTensor sample_scale;  // one value a sample, on the norm's result before the residual
+  MaybeTensor mask;          // the input's shape without the channels: the positions that count
   bool training = false;
   std::optional<double> momentum;  // none: a cumulative average
   double eps = 0.;
@@ -47,7 +48,7 @@ struct Call {
   SYNCNORM_FIELDS(input, grad_output, residual, output, weight, bias, running_mean, running_var,
                   batches_tracked, training, momentum, eps, activation, slope, tracks_repeats,
                   from_output, frozen, group, group_serial, route, tag, name_tag, instance, message,
-                  moments, has_residual, has_shortcut, grad_shortcut, after, sample_scale)
+                  moments, has_residual, has_shortcut, grad_shortcut, after, sample_scale, mask)
 
   kernels::Activation fused_activation() const { return {activation, static_cast<float>(slope)}; }
 
