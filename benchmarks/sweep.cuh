@@ -31,6 +31,31 @@ T* allocate(int64_t count) {
   return data;
 }
 
+__global__ void find_largest_difference(const __nv_bfloat16* ours, const __nv_bfloat16* theirs,
+                                        int64_t count, int* largest) {
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (index >= count) return;
+  const int bits = __float_as_int(fabsf(float(ours[index]) - float(theirs[index])));  // NaN wins
+  if (bits > *largest) atomicMax(largest, bits);
+}
+
+// Holds results against the last one that was the reference.
+class LargestDifference {
+ public:
+  float of(const __nv_bfloat16* result, int64_t count, bool is_reference) {
+    if (is_reference) check_cuda(cudaMemcpy(expected_, result, 2 * count, cudaMemcpyDefault));
+    check_cuda(cudaMemset(largest_, 0, sizeof(int)));
+    find_largest_difference<<<ceil_div(count, 256), 256>>>(result, expected_, count, largest_);
+    float difference;
+    check_cuda(cudaMemcpy(&difference, largest_, sizeof(difference), cudaMemcpyDefault));
+    return difference;
+  }
+
+ private:
+  __nv_bfloat16* expected_ = allocate<__nv_bfloat16>(kArenaElements / 2);
+  int* largest_ = allocate<int>(1);
+};
+
 class GraphTimer {
  public:
   GraphTimer() {

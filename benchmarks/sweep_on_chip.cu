@@ -16,14 +16,6 @@ using namespace syncnorm::kernels::batch_norm;
 
 namespace {
 
-__global__ void find_largest_difference(const __nv_bfloat16* ours, const __nv_bfloat16* theirs,
-                                        int64_t count, int* largest) {
-  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (index >= count) return;
-  const int bits = __float_as_int(fabsf(float(ours[index]) - float(theirs[index])));  // NaN wins
-  if (bits > *largest) atomicMax(largest, bits);
-}
-
 class Bench : public Layer {
  public:
   // Prints a row. With no plan, of the staged kernels, whose result later calls are held against.
@@ -39,12 +31,7 @@ class Bench : public Layer {
       run_forward(problem, backward ? other : plan, offset);
       run_backward(problem, backward ? plan : other, offset);
     });
-    if (!plan) check_cuda(cudaMemcpy(expected_, result, 2 * elements, cudaMemcpyDefault));
-    check_cuda(cudaMemset(largest_, 0, sizeof(int)));
-    find_largest_difference<<<ceil_div(elements, 256), 256>>>(result, expected_, elements,
-                                                              largest_);
-    float error;
-    check_cuda(cudaMemcpy(&error, largest_, sizeof(error), cudaMemcpyDefault));
+    const float error = difference_.of(result, elements, !plan);
 
     const Shape& shape = problem.shape;
     const on_chip::Plan shown = plan.value_or(on_chip::Plan{});
@@ -68,8 +55,7 @@ class Bench : public Layer {
     on_chip::backward(args, *plan, local_workspace(0, queue_).workspace, queue_);
   }
 
-  __nv_bfloat16* expected_ = allocate<__nv_bfloat16>(kArenaElements / 2);
-  int* largest_ = allocate<int>(1);
+  LargestDifference difference_;
 };
 
 // The fewest that fit, twice as many, and those that fill the GPU or half of it in whole waves.

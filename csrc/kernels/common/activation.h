@@ -47,7 +47,9 @@ void with_constant_fusion(Fusion fusion, Body body) {
   body(std::integral_constant<Fusion, Fusion::kExtended>{});
 }
 
-__device__ inline float sigmoid(float z) { return __fdividef(1.f, 1.f + __expf(-z)); }
+__device__ inline float sigmoid(float z) {
+  return fast_reciprocal(1.f + fast_exp2(z * static_cast<float>(-kLog2E)));
+}
 
 // The comparisons here and below treat NaN and the kinks as torch's CUDA kernels do.
 template <Fusion F, int Lanes>
@@ -101,6 +103,20 @@ __device__ void backpropagate(Activation activation, const float (&z)[Lanes],
       grad[i] *= gate * fmaf(z[i], 1.f - gate, 1.f);
     });
   }
+}
+
+// These two choose among all kinds at run time.
+template <int Lanes>
+__device__ void activate_any(Activation activation, float (&z)[Lanes]) {
+  activation.kind > Activation::Kind::kSilu ? activate<Fusion::kExtended>(activation, z)
+                                            : activate<Fusion::kBasic>(activation, z);
+}
+
+template <int Lanes>
+__device__ void backpropagate_any(Activation activation, const float (&z)[Lanes],
+                                  float (&grad)[Lanes]) {
+  activation.kind > Activation::Kind::kSilu ? backpropagate<Fusion::kExtended>(activation, z, grad)
+                                            : backpropagate<Fusion::kBasic>(activation, z, grad);
 }
 
 // Recovers z from activation(z), for no activation or a leaky ReLU of positive slope.

@@ -19,7 +19,7 @@ WorkspaceLayout* new_memory() {
   const cudaError_t allocated = cudaMalloc(&memory, sizeof(WorkspaceLayout));
   if (allocated == cudaErrorMemoryAllocation) {
     throw std::runtime_error(
-        "syncnorm: CUDA is out of memory. Batch norm needs " +
+        "syncnorm: CUDA is out of memory. A norm needs " +
         std::to_string(ceil_div(sizeof(WorkspaceLayout), 1 << 20)) +
         " MiB outside torch's allocator for each stream and each CUDA graph that it runs in; "
         "torch.cuda.empty_cache() may make room.");

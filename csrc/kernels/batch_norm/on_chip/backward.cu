@@ -18,7 +18,7 @@ struct Backward : BackwardArgs {
   static constexpr int kMain = 2, kLanes = kVectorLanes<T>;
   static constexpr bool kMayInvert = F == Fusion::kBasic;
 
-  __device__ Sources<kMain> sources() const { return {{grad_output, input}, side()}; }
+  __device__ Sources<Array<T>, kMain> sources() const { return {{grad_output, input}, side()}; }
   __device__ bool is_fused() const {
     return F == Fusion::kExtended || from_output || activation.is_present();
   }

@@ -57,7 +57,7 @@ struct LaneGroup {
   int index, size;  // this thread is number `index` of `size`
   bool in_use, warp_in_use;
 
-  __device__ LaneGroup(const Plan& plan, int channels) {
+  __device__ LaneGroup(const CrossBlockPlan& plan, int channels) {
     const int thread = own_thread();
     size = 1 << plan.lane_bits;
     channel = thread >> plan.lane_bits, index = thread & (size - 1);
@@ -66,6 +66,21 @@ struct LaneGroup {
   }
 
   __device__ bool owns() const { return in_use && index == 0; }
+
+  // For a whole warp. The first thread of each lane group gets the total of its `count` items.
+  template <typename Item>
+  __device__ double2 add_up(const Item* items, int count) const {
+    double2 total{};
+#pragma unroll 1
+    for (int first = index; first < count; first += kPacketBatch * size) {
+      Item batch[kPacketBatch] = {};
+      unrolled<kPacketBatch>([&](int i) {
+        if (first + i * size < count) batch[i] = items[first + i * size];
+      });
+      for (const Item& item : batch) total += double2{item.x, item.y};
+    }
+    return add_across(total, size);
+  }
 };
 
 // In shared memory.
@@ -80,8 +95,8 @@ constexpr int kDone = -1, kFallBack = -2, kStalled = -3;
 // One block's side of the reduction. Channels count within the group, and every thread makes calls.
 class CrossBlockSum {
  public:
-  __device__ CrossBlockSum(const Plan& plan, const Workspace& workspace, BlockState& state,
-                           int group, int part, bool is_finalizer)
+  __device__ CrossBlockSum(const CrossBlockPlan& plan, const Workspace& workspace,
+                           BlockState& state, int group, int part, bool is_finalizer)
       : plan_(plan),
         workspace_(workspace),
         state_(state),
@@ -222,7 +237,7 @@ class CrossBlockSum {
     return (waited > limit || waited > workspace_.timeout_ns) && flag.try_to_raise();
   }
 
-  const Plan& plan_;
+  const CrossBlockPlan& plan_;
   const Workspace& workspace_;
   BlockState& state_;
   int group_, part_;

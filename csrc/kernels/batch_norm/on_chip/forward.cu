@@ -20,7 +20,7 @@ struct Forward : OutputArgs {
   };
   static constexpr int kMain = 1, kLanes = kVectorLanes<T>;
 
-  __device__ Sources<kMain> sources() const { return {{input}, residual}; }
+  __device__ Sources<Array<T>, kMain> sources() const { return {{input}, residual}; }
   __device__ bool is_fused() const {
     return F == Fusion::kExtended || residual || activation.is_present();
   }

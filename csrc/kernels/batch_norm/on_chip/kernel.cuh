@@ -40,7 +40,7 @@ class Worker {
   using Parameters = typename Direction::Parameters;
   using Constants = typename Direction::Constants;
   using Accumulator = typename Direction::Accumulator;
-  using Cache = SharedCache<Element, Direction::kMain, Traverser>;
+  using Cache = SharedCache<Array<Element>, Direction::kMain, Traverser>;
   static constexpr int kLanes = Traverser::kLanes;
   static constexpr bool kSharesChannels = !std::is_empty_v<Channel>;
   static_assert(sizeof(Channel) + sizeof(Constants) <= kTableEntryBytes);
@@ -146,7 +146,7 @@ class Worker {
       Channel own[kLanes];
       if constexpr (kSharesChannels) traverser.look_up(channels(), own);
       cache.first_pass(decltype(fused)::value && direction_.side_in_first_pass(),
-                       group_ < plan_.prefetching_groups,
+                       group_ < plan_.prefetching_groups, plan_.to_successor,
                        [&](int step, const VectorAccess& access, auto& vectors) {
                          typename Accumulator::Term terms[kLanes];
                          const bool changed = direction_.template terms<decltype(fused)::value>(
@@ -165,16 +165,7 @@ class Worker {
     if (!lanes.warp_in_use) return {};
     const int channel_index = lanes.in_use ? lanes.channel : 0;
     items += spread<kLanes>(channel_index, plan_.merge_items);
-    double2 total{};
-#pragma unroll 1
-    for (int first = lanes.index; first < plan_.merge_items; first += kPacketBatch * lanes.size) {
-      Item batch[kPacketBatch] = {};
-      unrolled<kPacketBatch>([&](int i) {
-        if (first + i * lanes.size < plan_.merge_items) batch[i] = items[first + i * lanes.size];
-      });
-      for (const Item& item : batch) total += double2{item.x, item.y};
-    }
-    return direction_.scaled(channel(channel_index), add_across(total, lanes.size));
+    return direction_.scaled(channel(channel_index), lanes.add_up(items, plan_.merge_items));
   }
 
   __device__ void conclude(int index, const Parameters& parameters, const ChannelMeans& means,

@@ -32,9 +32,8 @@ bool divide_columns(Plan& plan, int lanes) {
 
 bool divide_planes(Plan& plan, int lanes) {
   const Shape& shape = plan.shape;
-  if (shape.plane < kMinPlane || shape.plane > kMostElements / 2 || plan.team % kWarpSize != 0) {
-    return false;
-  }
+  const bool fits_warps = plan.team % kWarpSize == 0 || kWarpSize % plan.team == 0;
+  if (shape.plane < lanes || shape.plane > kMostElements / 2 || !fits_warps) return false;
   const int64_t largest_skew = lanes - std::gcd<int64_t>(shape.plane, lanes);
   const int vectors = ceil_div(largest_skew + shape.plane, lanes);
   plan.group_channels = plan.teams;
@@ -42,7 +41,7 @@ bool divide_planes(Plan& plan, int lanes) {
   plan.plane_span = vectors * lanes;
   plan.extent = shape.rows * vectors;
   plan.stride = plan.parts * plan.team;
-  plan.merge_items = plan.team / kWarpSize;
+  plan.merge_items = ceil_div(plan.team, kWarpSize);
   plan.by_plane_vectors = SmallDivisor(vectors);
   return true;
 }
@@ -64,7 +63,7 @@ std::optional<Plan> divide(const Task& task, const Choice& choice) {
   plan.traversal = choice.traversal;
   plan.threads = choice.threads;
   plan.team = choice.team;
-  plan.teams = choice.threads / choice.team;
+  plan.teams = choice.teams ? choice.teams : choice.threads / choice.team;
   plan.parts = choice.parts;
   const bool columns = plan.traversal == Traversal::kColumns;
   if (!(columns ? divide_columns : divide_planes)(plan, lanes)) return std::nullopt;
@@ -96,21 +95,6 @@ void arrange_cache(Plan& plan) {
   plan.shared_bytes += plan.scratch_offset;
 }
 
-void arrange_cross_block_sum(Plan& plan, int resident_blocks) {
-  // Doubling a lane group adds a round of shuffles, which costs about as much as a batch of loads.
-  const auto widen_for = [&](int values) {
-    while (kPacketBatch << plan.lane_bits < values && 1 << plan.lane_bits < kWarpSize &&
-           plan.group_channels << (plan.lane_bits + 1) <= plan.threads) {
-      ++plan.lane_bits;
-    }
-  };
-  widen_for(std::max(plan.merge_items, plan.parts));
-  plan.all_gather = plan.parts <= kPacketBatch << plan.lane_bits;
-  plan.share = ceil_div(plan.group_channels, plan.parts);
-  // A small group's last blocks start when an earlier group ends. A large one's may never do so.
-  plan.max_polls = 2 * plan.parts > resident_blocks ? 64 : 256;
-}
-
 void arrange_prefetch(Plan& plan, int resident_blocks) {
   const int at_once = resident_blocks / plan.parts;
   const int64_t group_elements = plan.group_channels * plan.shape.plane;
@@ -121,6 +105,25 @@ void arrange_prefetch(Plan& plan, int resident_blocks) {
 }
 
 }  // namespace
+
+void CrossBlockPlan::arrange(int items, int resident_blocks) {
+  // Doubling a lane group adds a round of shuffles, which costs about as much as a batch of loads.
+  const auto widen_for = [&](int values) {
+    while (kPacketBatch << lane_bits < values && 1 << lane_bits < kWarpSize &&
+           group_channels << (lane_bits + 1) <= threads) {
+      ++lane_bits;
+    }
+  };
+  widen_for(std::max(items, parts));
+  all_gather = parts <= kPacketBatch << lane_bits;
+  share = ceil_div(group_channels, parts);
+  // A small group's last blocks start when an earlier group ends. A large one's may never do so.
+  max_polls = 2 * parts > resident_blocks ? 64 : 256;
+}
+
+int blocks_with_room(int shared_bytes, const DeviceLimits& limits) {
+  return (limits.shared_bytes + kReservedBytes) / (shared_bytes + kStaticBytes + kReservedBytes);
+}
 
 bool is_eligible(const Problem& problem) {
   const int64_t elements = problem.shape.elements();
@@ -141,12 +144,10 @@ std::optional<Plan> plan_for(const Task& task, const Choice& choice, const Devic
   arrange_cache(*plan);
 
   const int resident_blocks = choice.resident * limits.multiprocessors;
-  arrange_cross_block_sum(*plan, resident_blocks);
+  plan->arrange(plan->merge_items, resident_blocks);
   arrange_prefetch(*plan, resident_blocks);
-  // L2 keeps about as much as the shared memories do.
   const int64_t bytes = plan->shape.elements() * element_bytes(plan->dtype);
-  const bool outgrows_l2 = bytes > int64_t{limits.shared_bytes} * limits.multiprocessors;
-  plan->evict_result = outgrows_l2 && plan->traversal == Traversal::kPlanes;
+  plan->evict_result = outgrows_l2(bytes, limits) && plan->traversal == Traversal::kPlanes;
   plan->by_parts = SmallDivisor(plan->parts);
   plan->by_team = SmallDivisor(plan->team);
   return plan;

@@ -33,16 +33,36 @@ struct Choice {
   int threads;  // a multiple of the warp's
   int team;     // threads side by side: across a group's columns, or along one channel's planes
   int parts;
-  int resident;  // blocks that are to share a multiprocessor's shared memory
+  int resident;   // blocks that are to share a multiprocessor's shared memory
+  int teams = 0;  // or as many as the threads make
 };
 
-struct Plan {
+// The part of a plan that the cross-block reduction follows.
+struct CrossBlockPlan {
   Shape shape;
   double count;  // of a channel's values
+  int threads;
+  int group_channels, groups, parts;
+
+  int lane_bits;    // a lane group has 2^this threads
+  bool all_gather;  // each block adds up all of its group's parts, which saves a hop
+  int share;        // otherwise, the channels that one block adds up, from the last block on
+  int max_polls;    // of a missing packet, before a block takes the slow path
+
+  // Sets those four, for lane groups that each add up `items` of their own block's sums too.
+  void arrange(int items, int resident_blocks);
+
+  SYNCNORM_HOST_DEVICE int workers() const { return groups * parts; }
+  SYNCNORM_HOST_DEVICE int channels_in(int group) const {
+    const int left = static_cast<int>(shape.channels) - group * group_channels;
+    return left < group_channels ? left : group_channels;
+  }
+};
+
+struct Plan : CrossBlockPlan {
   DType dtype;
   Traversal traversal;
-  int threads, team, teams;
-  int group_channels, groups, parts;
+  int team, teams;
 
   int extent;  // what a group's parts divide: the matrix's rows, or a channel's vectors
   int stride;  // how many of those in one step
@@ -59,21 +79,19 @@ struct Plan {
   bool narrow;       // kColumns: the team divides kNarrowTeam
   int merge_groups;  // kColumns: a block's sums for each column, for the lane groups to add up
   int merge_items;   // the same for each channel
-  int lane_bits;     // a lane group has 2^this threads
-  bool all_gather;   // each block adds up all of its group's parts, which saves a hop
-  int share;         // otherwise, the channels that one block adds up, from the last block on
-  int max_polls;     // of a missing packet, before a block takes the slow path
 
   int tensor_bytes, step_bytes;                    // of the shared-memory cache
   int scratch_offset, table_offset, shared_bytes;  // the cache comes first
   SmallDivisor by_parts, by_team, by_plane_vectors, by_plane, by_row, by_columns;
-
-  SYNCNORM_HOST_DEVICE int workers() const { return groups * parts; }
-  SYNCNORM_HOST_DEVICE int channels_in(int group) const {
-    const int left = static_cast<int>(shape.channels) - group * group_channels;
-    return left < group_channels ? left : group_channels;
-  }
 };
+
+// How many blocks that each take this much dynamic shared memory fit a multiprocessor.
+int blocks_with_room(int shared_bytes, const DeviceLimits& limits);
+
+// L2 keeps about as much as the shared memories do.
+inline bool outgrows_l2(int64_t bytes, const DeviceLimits& limits) {
+  return bytes > int64_t{limits.shared_bytes} * limits.multiprocessors;
+}
 
 // Whether there can be any plan. The staged kernels take the rest: an array that is empty,
 // misaligned, not whole vectors, beyond 32-bit offsets or over kWorkspaceChannels channels.

@@ -6,14 +6,16 @@
 
 #include "batch_norm/on_chip/plan.h"
 #include "batch_norm/plane_cursors.cuh"
+#include "common/array.cuh"
 #include "common/signal.cuh"
 
 namespace syncnorm::kernels::batch_norm::on_chip {
 
-template <int Main>
+// Each is an Array or an AnyArray.
+template <typename Source, int Main>
 struct Sources {
-  const void* main[Main];
-  const void* side;  // or null
+  Source main[Main];
+  Source side;  // its data may be null
 };
 
 template <typename T, int Main>
@@ -21,11 +23,13 @@ struct Vectors {
   Pack<T, kVectorLanes<T>> main[Main], side;
 };
 
-template <typename T, int Main, typename Traverser>
+template <typename Source, int Main, typename Traverser>
 class SharedCache {
+  using T = typename Source::Element;
+
  public:
-  __device__ SharedCache(const Plan& plan, const Traverser& traverser, const Sources<Main>& sources,
-                         char* shared)
+  __device__ SharedCache(const Plan& plan, const Traverser& traverser,
+                         const Sources<Source, Main>& sources, char* shared)
       : plan_(plan),
         traverser_(traverser),
         sources_(sources),
@@ -40,15 +44,17 @@ class SharedCache {
 
   // `visit(step, access, vectors)` returns true if it changed the first main vector. With
   // `prefetches`, the last rounds ask L2 for the first vectors of the block that will take this
-  // one's place, so that DRAM has work during the cross-block reduction.
+  // one's place, `to_successor` elements on, so that DRAM has work during the cross-block
+  // reduction.
   template <typename Visit>
-  __device__ void first_pass(bool with_side, bool prefetches, Visit visit) const {
+  __device__ void first_pass(bool with_side, bool prefetches, uint32_t to_successor,
+                             Visit visit) const {
 #pragma unroll 1
     for (int first = 0; first < plan_.steps; first += kRound) {
       const int ahead = first + kRoundsAhead * kRound;
       fetch_round(ahead);
       if (prefetches && ahead >= plan_.steps) {
-        prefetch_round((ahead - plan_.steps) & -kRound, plan_.to_successor);
+        prefetch_round((ahead - plan_.steps) & -kRound, to_successor);
       }
       await_copy_groups<kRoundsAhead>();
       take_round(first, with_side, [&](int step, const VectorAccess& access, auto& vectors) {
@@ -77,33 +83,30 @@ class SharedCache {
     return *reinterpret_cast<uint4*>(own_ + step * plan_.step_bytes + tensor * plan_.tensor_bytes);
   }
 
-  // `visit(target, source, wanted)`
+  // `visit(target, source, access)`
   template <typename Visit>
   __device__ void for_sources(int first, Visit visit) const {
     VectorAccess accesses[kRound];
     unrolled<kRound>([&](int i) { accesses[i] = traverser_.at(first + i); });
-    const auto visit_tensor = [&](int tensor, const void* source) {
-      unrolled<kRound>([&](int i) {
-        visit(&place(first + i, tensor), static_cast<const T*>(source) + accesses[i].offset,
-              accesses[i].wanted);
-      });
+    const auto visit_tensor = [&](int tensor, const Source& source) {
+      unrolled<kRound>([&](int i) { visit(&place(first + i, tensor), source, accesses[i]); });
     };
     unrolled<Main>([&](int tensor) { visit_tensor(tensor, sources_.main[tensor]); });
-    if (sources_.side) visit_tensor(Main, sources_.side);
+    if (sources_.side.data) visit_tensor(Main, sources_.side);
   }
 
   __device__ void fetch_round(int first) const {
     if (first < plan_.steps) {
-      for_sources(first, [](uint4* target, const T* source, bool wanted) {
-        start_last_copy(target, source, wanted);
+      for_sources(first, [](uint4* target, const Source& source, const VectorAccess& access) {
+        source.start_copy(target, access.offset, access.wanted);
       });
     }
     close_copy_group();
   }
 
   __device__ void prefetch_round(int first, uint32_t distance) const {
-    for_sources(first, [&](uint4*, const T* source, bool wanted) {
-      prefetch_to_l2(source + distance, wanted);
+    for_sources(first, [&](uint4*, const Source& source, const VectorAccess& access) {
+      source.prefetch(access.offset + distance, access.wanted);
     });
   }
 
@@ -128,7 +131,7 @@ class SharedCache {
 
   const Plan& plan_;
   const Traverser& traverser_;
-  const Sources<Main> sources_;
+  const Sources<Source, Main> sources_;
   char* const own_;
 };
 

@@ -216,13 +216,16 @@ class PlaneTraverser {
       if (values_ > 0) sums_.recentre(values);
 #pragma unroll
       for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+        if (distance >= plan.team) continue;
         const float other_values = shuffle_down(values, distance);
         sums_.absorb(values, shuffle_down(sums_, distance), other_values);
         values += other_values;
       }
       const unsigned thread = own_thread();
-      if (thread % kWarpSize == 0 && thread < static_cast<unsigned>(plan.team * plan.teams)) {
-        items[spread<Lanes>(traverser.channel_, 0) + thread / kWarpSize] = sums_.compact(values);
+      const unsigned merged = min(plan.team, kWarpSize);  // a power of two
+      if ((thread & (merged - 1)) == 0 && thread < static_cast<unsigned>(plan.team * plan.teams)) {
+        const int item = thread >> (__ffs(merged) - 1);
+        items[spread<Lanes>(traverser.channel_, 0) + item] = sums_.compact(values);
       }
       __syncthreads();
       return items;

@@ -1,0 +1,182 @@
+// With dz the gradient before the activation, a = a channel's Affine::scale, and means over a
+// group:
+//
+//   grad_input = a * dz - mean(a * dz) - (x - mean) * invstd^2 * mean(a * dz * (x - mean))
+#include "group_norm/launches.cuh"
+
+namespace syncnorm::kernels::group_norm {
+namespace {
+
+struct GradientConstants {
+  float mean, scale;
+  float2 pooled;  // mean(a * dz), and the factor of x - mean
+
+  __device__ float operator()(float grad, float x) const {
+    return fmaf(mean - x, pooled.y, fmaf(grad, scale, -pooled.x));
+  }
+};
+
+// Sums of dz and of dz * (x - mean) * invstd, as [channel][sample][part]. Null if none is wanted.
+float2* channel_sums_in(const BackwardArgs& args, const Plan& plan) {
+  const bool wanted = args.grad_weight.data || args.grad_bias.data ||
+                      args.grad_scale.first_row.data || args.grad_shift.first_row.data;
+  char* const scratch = static_cast<char*>(args.scratch);
+  return wanted ? reinterpret_cast<float2*>(scratch + plan.channel_sums_offset) : nullptr;
+}
+
+template <typename T>
+struct Backward {
+  using Element = T;
+  using Accumulator = batch_norm::ProductSums;
+  using Parameters = SavedChannel;
+  using Constants = GradientConstants;
+  struct StagedConstants {
+    Affine affine;
+    float grad_mean, slope;
+  };
+  static constexpr bool kIsBackward = true;
+  static constexpr int kMain = 2;
+
+  ArrayFor<T> sources[kMain], result;  // the output's gradient, the input; the input's gradient
+  Sizes sizes;
+  Options options;
+  const float* moments;
+  float2 *group_terms, *channel_sums;
+  int parts;
+
+  Backward(const BackwardArgs& args, const Plan& plan)
+      : sources{{args.grad_output, plan.problem.output_dtype},
+                {args.input, plan.problem.input_dtype}},
+        result(args.grad_input, plan.problem.input_dtype),
+        sizes(plan.problem),
+        options(args.options),
+        moments(args.moments),
+        group_terms(
+            reinterpret_cast<float2*>(static_cast<char*>(args.scratch) + plan.pooled_offset)),
+        channel_sums(channel_sums_in(args, plan)),
+        parts(plan.parts()) {}
+
+  __device__ PendingChannel load(const Channel& channel) const {
+    return {options, moments, sizes, channel};
+  }
+
+  // dz and x.
+  template <int Lanes, typename HasAffine>
+  __device__ void unpack(const Pack<T, Lanes> (&packs)[kMain], const HasAffine (&channels)[Lanes],
+                         float (&grad)[Lanes], float (&x)[Lanes]) const {
+    sources[0].unpack(packs[0], grad);
+    sources[1].unpack(packs[1], x);
+    float z[Lanes];
+    unrolled<Lanes>([&](int i) { z[i] = channels[i].affine(x[i]); });
+    backpropagate_any(options.activation, z, grad);
+  }
+
+  template <int Lanes>
+  __device__ void terms(const Pack<T, Lanes> (&packs)[kMain], const SavedChannel (&saved)[Lanes],
+                        float2 (&out)[Lanes]) const {
+    float grad[Lanes], x[Lanes];
+    unpack(packs, saved, grad, x);
+    unrolled<Lanes>([&](int i) { out[i] = {grad[i], x[i] - saved[i].affine.mean}; });
+  }
+
+  // dz takes the place of the output's gradient, rounded as a separate activation's would be.
+  template <int Lanes>
+  __device__ bool cache_terms(const float2 (&terms)[Lanes], Pack<T, Lanes> (&packs)[kMain]) const {
+    float grad[Lanes];
+    unrolled<Lanes>([&](int i) { grad[i] = terms[i].x; });
+    packs[0] = Pack<T, Lanes>::round(grad);
+    return true;
+  }
+
+  __device__ void keep_sums(const Channel& channel, int part, const SavedChannel& saved,
+                            double2 sums) const {
+    if (!channel_sums) return;
+    channel_sums[(channel.index * sizes.samples + channel.sample) * parts + part] = {
+        static_cast<float>(sums.x), static_cast<float>(sums.y * saved.invstd)};
+  }
+
+  __device__ double2 weighted(const SavedChannel& saved, double2 sums) const {
+    const double scale = saved.affine.scale, invstd = saved.invstd;
+    return {sums.x * scale, sums.y * scale * invstd * invstd};
+  }
+
+  __device__ float2 pooled(double2 sums) const {
+    const batch_norm::ChannelMeans means = batch_norm::means_of(sums, sizes.count);
+    return {static_cast<float>(means.first), static_cast<float>(means.second)};
+  }
+
+  __device__ void keep_pooled(int64_t group, double2 sums) const {
+    group_terms[group] = pooled(sums);
+  }
+
+  __device__ Constants constants(const SavedChannel& saved, float2 of_group) const {
+    return {saved.affine.mean, saved.affine.scale, of_group};
+  }
+
+  __device__ StagedConstants staged_constants(const Channel& channel) const {
+    const float2 of_group = group_terms[channel.group];
+    return {load(channel).get().affine, of_group.x, of_group.y};
+  }
+
+  template <int Lanes>
+  __device__ void apply(const Pack<T, Lanes> (&cached)[kMain], const Constants (&constants)[Lanes],
+                        float (&values)[Lanes]) const {
+    sources[1].unpack(cached[1], values);
+    unrolled<Lanes>([&](int i) { values[i] = constants[i](cached[0][i], values[i]); });
+  }
+
+  template <int Lanes>
+  __device__ void apply(const Pack<T, Lanes> (&packs)[kMain],
+                        const StagedConstants (&constants)[Lanes], float (&values)[Lanes]) const {
+    float grad[Lanes];
+    unpack(packs, constants, grad, values);
+    unrolled<Lanes>([&](int i) {
+      const auto& [affine, grad_mean, slope] = constants[i];
+      values[i] = Constants{affine.mean, affine.scale, {grad_mean, slope}}(grad[i], values[i]);
+    });
+  }
+};
+
+// A nested sum over each channel's samples.
+struct ParameterGradients {
+  const float2* partials;
+  Options options;
+  ChannelVector grad_weight, grad_bias;
+  SampleMatrix grad_scale, grad_shift;
+
+  __device__ PendingGain load(int channel, int64_t sample) const {
+    return {options, {sample, channel}};
+  }
+
+  __device__ double2 term(int index, int64_t sample, const PendingGain& loaded,
+                          double2 sums) const {
+    const Channel channel{sample, index};
+    write_if_present(flattened(grad_shift), place_in(grad_shift, channel), sums.x);
+    write_if_present(flattened(grad_scale), place_in(grad_scale, channel),
+                     sums.y * loaded.weight.get() + sums.x * loaded.bias.get());
+    const double factor = 1.f + loaded.scale.get();
+    return {sums.x * factor, sums.y * factor};
+  }
+
+  __device__ void publish(int channel, double2 sums) const {
+    write_if_present(grad_bias, channel, sums.x);
+    write_if_present(grad_weight, channel, sums.y);
+  }
+};
+
+}  // namespace
+
+Plan plan_backward(const Problem& problem, const DeviceLimits& limits) {
+  return plan_direction<Backward>(problem, limits);
+}
+
+void backward(const BackwardArgs& args, const Plan& plan, const Queue& queue) {
+  run_direction<Backward>(args, plan, queue);
+  const float2* const channel_sums = channel_sums_in(args, plan);
+  if (!channel_sums) return;
+  nested_sum(ParameterGradients{channel_sums, args.options, args.grad_weight, args.grad_bias,
+                                args.grad_scale, args.grad_shift},
+             {plan.problem.channels, plan.problem.samples, plan.parts()}, queue);
+}
+
+}  // namespace syncnorm::kernels::group_norm

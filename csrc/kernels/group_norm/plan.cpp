@@ -1,0 +1,114 @@
+#include "group_norm/plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace syncnorm::kernels::group_norm {
+namespace {
+
+constexpr int kMostResidentBlocks = 16;  // on a multiprocessor, for any architecture
+
+batch_norm::Problem one_sample(const Problem& problem) {
+  const auto shape = problem.channels_last ? batch_norm::Shape{problem.plane, problem.channels, 1}
+                                           : batch_norm::Shape{1, problem.channels, problem.plane};
+  return {shape, problem.kernel_dtype(), problem.aligned};
+}
+
+int resident_blocks(const on_chip::Plan& tiles, const DeviceLimits& limits) {
+  // Registers are handed out in each of a multiprocessor's four partitions.
+  const int warps = resident_full_blocks(tiles.traversal) * kMaxThreads / kWarpSize;
+  return std::min({warps / (tiles.threads / kWarpSize),
+                   on_chip::blocks_with_room(tiles.shared_bytes, limits), kMostResidentBlocks});
+}
+
+bool fits_workspace(const on_chip::CrossBlockPlan& pooled) {
+  return pooled.shape.channels * pooled.parts <= batch_norm::kWorkspacePartials &&
+         (pooled.all_gather || pooled.shape.channels <= batch_norm::kWorkspaceChannels);
+}
+
+Plan with_scratch(Plan plan, bool backward, int64_t partial_sums) {
+  const Problem& problem = plan.problem;
+  const int64_t pair_bytes = backward ? 2 * sizeof(float) : 0;
+  plan.pooled_offset = partial_sums * 2 * sizeof(double);
+  plan.channel_sums_offset = plan.pooled_offset + problem.samples * problem.groups * pair_bytes;
+  plan.scratch_bytes =
+      plan.channel_sums_offset + problem.samples * problem.channels * plan.parts() * pair_bytes;
+  return plan;
+}
+
+}  // namespace
+
+int64_t least_column_team(const Problem& problem) {
+  const int64_t lanes = lanes_of(problem.kernel_dtype());
+  // Rows that aren't whole vectors are folded together, and a team then takes all their columns.
+  const bool folded = problem.channels % lanes != 0;
+  return std::lcm(folded ? problem.channels : problem.group_channels(), lanes) / lanes;
+}
+
+std::optional<OnChipPlan> plan_on_chip(const Problem& problem, bool backward, const Choice& choice,
+                                       const DeviceLimits& limits) {
+  if (int64_t{choice.team} * choice.teams > kMaxThreads) return std::nullopt;
+  const int threads = ceil_div(choice.team * choice.teams, kWarpSize) * kWarpSize;
+  const auto traversal = problem.channels_last ? Traversal::kColumns : Traversal::kPlanes;
+  const auto tiles =
+      on_chip::plan_for({one_sample(problem), backward, false},
+                        {traversal, threads, choice.team, choice.parts, 1, choice.teams}, limits);
+  if (!tiles || tiles->group_channels % problem.group_channels() != 0) return std::nullopt;
+
+  OnChipPlan plan{*tiles};
+  plan.group_channels = problem.group_channels();
+  plan.resident = resident_blocks(*tiles, limits);
+  const int blocks = plan.resident * limits.multiprocessors;
+  plan.tiles_at_once = blocks / choice.parts;
+  plan.by_sample_tiles = SmallDivisor(tiles->groups);
+  plan.by_group_channels = SmallDivisor(plan.group_channels);
+  const int64_t elements = problem.samples * problem.channels * problem.plane;
+  plan.tiles.evict_result =
+      !problem.channels_last &&
+      on_chip::outgrows_l2(elements * element_bytes(problem.kernel_dtype()), limits);
+
+  const int tile_groups = tiles->group_channels / plan.group_channels;
+  const int64_t all_tiles = problem.samples * tiles->groups;
+  if (plan.tiles_at_once == 0 || all_tiles * tile_groups * choice.parts > 1 << 30) {
+    return std::nullopt;
+  }
+  // A sample's last tile may have fewer groups. Those that it lacks add up to nothing.
+  plan.pooled = {{1, all_tiles * tile_groups, 1},
+                 1. * plan.group_channels * problem.plane,
+                 threads,
+                 tile_groups,
+                 static_cast<int>(all_tiles),
+                 choice.parts};
+  plan.pooled.arrange(plan.group_channels, blocks);
+  if (choice.parts > 1 && !fits_workspace(plan.pooled)) return std::nullopt;
+  return plan;
+}
+
+batch_norm::Problem staged_problem(const Problem& problem, bool whole_groups) {
+  batch_norm::Problem staged = one_sample(problem);
+  if (problem.channels_last) {
+    staged.samples = problem.samples;
+  } else {
+    const int64_t joined = whole_groups ? problem.group_channels() : 1;
+    staged.shape = {1, problem.samples * problem.channels / joined, problem.plane * joined};
+  }
+  // Then no element lies past the last vector.
+  staged.aligned &= staged.shape.elements() % lanes_of(staged.dtype) == 0;
+  return staged;
+}
+
+Plan plan_of(const Problem& problem, bool backward, const std::optional<OnChipPlan>& on_chip) {
+  return with_scratch({problem, on_chip}, backward, 0);
+}
+
+Plan plan_of(const Problem& problem, bool backward, const batch_norm::Plan& reduction,
+             const DeviceLimits& limits) {
+  const batch_norm::Problem mapped = staged_problem(problem);
+  const int64_t channels = reduction.samples * reduction.shape.channels;
+  const StagedPlan staged{reduction, plan_map(mapped, choose_map(mapped, limits)),
+                          channels / (problem.samples * problem.groups)};
+  return with_scratch({problem, std::nullopt, staged}, backward,
+                      channels * reduction.partials_per_channel());
+}
+
+}  // namespace syncnorm::kernels::group_norm
