@@ -15,7 +15,7 @@ struct Array {
   __host__ __device__ Array(const void* elements, DType /*of T*/ = {})
       : data(static_cast<T*>(const_cast<void*>(elements))) {}
 
-  __device__ Array from(int64_t offset) const { return {data + offset}; }
+  __device__ Array from(int64_t offset) const { return {opaque(data + offset)}; }
 
   __device__ void prefetch(int64_t offset, bool wanted) const {
     prefetch_to_l2(data + offset, wanted);
@@ -59,7 +59,7 @@ struct AnyArray {
   __host__ __device__ AnyArray(const void* elements, DType dtype)
       : data(static_cast<char*>(const_cast<void*>(elements))), dtype(dtype) {}
 
-  __device__ AnyArray from(int64_t offset) const { return {at(offset), dtype}; }
+  __device__ AnyArray from(int64_t offset) const { return {opaque(at(offset)), dtype}; }
 
   __device__ void prefetch(int64_t offset, bool wanted) const {
     prefetch_to_l2(at(offset), wanted);

@@ -7,7 +7,7 @@
 namespace syncnorm::kernels::group_norm {
 namespace {
 
-struct GradientConstants {
+struct alignas(16) GradientConstants {
   float mean, scale;
   float2 pooled;  // mean(a * dz), and the factor of x - mean
 
@@ -101,7 +101,7 @@ struct Backward {
   }
 
   __device__ float2 pooled(double2 sums) const {
-    const batch_norm::ChannelMeans means = batch_norm::means_of(sums, sizes.count);
+    const batch_norm::ChannelMeans means = sizes.means_of(sums);
     return {static_cast<float>(means.first), static_cast<float>(means.second)};
   }
 

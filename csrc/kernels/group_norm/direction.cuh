@@ -32,14 +32,14 @@ struct Channel {
 
 struct Sizes {
   int64_t samples, channels, groups;  // the last of one sample
-  double count;                       // of a group's values
+  double inverse_count;               // of a group's values
   Divisor by_channels, by_group_channels;
 
   explicit Sizes(const Problem& problem)
       : samples(problem.samples),
         channels(problem.channels),
         groups(problem.groups),
-        count(problem.group_channels() * problem.plane),
+        inverse_count(1. / (problem.group_channels() * problem.plane)),
         by_channels(problem.channels),
         by_group_channels(problem.group_channels()) {}
 
@@ -47,6 +47,10 @@ struct Sizes {
   __device__ Channel channel(int64_t number) const {
     const auto [sample, index] = by_channels.divide(number);
     return {sample, static_cast<int>(index), by_group_channels.divide(number).quotient};
+  }
+
+  __device__ batch_norm::ChannelMeans means_of(double2 sums) const {
+    return {sums.x * inverse_count, sums.y * inverse_count};
   }
 
   // Row 0 of `moments` has the means, row 1 the inverse deviations and row 2 the variances.
@@ -90,7 +94,7 @@ struct PendingGain {
 };
 
 // The same two with the group's moments.
-struct SavedChannel {
+struct alignas(16) SavedChannel {
   Affine affine;
   float invstd;
 };

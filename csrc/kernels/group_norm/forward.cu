@@ -44,7 +44,7 @@ struct Forward {
   __device__ double2 weighted(const Parameters&, double2 sums) const { return sums; }
 
   __device__ batch_norm::ChannelStatistics statistics(double2 sums) const {
-    return batch_norm::statistics_of(batch_norm::means_of(sums, sizes.count));
+    return batch_norm::statistics_of(sizes.means_of(sums));
   }
 
   // The mean and the inverse deviation.

@@ -71,25 +71,22 @@ class Worker {
     const double2 own_sums =
         groups.warp_in_use ? groups.add_up(weighted() + first, exists ? plan_.group_channels : 0)
                            : double2{};
-    double2 totals{};
     const int outcome = cross_block_.template reduce<SlowPath>(
         groups, part, own_sums, 0, [](int, double2) {},
         [&](double2 sums, const auto&) {
-          totals = sums;
+          if (exists) weighted()[first] = sums;
           pooled()[groups.channel] = direction_.pooled(sums);
         });
     if (outcome != on_chip::kDone || part != own_part_) return outcome;
 
     if (const LaneGroup lanes = channel_lanes(); lanes.owns()) {
       const float2 of_group = pooled()[plan_.by_group_channels.divide(lanes.channel).quotient];
-      const Constants constants = direction_.constants(entry<Parameters>(lanes.channel), of_group);
-      memcpy(&entry<Constants>(lanes.channel), &constants, sizeof(constants));
+      entry<Constants>(lanes.channel) =
+          direction_.constants(entry<Parameters>(lanes.channel), of_group);
     }
     __syncthreads();
-    if (!Direction::kIsBackward && own_part_ == 0 && groups.owns() && exists) {
-      direction_.keep_pooled(channel(first).group, totals);
-    }
     if (direction_.result.data) map(traverser, cache);
+    if (!Direction::kIsBackward && own_part_ == 0) keep_pooled();
     return outcome;
   }
 
@@ -117,7 +114,8 @@ class Worker {
   }
 
   // The table has each channel's parameters, and later its constants. Each channel's weighted sums
-  // follow it, and then each group's pooled values.
+  // follow it, and then each group's pooled values. A group's total later takes its first channel's
+  // place.
   template <typename Entry>
   __device__ Entry* table() const {
     return reinterpret_cast<Entry*>(shared_ + plan_.tiles.table_offset);
@@ -201,6 +199,13 @@ class Worker {
     });
   }
 
+  // After the map, which would otherwise wait for it.
+  __device__ void keep_pooled() const {
+    const int first = own_thread() * plan_.group_channels;
+    if (first >= plan_.tiles.channels_in(tile_)) return;
+    direction_.keep_pooled(channel(first).group, weighted()[first]);
+  }
+
   const Direction& direction_;
   const OnChipPlan& plan_;
   const Workspace& workspace_;
@@ -245,8 +250,8 @@ void run_on_chip(const Direction& direction, const OnChipPlan& plan, const Queue
       tiles.traversal == Traversal::kColumns
           ? on_chip_kernel<Direction, on_chip::ColumnTraverser<kLanes>, kColumnBlocks>
       : tiles.shape.plane % kLanes == 0
-          ? on_chip_kernel<Direction, on_chip::PlaneTraverser<kLanes, false>, kPlaneBlocks>
-          : on_chip_kernel<Direction, on_chip::PlaneTraverser<kLanes, true>, kPlaneBlocks>;
+          ? on_chip_kernel<Direction, on_chip::PlaneTraverser<kLanes, false, true>, kPlaneBlocks>
+          : on_chip_kernel<Direction, on_chip::PlaneTraverser<kLanes, true, true>, kPlaneBlocks>;
   const int device = queue.limits.device;
   allow_shared_bytes(reinterpret_cast<const void*>(kernel), tiles.shared_bytes, device);
   // Blocks that have whole tiles send each other nothing.

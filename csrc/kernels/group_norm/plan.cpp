@@ -14,6 +14,12 @@ batch_norm::Problem one_sample(const Problem& problem) {
   return {shape, problem.kernel_dtype(), problem.aligned};
 }
 
+on_chip::Choice for_one_sample(const Problem& problem, const Choice& choice, int resident) {
+  const int threads = ceil_div(choice.team * choice.teams, kWarpSize) * kWarpSize;
+  const auto traversal = problem.channels_last ? Traversal::kColumns : Traversal::kPlanes;
+  return {traversal, threads, choice.team, choice.parts, resident, choice.teams};
+}
+
 int resident_blocks(const on_chip::Plan& tiles, const DeviceLimits& limits) {
   // Registers are handed out in each of a multiprocessor's four partitions.
   const int warps = resident_full_blocks(tiles.traversal) * kMaxThreads / kWarpSize;
@@ -45,17 +51,21 @@ int64_t least_column_team(const Problem& problem) {
   return std::lcm(folded ? problem.channels : problem.group_channels(), lanes) / lanes;
 }
 
+std::optional<on_chip::Load> load_of(const Problem& problem, bool backward, const Choice& choice,
+                                     int resident, const DeviceLimits& limits) {
+  return on_chip::load_of({one_sample(problem), backward, false},
+                          for_one_sample(problem, choice, resident), limits);
+}
+
 std::optional<OnChipPlan> plan_on_chip(const Problem& problem, bool backward, const Choice& choice,
                                        const DeviceLimits& limits) {
   if (int64_t{choice.team} * choice.teams > kMaxThreads) return std::nullopt;
-  const int threads = ceil_div(choice.team * choice.teams, kWarpSize) * kWarpSize;
-  const auto traversal = problem.channels_last ? Traversal::kColumns : Traversal::kPlanes;
-  const auto tiles =
-      on_chip::plan_for({one_sample(problem), backward, false},
-                        {traversal, threads, choice.team, choice.parts, 1, choice.teams}, limits);
+  const auto tiles = on_chip::plan_for({one_sample(problem), backward, false},
+                                       for_one_sample(problem, choice, 1), limits);
   if (!tiles || tiles->group_channels % problem.group_channels() != 0) return std::nullopt;
 
   OnChipPlan plan{*tiles};
+  plan.tiles.size_lane_groups(tiles->merge_items);  // a channel's sums stay within the block
   plan.group_channels = problem.group_channels();
   plan.resident = resident_blocks(*tiles, limits);
   const int blocks = plan.resident * limits.multiprocessors;
@@ -75,7 +85,7 @@ std::optional<OnChipPlan> plan_on_chip(const Problem& problem, bool backward, co
   // A sample's last tile may have fewer groups. Those that it lacks add up to nothing.
   plan.pooled = {{1, all_tiles * tile_groups, 1},
                  1. * plan.group_channels * problem.plane,
-                 threads,
+                 tiles->threads,
                  tile_groups,
                  static_cast<int>(all_tiles),
                  choice.parts};

@@ -62,6 +62,11 @@ SYNCNORM_API std::optional<OnChipPlan> plan_on_chip(const Problem& problem, bool
                                                     const Choice& choice,
                                                     const DeviceLimits& limits);
 
+// A choice's steps in one part, the tiles of a sample, and the room with `resident` blocks on a
+// multiprocessor.
+std::optional<on_chip::Load> load_of(const Problem& problem, bool backward, const Choice& choice,
+                                     int resident, const DeviceLimits& limits);
+
 // The vectors of a row of a channels_last sample that hold the fewest whole groups.
 SYNCNORM_API int64_t least_column_team(const Problem& problem);
 

@@ -70,6 +70,7 @@ struct LaneGroup {
   // For a whole warp. The first thread of each lane group gets the total of its `count` items.
   template <typename Item>
   __device__ double2 add_up(const Item* items, int count) const {
+    if (size == 1 && count == 1) return {items->x, items->y};
     double2 total{};
 #pragma unroll 1
     for (int first = index; first < count; first += kPacketBatch * size) {

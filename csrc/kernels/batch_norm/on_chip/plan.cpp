@@ -22,7 +22,8 @@ bool divide_columns(Plan& plan, int lanes) {
   plan.extent = shape.rows / plan.folds;
   plan.stride = plan.parts * plan.teams;
   plan.narrow = kNarrowTeam % plan.team == 0;
-  plan.merge_groups = ceil_div(plan.teams, plan.narrow ? kWarpSize / kNarrowTeam : kMergeRows);
+  plan.merge_groups = plan.narrow ? plan.threads / plan.team / (kWarpSize / kNarrowTeam)
+                                  : ceil_div(plan.teams, kMergeRows);
   plan.merge_items = plan.merge_groups * plan.folds * shape.plane;
   plan.by_plane = SmallDivisor(shape.plane);
   plan.by_row = SmallDivisor(std::min<int64_t>(shape.row_elements(), columns));
@@ -106,15 +107,17 @@ void arrange_prefetch(Plan& plan, int resident_blocks) {
 
 }  // namespace
 
+// Doubling a lane group adds a round of shuffles, which costs about as much as a batch of loads.
+void CrossBlockPlan::size_lane_groups(int values) {
+  lane_bits = 0;
+  while (kPacketBatch << lane_bits < values && 1 << lane_bits < kWarpSize &&
+         group_channels << (lane_bits + 1) <= threads) {
+    ++lane_bits;
+  }
+}
+
 void CrossBlockPlan::arrange(int items, int resident_blocks) {
-  // Doubling a lane group adds a round of shuffles, which costs about as much as a batch of loads.
-  const auto widen_for = [&](int values) {
-    while (kPacketBatch << lane_bits < values && 1 << lane_bits < kWarpSize &&
-           group_channels << (lane_bits + 1) <= threads) {
-      ++lane_bits;
-    }
-  };
-  widen_for(std::max(items, parts));
+  size_lane_groups(std::max(items, parts));
   all_gather = parts <= kPacketBatch << lane_bits;
   share = ceil_div(group_channels, parts);
   // A small group's last blocks start when an earlier group ends. A large one's may never do so.

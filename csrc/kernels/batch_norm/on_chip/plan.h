@@ -49,7 +49,9 @@ struct CrossBlockPlan {
   int share;        // otherwise, the channels that one block adds up, from the last block on
   int max_polls;    // of a missing packet, before a block takes the slow path
 
-  // Sets those four, for lane groups that each add up `items` of their own block's sums too.
+  // Sets lane_bits, for lane groups that each add up this many values.
+  void size_lane_groups(int values);
+  // Sets all four, for lane groups that each add up `items` of their own block's sums too.
   void arrange(int items, int resident_blocks);
 
   SYNCNORM_HOST_DEVICE int workers() const { return groups * parts; }

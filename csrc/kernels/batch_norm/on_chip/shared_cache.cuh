@@ -106,7 +106,7 @@ class SharedCache {
 
   __device__ void prefetch_round(int first, uint32_t distance) const {
     for_sources(first, [&](uint4*, const Source& source, const VectorAccess& access) {
-      source.prefetch(access.offset + distance, access.wanted);
+      source.prefetch(static_cast<uint32_t>(access.offset) + distance, access.wanted);
     });
   }
 

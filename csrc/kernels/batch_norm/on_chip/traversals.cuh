@@ -163,7 +163,8 @@ class ColumnTraverser {
 };
 
 // A team takes one channel's vectors in turn, running on from each of its planes into the next.
-template <int Lanes, bool Ragged>
+// With `OneRow` there is no next, which spares half of the instructions that find a vector.
+template <int Lanes, bool Ragged, bool OneRow = false>
 class PlaneTraverser {
  public:
   static constexpr int kLanes = Lanes;
@@ -177,7 +178,8 @@ class PlaneTraverser {
 
   __device__ VectorAccess at(int step) const {
     const int index = first_ + step * plan_.stride;
-    const auto [row, vector] = plan_.by_plane_vectors.divide(index);
+    const auto [row, vector] =
+        OneRow ? SmallDivisor::Result{0, index} : plan_.by_plane_vectors.divide(index);
     if constexpr (!Ragged) {
       const uint32_t to_next_plane = plan_.width - plan_.plane_span;
       return {start_ + row * to_next_plane + static_cast<uint32_t>(index) * Lanes, kAllLanes<Lanes>,
