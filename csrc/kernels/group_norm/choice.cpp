@@ -17,7 +17,7 @@ constexpr int kLineVectors = 8;  // in a cache line
 bool is_small(const Problem& problem, const DeviceLimits& limits) {
   const int64_t elements = problem.samples * problem.channels * problem.plane;
   return elements / lanes_of(problem.kernel_dtype()) <
-         int64_t{kStepsWorthAThread} * kMaxThreads * limits.multiprocessors;
+         int64_t{kStepsWorthAPart} * kMaxThreads * limits.multiprocessors;
 }
 
 std::optional<Choice> choose_planes(const Problem& problem, bool backward,
@@ -52,19 +52,19 @@ std::optional<Choice> choose_columns(const Problem& problem, const DeviceLimits&
   const int64_t least = least_column_team(problem), row = ceil_div(problem.channels, lanes);
   if (problem.plane < lanes || least * lanes > kMaxThreads) return {};
   const bool small = is_small(problem, limits);
+  const int steps = small ? kStepsWorthAPart / 2 : kStepsWorthAThread;
 
   // Tiles should end where sectors do. Short planes need wide ones, to have enough threads.
   int team = least;
   const auto is_narrow = [&] {
     return team < (small ? kLineVectors / 2 : kLineVectors) ||
-           team * std::max<int64_t>(lanes, problem.plane / kStepsWorthAThread) < kFewestThreads;
+           team * std::max<int64_t>(lanes, problem.plane / steps) < kFewestThreads;
   };
   while (is_narrow() && 2 * team <= row && 2 * team * lanes <= kMaxThreads) team *= 2;
 
   // Teams that don't divide a line's vectors merge their sums in shared memory, which costs more.
   const bool merges_quickly = on_chip::kNarrowTeam % team == 0;
   int threads = merges_quickly && !small ? kMaxThreads : kMaxThreads / 2;
-  const int steps = small ? kStepsWorthAPart / 2 : kStepsWorthAThread;
   while (threads > kFewestThreads && problem.plane < steps * (threads / team)) threads /= 2;
   return Choice{team, std::max(threads / team, lanes), 1};
 }
@@ -78,8 +78,9 @@ std::optional<int> choose_parts(const Problem& problem, bool backward, const Cho
   const int64_t tiles = problem.samples * load->groups;
   if (load->steps <= load->room && 2 * tiles > limits.multiprocessors) return 1;
 
-  // With two blocks on a multiprocessor, one can work while the other waits.
-  const int resident = problem.channels_last || is_small(problem, limits) ? 1 : 2;
+  // With two blocks on a multiprocessor, one can work while the other waits. But elsewhere their
+  // threads would have too few steps.
+  const int resident = backward || problem.channels_last || is_small(problem, limits) ? 1 : 2;
   if (resident > 1) load = load_of(problem, backward, choice, resident, limits);
   const int blocks = resident * limits.multiprocessors;
   if (!load || ceil_div(load->steps, load->room) > blocks) return {};
