@@ -78,6 +78,7 @@ class Worker {
           pooled()[groups.channel] = direction_.pooled(sums);
         });
     if (outcome != on_chip::kDone || part != own_part_) return outcome;
+    launch_dependents();  // any sooner, and later kernels would take the room unevenly
 
     if (const LaneGroup lanes = channel_lanes(); lanes.owns()) {
       const float2 of_group = pooled()[plan_.by_group_channels.divide(lanes.channel).quotient];
@@ -232,7 +233,6 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentBlocks)
   extern __shared__ uint4 on_chip_memory[];
   __shared__ BlockState state;
   char* const shared = reinterpret_cast<char*>(on_chip_memory);
-  launch_dependents();
   warm_up(direction, plan, workspace);
   if (Worker<Direction, Traverser>(direction, plan, workspace, shared, state).try_fast_path()) {
     return;

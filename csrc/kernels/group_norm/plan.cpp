@@ -74,7 +74,6 @@ std::optional<OnChipPlan> plan_on_chip(const Problem& problem, bool backward, co
   plan.by_group_channels = SmallDivisor(plan.group_channels);
   const int64_t elements = problem.samples * problem.channels * problem.plane;
   plan.tiles.evict_result =
-      !problem.channels_last &&
       on_chip::outgrows_l2(elements * element_bytes(problem.kernel_dtype()), limits);
 
   const int tile_groups = tiles->group_channels / plan.group_channels;
