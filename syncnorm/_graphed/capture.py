@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._common import torch_compat
 from . import cuda
 from .branches import mask_branches
+from .gradients import Gradients
 from .observer import Observer
 from .ranks import Ranks
 from .replay import Step
@@ -104,15 +105,17 @@ class _Trial:
         finally:
             torch.clear_autocast_cache()
 
-    def _backward(self, results: Tree, grads: list[Tensor | None]) -> dict[Tensor, Tensor]:
+    def _backward(self, results: Tree, grads: list[Tensor | None]) -> Gradients:
         outputs = [each for each in results.tensors if each.requires_grad]
         if not outputs or not self._leaves:
-            return {}
+            return Gradients({})
         given = [each for each in grads if each is not None]
         with torch.autocast(self._device.type, enabled=False):
             found = torch.autograd.grad(outputs, self._leaves, given, allow_unused=True)
-        pairs = zip(self._leaves, found, strict=True)
-        return {leaf: _laid_out_as(leaf, grad) for leaf, grad in pairs if grad is not None}
+            pairs = zip(self._leaves, found, strict=True)
+            return Gradients(
+                {leaf: _laid_out_as(leaf, grad) for leaf, grad in pairs if grad is not None}
+            )
 
     def capture(self, observer: Observer, model_state: Snapshot) -> Step:
         self._check_warm_up(observer)
@@ -126,7 +129,7 @@ class _Trial:
             raise _refusal(
                 "it uses a tensor that requires grad, but is neither an argument nor an attribute"
             )
-        grad_results, grads = _zero_grads(results), {}
+        grad_results, grads = _zero_grads(results), Gradients({})
         if any(leaves_of):
             grads = self._captured(
                 "backward", lambda: self._backward(results, grad_results), observer
@@ -134,11 +137,9 @@ class _Trial:
         if host_random_state(self._state) != host_random:
             raise _refusal("it draws random numbers on the CPU, and every replay would repeat them")
 
-        trained = {own: alias for own, alias in self._aliases.items() if alias in grads}
+        reached = set(grads.leaves)
+        trained = {own: alias for own, alias in self._aliases.items() if alias in reached}
         places = {leaf: index for index, leaf in enumerate([*inputs, *trained.values()])}
-        by_dtype: dict[torch.dtype, dict[int, Tensor]] = {}
-        for leaf, grad in grads.items():
-            by_dtype.setdefault(grad.dtype, {})[places[leaf]] = grad
         awaited = [group for group in observer.collective_groups() if group.size() > 1]
         return Step(
             graphs=self._graphs,
@@ -147,10 +148,11 @@ class _Trial:
             arguments=self._arguments,
             parameters=list(trained),
             results=Tree(results.filled([each.detach() for each in results.tensors])),
-            sources_of=[{places[leaf] for leaf in each if leaf in grads} for each in leaves_of],
+            sources_of=[{places[leaf] for leaf in each & reached} for each in leaves_of],
             grad_results=grad_results,
             masks=masks,
-            grad_sources=list(by_dtype.values()),
+            gradients=grads,
+            gradient_sources=[places[leaf] for leaf in grads.leaves],
             read_in_backward={
                 tensor: name
                 for tensor, name in model_state.tensors.items()

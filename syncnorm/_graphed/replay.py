@@ -18,6 +18,7 @@ from .._exchange.communicators import communicators
 from .._exchange.group_hooks import ENDING_METHODS, add_hook
 from .branches import Masks
 from .cuda import Graphs
+from .gradients import Gradients
 from .trees import Tree
 from .watchdog import Watchdog
 
@@ -40,7 +41,8 @@ class Step:
     sources_of: list[set[int]]  # for each result, those that it passes a gradient to
     grad_results: list[Tensor | None]
     masks: Masks
-    grad_sources: list[dict[int, Tensor]]  # one for each dtype
+    gradients: Gradients
+    gradient_sources: list[int]  # for each of those, the source that it belongs to
     read_in_backward: dict[Tensor, str]  # of the model's tensors, with their names
     is_released: bool = False
     awaited: weakref.ref[Any] | None = None  # the node whose activations the graphs hold
@@ -108,13 +110,13 @@ class _Replay(torch.autograd.Function):
                 own.zero_()
         step.masks.select(used)
         step.launch(_BACKWARD)
-        copies: dict[int, Tensor] = {}
-        for alike in step.grad_sources:
-            copies.update(zip(alike, torch_compat.copies_of(list(alike.values())), strict=True))
         # What only unused results depend on gets None, and not zeros, so optimisers skip it.
         reached = set().union(*(step.sources_of[index] for index in used))
-        count = len(step.arguments.tensors) + len(step.parameters)
-        return None, *(copies.get(index) if index in reached else None for index in range(count))
+        found: list[Tensor | None] = [None] * (len(step.arguments.tensors) + len(step.parameters))
+        for source, copy in zip(step.gradient_sources, step.gradients.copies(), strict=True):
+            if source in reached:
+                found[source] = copy
+        return None, *found
 
 
 def _check_can_run_backward(ctx: Any) -> None:

@@ -102,17 +102,20 @@ class Snapshot:
         self._versions = torch_compat.versions_of(self._on_host)
 
     def _watch(self, saved: list[tuple[Any, dict[Any, Any]]]) -> None:
-        self._containers = [live for live, _ in saved]
-        self._lengths = list(map(len, self._containers))
-        filled = filter(None, self._containers)
+        mutable = [live for live, _ in saved if not isinstance(live, tuple)]
+        self._empty = [each for each in mutable if not each]  # most are, as a module's hooks
+        filled = filter(None, mutable)
         self._views = [dict.values(each) if isinstance(each, dict) else each for each in filled]
+        self._lengths = list(map(len, self._views))
         self._contents = list(itertools.chain.from_iterable(self._views))
 
     def change(self) -> str | None:
         """What has changed, if anything. Every step asks, so the usual case has no Python loop."""
         contents = itertools.chain.from_iterable(self._views)
-        if list(map(len, self._containers)) != self._lengths or not all(
-            map(operator.is_, contents, self._contents)
+        if (
+            any(self._empty)
+            or list(map(len, self._views)) != self._lengths
+            or not all(map(operator.is_, contents, self._contents))
         ):
             current = Snapshot(self._model)
             self._changed_name = _first_difference(current._values, self._values)

@@ -178,6 +178,33 @@ def test_shared_listed_and_mixed_parameters(device, replays):
     assert replays == [0, 1]
 
 
+def test_gradients_in_blocks_are_small_aligned_apart_and_not_copied_again(device, replays):
+    def body(net, x):
+        return net.plain(x) + sum(each.sin().mean().float() for each in net.vectors)
+
+    lengths = [5, 8, 6000, 3, 6000, 6000, 8, 20000]
+    vectors = [
+        torch.randn(n, dtype=dtype) for n in lengths for dtype in (torch.float, torch.double)
+    ]
+    models = net_pair(device, body, vectors=nn.ParameterList(vectors))
+    given = {}
+    for each in models[0].vectors:
+        each.register_hook(lambda grad, each=each: given.update({each: grad.data_ptr()}))
+    assert_step_alike(models, batch(device))
+    grads = [each.grad for each in models[0].vectors]
+    assert [grad.data_ptr() for grad in grads] == [given[each] for each in models[0].vectors]
+    assert all(grad.data_ptr() % 16 == 0 for grad in grads)
+    assert all(grad.untyped_storage().nbytes() <= max(grad.nbytes, 2**16) for grad in grads)
+
+    first, second = models[0].norm.weight.grad, models[0].norm.bias.grad
+    assert first.untyped_storage() is second.untyped_storage()
+    factor = torch.ones_like(first, requires_grad=True)
+    product = (factor * first).sum()
+    second.detach_().zero_()  # autograd must not take this for a change of the first
+    assert_close(torch.autograd.grad(product, factor)[0], models[1].norm.weight.grad)
+    assert replays == [0, 1]
+
+
 def test_a_recurrent_layer(device, replays):
     model = Net(lambda net, x: net.rnn(net.hidden(x))[0], rnn=nn.GRU(4, 3)).to(device)
     models = pair(model, batch(device))
