@@ -1,6 +1,7 @@
 """The marked regions of the performance page, which are the only store of the figures."""
 
 import re
+from collections.abc import Iterator
 
 from runs import PublishError, Run, Table, as_line, cells_of
 
@@ -24,15 +25,18 @@ def scripts_in(page: str) -> list[str]:
 
 
 def with_run(page: str, run: Run) -> str:
+    """The regions that the run didn't print stay as they are, each with its own caption."""
     regions = {name for name in tables_in(page) if _script_of(name) == run.script}
-    printed = {name for name, table in run.tables.items() if len(table) > 1}
-    if not regions or printed != regions:
+    printed = run.tables.keys()
+    if empty := [name for name, table in run.tables.items() if len(table) < 2]:
+        raise PublishError(f"{', '.join(empty)} has no rows")
+    if not printed or not printed <= regions:
         raise PublishError(
             f"{run.script} printed {sorted(printed)}, but the page has regions {sorted(regions)}"
         )
 
     def refill(region: re.Match[str]) -> str:
-        if region["name"] not in regions:
+        if region["name"] not in printed:
             return region[0]
         header, *rows = run.tables[region["name"]]
         lines = "\n".join(map(as_line, [header, ["---"] * len(header), *rows]))
@@ -41,15 +45,17 @@ def with_run(page: str, run: Run) -> str:
     return _REGION.sub(refill, page)
 
 
-def lost_columns(before: str, after: str) -> dict[str, list[str]]:
-    """A run without an optional peer drops its column, which is easy to overlook."""
+def losses(before: str, after: str) -> Iterator[str]:
+    """A run without an optional peer drops its column, and one of fewer models drops rows."""
     new = tables_in(after)
-    lost = {
-        name: [column for column in table[0] if column not in new[name][0]]
-        for name, table in tables_in(before).items()
-        if table
-    }
-    return {name: columns for name, columns in lost.items() if columns}
+    for name, old in tables_in(before).items():
+        for kind, labels in _labels_of(old).items():
+            if lost := [each for each in labels if each not in _labels_of(new[name])[kind]]:
+                yield f"{name} has lost these {kind}: {', '.join(dict.fromkeys(lost))}"
+
+
+def _labels_of(table: Table) -> dict[str, list[str]]:
+    return {"columns": table[0] if table else [], "rows": [row[0] for row in table[1:]]}
 
 
 def _script_of(region: str) -> str:

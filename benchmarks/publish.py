@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 import plots
-from page import lost_columns, scripts_in, tables_in, with_run
+from page import losses, scripts_in, tables_in, with_run
 from runs import PublishError, read_runs
 
 SCRIPTS = Path(__file__).resolve().parent
 PAGE = SCRIPTS.parent / "docs" / "performance.md"
 OUTPUTS = SCRIPTS.parent / "build" / "benchmarks"
-COMPILING_SCRIPTS = ("batch_norm_kernels", "model_steps", "row_norm_kernels")
+COMPILING_SCRIPTS = ("batch_norm_kernels", "group_norm_kernels", "model_steps", "row_norm_kernels")
 
 
 def run_script(script: str, flags: list[str], output: Path) -> bool:
@@ -54,8 +54,8 @@ def publish(outputs: list[Path]) -> None:
     files = {PAGE.with_name(file): plots.draw(file, tables_in(page)) for file in plots.PLOTS}
     for path, text in (files | {PAGE: page}).items():
         path.write_text(text, encoding="utf-8")
-    for region, columns in lost_columns(before, page).items():
-        print(f"{region} has lost these columns: {', '.join(columns)}", file=sys.stderr)
+    for loss in losses(before, page):
+        print(loss, file=sys.stderr)
 
 
 def parse_arguments(known_scripts: list[str]) -> argparse.Namespace:

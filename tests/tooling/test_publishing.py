@@ -107,6 +107,15 @@ def test_a_saved_log_of_two_scripts_updates_their_tables_and_the_plot(docs, tmp_
     assert "scaling has lost these columns: base shape" in capsys.readouterr().err
 
 
+def test_one_table_of_a_script_is_published_alone_and_its_lost_rows_are_named(docs, capsys):
+    before = published_tables()
+    (docs.parent / "log").write_text(KERNELS.partition("Table: resnet")[0] + "Finished in 1 s.")
+    command("--from", "log")
+    awkward = [["shape", "floor, µs"], ["(1, 3)", "1.0"]]
+    assert published_tables() == before | {"batch_norm_kernels/awkward": awkward}
+    assert "awkward has lost these rows: (32, 3, 224, 224), (32, 65" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("output", "reason"),
     [
@@ -114,7 +123,8 @@ def test_a_saved_log_of_two_scripts_updates_their_tables_and_the_plot(docs, tmp_
         (KERNELS.replace("Finished", "Killed"), "batch_norm_kernels did not finish"),
         (KERNELS.replace("Finished", "Killed") + SCALING, "batch_norm_kernels did not finish"),
         (KERNELS.replace("Table: awkward", "Table: odd"), "but the page has regions"),
-        (KERNELS.replace("| (1, 3) | 1.0 |", ""), "but the page has regions"),
+        (KERNELS.replace("| (1, 3) | 1.0 |", ""), "awkward has no rows"),
+        (KERNELS.partition("Table")[0] + "Finished in 1 s.", r"printed \[\], but the page"),
         (KERNELS.replace("| (1, 3) | 1.0 |", "| (1, 3) |"), "has 2 columns"),
         (KERNELS.replace("Table: resnet", "| a | b |\n| --- | --- |"), "two tables are named"),
         (KERNELS.replace("8.0 (4.00)", "8.0"), "a plotted cell has no multiple"),
