@@ -43,7 +43,9 @@ def rotating_inputs(
     return [random_pair(shape, layout) for _ in range(copies)]
 
 
-def microseconds(step: Step, inputs: list[tuple[Tensor, Tensor]]) -> float:
+def microseconds(
+    step: Step, inputs: list[tuple[Tensor, Tensor]], *, replays: int = REPLAYS
+) -> float:
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -53,10 +55,10 @@ def microseconds(step: Step, inputs: list[tuple[Tensor, Tensor]]) -> float:
     with torch.cuda.graph(graph, stream=stream):
         results = [step(x, grad) for x, grad in inputs]  # kept, so that no two share memory
 
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     for mark in marks:
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    replays: list[float] = [a.elapsed_time(b) for a, b in itertools.pairwise(marks)]
-    return statistics.median(replays) * 1000 / len(results)
+    times: list[float] = [a.elapsed_time(b) for a, b in itertools.pairwise(marks)]
+    return statistics.median(times) * 1000 / len(results)

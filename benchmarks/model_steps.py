@@ -36,6 +36,9 @@ RATIOS = [
         for ours in ("collective", "peer", "local")
         for figure in ("wall", "peak")
     ),
+    ("busy", "autocast", "no_norm"),
+    *((figure, "autocast", "torch") for figure in ("wall", "peak")),
+    *((figure, "autocast_compiled", "torch_compiled") for figure in ("wall", "busy", "peak")),
     ("wall", "torch_sync", "collective"),
     ("wall", "torch_sync", "collective_graphed"),
     ("wall", "torch_sync_graphed", "collective_graphed"),

@@ -23,7 +23,10 @@ def precompiled(run_once: Callable[[Case], None], cases: Sequence[Case]) -> Iter
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
-        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache),
+        # Triton's own is set too, or a library's kernels would go wherever Inductor last moved it.
+        mock.patch.dict(
+            os.environ, TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton"
+        ),
     ):
         no_inner_pools = mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1")
         with no_inner_pools, ProcessPoolExecutor(workers, spawn) as pool:

@@ -2,22 +2,27 @@
 
 import argparse
 import importlib.util
-import statistics
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from graph_timing import Step, as_step, floor_step, microseconds, rotating_inputs
+from graph_timing import Step, microseconds, rotating_inputs
 from harness import gpu_run, print_header, print_row, shapes
+from passes import (
+    Cell,
+    Function,
+    as_text,
+    floors_of,
+    geometric_means,
+    measure_floors,
+    measure_row,
+    new_parameters,
+)
 from syncnorm import functional as F
 
 EPS = 1e-5
 IS_CENTRED = {"RMSNorm": False, "LayerNorm": True}
-
-Function = Callable[..., Any]
-Cell = list[tuple[float, float]]  # a time and its floor: forward, then forward plus backward
 
 
 def contenders(centred: bool, with_compile: bool) -> dict[str, Function]:
@@ -49,46 +54,12 @@ def contenders(centred: bool, with_compile: bool) -> dict[str, Function]:
     return functions
 
 
-def new_parameters(count: int, width: int) -> list[Tensor]:
-    options: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16, "requires_grad": True}
-    return [torch.randn(width, **options) for _ in range(count)]
-
-
-def copy_step(x: Tensor, _: Tensor) -> object:
-    return x.detach().neg()
-
-
-def measure_floors(inputs: list[tuple[Tensor, Tensor]]) -> list[float]:
-    """The better of two, since a floor that is too high would flatter every contender."""
-    rounds = [[microseconds(step, inputs) for step in (copy_step, floor_step)] for _ in range(2)]
-    return [min(times) for times in zip(*rounds, strict=True)]
-
-
-def as_text(cell: Cell) -> str:
-    return " / ".join(f"{time:.1f} ({time / floor:.2f})" for time, floor in cell)
-
-
-def floors_of(row: dict[str, Cell]) -> str:
-    return " / ".join(f"{floor:.1f}" for _, floor in row["syncnorm"])
-
-
-def geometric_means(rows: list[dict[str, Cell]]) -> Iterator[str]:
-    for name in rows[0]:
-        passes = zip(*(row[name] for row in rows), strict=True)
-        means = (statistics.geometric_mean(time / floor for time, floor in each) for each in passes)
-        yield "**" + " / ".join(f"{mean:.3f}" for mean in means) + "**"
-
-
 def measure_contenders(
     shape: tuple[int, ...], centred: bool, with_compile: bool
 ) -> dict[str, Cell]:
     inputs, parameters = rotating_inputs(shape), new_parameters(1 + centred, shape[-1])
     floors = measure_floors(inputs)
-    row = {}
-    for name, function in contenders(centred, with_compile).items():
-        steps = (as_step(function, parameters, backward) for backward in (False, True))
-        row[name] = [(microseconds(s, inputs), f) for s, f in zip(steps, floors, strict=True)]
-    return row
+    return measure_row(contenders(centred, with_compile), parameters, inputs, floors=floors)
 
 
 def measure_norm(norm: str, with_compile: bool) -> None:

@@ -20,6 +20,7 @@ CONVERSIONS: dict[str, dict[str, Any]] = {
     "collective": {"exchange": "collective", "fuse": True},
     "peer": {"exchange": "peer", "fuse": True},
     "local": {"exchange": "local", "fuse": True},
+    "autocast": {"exchange": "collective", "fuse": True, "out_dtype": "autocast"},
 }
 
 

@@ -22,6 +22,30 @@ graphed:
   models:
     resnet50_b32_ddp: {library: torchvision, name: resnet50, inputs: [[32, 3, 224, 224]]}
 
+group_norms:
+  variants: [no_norm, torch, collective, autocast, torch_compiled, autocast_compiled]
+  models:
+    vae_decoder_b2:
+      library: diffusers
+      name: AutoencoderKL
+      options:
+        block_out_channels: [128, 256, 512, 512]
+        layers_per_block: 2
+        down_block_types:
+          [DownEncoderBlock2D, DownEncoderBlock2D, DownEncoderBlock2D, DownEncoderBlock2D]
+        up_block_types: [UpDecoderBlock2D, UpDecoderBlock2D, UpDecoderBlock2D, UpDecoderBlock2D]
+      part: decoder
+      inputs: [[2, 4, 32, 32]]
+    unet_b32:
+      library: diffusers
+      name: UNet2DModel
+      options:
+        block_out_channels: [128, 256, 512]
+        layers_per_block: 1
+        down_block_types: [DownBlock2D, DownBlock2D, DownBlock2D]
+        up_block_types: [UpBlock2D, UpBlock2D, UpBlock2D]
+      inputs: [[32, 3, 64, 64], [32]]
+
 other_norms:
   variants: [no_norm, torch, collective, torch_compiled, collective_compiled]
   models:
@@ -51,26 +75,6 @@ other_norms:
       options: {<<: *decoder, hidden_size: 1024, intermediate_size: 3072, num_attention_heads: 16}
       dtype: bfloat16
       inputs: [[4, 2048]]
-    vae_decoder_b2:
-      library: diffusers
-      name: AutoencoderKL
-      options:
-        block_out_channels: [128, 256, 512, 512]
-        layers_per_block: 2
-        down_block_types:
-          [DownEncoderBlock2D, DownEncoderBlock2D, DownEncoderBlock2D, DownEncoderBlock2D]
-        up_block_types: [UpDecoderBlock2D, UpDecoderBlock2D, UpDecoderBlock2D, UpDecoderBlock2D]
-      part: decoder
-      inputs: [[2, 4, 32, 32]]
-    unet_b32:
-      library: diffusers
-      name: UNet2DModel
-      options:
-        block_out_channels: [128, 256, 512]
-        layers_per_block: 1
-        down_block_types: [DownBlock2D, DownBlock2D, DownBlock2D]
-        up_block_types: [UpBlock2D, UpBlock2D, UpBlock2D]
-      inputs: [[32, 3, 64, 64], [32]]
     dit_b16:
       library: diffusers
       name: DiTTransformer2DModel

@@ -17,7 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 import batch_norm_kernels
 import graph_timing
+import group_norm_kernels
 import harness
+import passes
 import plots
 import publish
 import resnet50_step
@@ -34,6 +36,9 @@ IMAGES, ROWS = [[2, 4, 3, 3], [2, 8, 2, 2]], [[4, 8], [2, 16], [8, 8]]
 SHAPES = {
     **dict.fromkeys(["batch_norm", "batch_norm_awkward", "batch_norm_scaling"], IMAGES),
     **dict.fromkeys(["row_norm", "row_norm_small", "row_norm_scaling"], ROWS),
+    "group_norm": [[2, 32, 3, 3], [2, 64, 2, 2, 2]],
+    "group_norm_forms": [[2, 32, 3, 3]],
+    "group_norm_awkward": [[2, 32, 1, 3]],
     "resnet50": [[3, 3, 16, 16]],
 }
 SMALL_ROW_NORMS = [f"{norm} {tuple(shape)}" for shape in ROWS for norm in ("RMSNorm", "LayerNorm")]
@@ -50,7 +55,7 @@ class CudaIsCpu(TorchFunctionMode):
         return function(*map(moved, arguments), **keywords)
 
 
-def one_microsecond(step, inputs):
+def one_microsecond(step, inputs, **options):
     step(*inputs[0])
     return 1.0
 
@@ -74,6 +79,7 @@ def published(alone, conversions, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(harness, "SHAPES_FILE", tmp_path / "shapes.yaml")
     harness.SHAPES_FILE.write_text(yaml.safe_dump(SHAPES))
     monkeypatch.setattr(graph_timing, "ROTATED_BYTES", 1)
+    monkeypatch.setattr(passes, "microseconds", one_microsecond)
     monkeypatch.setattr(step_timing, "STEPS_IN_ROUND", 1)
     monkeypatch.setattr(step_timing.gc, "collect", lambda: 0)  # slow, beside the whole suite
     for optional_peer in "liger_kernel", "quack", "cudnn":
@@ -216,6 +222,26 @@ def test_row_norm_kernels(published):
         labels, series = plots.multiples(tables[region])
         assert (len(labels), list(series)) == (3, ["syncnorm", "torch", "torch.compile"])
     assert [row[0] for row in tables["row_norm_kernels/decoding"][1:]] == SMALL_ROW_NORMS
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-compile",)])
+def test_group_norm_kernels(published, flags):
+    tables = published(group_norm_kernels, *flags)
+    table = tables["group_norm_kernels/silu"]
+    labels, series = plots.multiples(table)
+    assert (len(labels), list(series)) == (
+        4,
+        ["syncnorm", "torch", *["torch.compile"] * (not flags)],
+    )
+    assert flags or table[-1][::3] == ["ahead of torch.compile", "**0 / 0 of 4**"]
+    assert len(tables["group_norm_kernels/forms"]) == 1 + 2 * len(group_norm_kernels.FORMS)
+
+
+@pytest.mark.parametrize("name", group_norm_kernels.FORMS)
+def test_both_sides_of_a_group_norm_row_compute_the_same(name):
+    form, x = group_norm_kernels.FORMS[name], torch.randn(2, 64, 3, 3)
+    parameters = [*torch.randn(2, 64), *torch.randn(form.modulations, 2, 64)]
+    torch.testing.assert_close(form.ours(x, *parameters), form.torchs(x, *parameters))
 
 
 def test_row_norm_calls(published):

@@ -231,6 +231,15 @@ def test_the_ratios(capsys):
     ]
 
 
+def test_the_group_norms_table_has_the_ratios_of_busy_time_and_memory(capsys):
+    case = next(each for each in SHIPPED if each.table == "group_norms")
+    row = {name: dict.fromkeys(model_steps.FORMATS, 1.0) for name in case.variants}
+    model_steps.print_ratios(case.table, {case.name: row})
+    printed = capsys.readouterr().out
+    for ratio in "busy: autocast / no_norm", "peak: autocast / torch", "busy: autocast_compiled":
+        assert f"| {ratio} " in printed
+
+
 CONFIG = {
     "first": {"variants": ["no_norm", "torch", "collective_compiled"], "models": {"a": SMALL}},
     "second": {"variants": ["torch", "local"], "models": {"b": SMALL, "c": SMALL}},
