@@ -1,4 +1,4 @@
-"""Synchronised batch norm, LayerNorm and RMSNorm for PyTorch, on its own CUDA kernels."""
+"""Synchronised batch norm, LayerNorm, RMSNorm and GroupNorm for PyTorch, on its own kernels."""
 
 from . import _released, functional
 from ._batch_norm.modules import SyncBatchNorm
@@ -6,11 +6,16 @@ from ._build import __version__ as __version__
 from ._cluster.groups import init_distributed, new_sync_group
 from ._convert import convert, register, report, revert
 from ._graphed import graphed
+from ._group_norm.modules import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
 
 __all__ = [
     "AddLayerNorm",
     "AddRMSNorm",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LayerNorm",
     "RMSNorm",
     "SyncBatchNorm",

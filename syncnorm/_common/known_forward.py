@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 
 # Each is torch's own function, or None for as long as only a patch of it has been seen.
-NORM_FUNCTIONS: dict[str, Any] = dict.fromkeys(("batch_norm", "layer_norm", "rms_norm"))
+NORM_FUNCTIONS: dict[str, Any] = dict.fromkeys(
+    ("batch_norm", "layer_norm", "rms_norm", "group_norm", "instance_norm")
+)
 
 
 def _find_norm_functions() -> None:

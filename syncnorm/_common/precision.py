@@ -1,7 +1,11 @@
-"""The precisions that the stages compute in, and take their parameters in."""
+"""The precisions that the stages compute in, take their parameters in, and write."""
+
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
+
+OutDType: TypeAlias = torch.dtype | Literal["autocast"] | None
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -13,3 +17,25 @@ def as_kernel_parameter(parameter: Tensor | None, input: Tensor) -> Tensor | Non
     if parameter is None or not isinstance(input, Tensor) or parameter.dtype == input.dtype:
         return parameter
     return parameter.to(torch.promote_types(input.dtype, torch.float32))
+
+
+def split_out_dtype(out_dtype: OutDType) -> tuple[torch.dtype | None, bool]:
+    """An operator's `out_dtype` and `to_autocast`.
+
+    The operator looks at autocast itself, so that an exported program follows it as torch's do.
+    """
+    if out_dtype is None or isinstance(out_dtype, torch.dtype):
+        return out_dtype, False
+    if out_dtype != "autocast":
+        raise ValueError(f"out_dtype must be None, a dtype or 'autocast', but got {out_dtype!r}")
+    return None, True
+
+
+def cast_output(output: Tensor, out_dtype: OutDType) -> Tensor:
+    """Applies the option to a result that torch's operators computed."""
+    dtype, to_autocast = split_out_dtype(out_dtype)
+    if to_autocast and output.dtype != torch.float64:
+        device = output.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+    return output if dtype is None else output.to(dtype)

@@ -31,16 +31,20 @@ inline c10::Allocator* cuda_allocator() {
   return at::detail::getCUDAHooks().getCUDADeviceAllocator();
 }
 
-// These two are what at::empty ends in. Its way there costs a small call as much as all the
+// These are what at::empty ends in. Its way there costs a small call as much as all the
 // argument checks. They allocate on the current device.
 inline Tensor empty_cuda(at::IntArrayRef sizes, at::ScalarType dtype) {
   return at::detail::empty_generic(sizes, cuda_allocator(), c10::DispatchKeySet(Key::CUDA), dtype,
                                    std::nullopt);
 }
 
+inline Tensor empty_cuda(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
+  return at::detail::empty_strided_generic(sizes, strides, cuda_allocator(),
+                                           c10::DispatchKeySet(Key::CUDA), dtype);
+}
+
 inline Tensor empty_cuda_like(const Tensor& dense) {
-  return at::detail::empty_strided_generic(dense.sizes(), dense.strides(), cuda_allocator(),
-                                           c10::DispatchKeySet(Key::CUDA), dense.scalar_type());
+  return empty_cuda(dense.sizes(), dense.strides(), dense.scalar_type());
 }
 
 struct CudaStream {

@@ -2,29 +2,21 @@
 // copies the input to float32 first; here the kernel converts as it writes.
 #pragma once
 
-#include "ops/common/records.h"
+#include "ops/common/autocast.h"
 #include "ops/common/torch_compat.h"
 
 namespace syncnorm::row_norm {
 
-// Which norms autocast runs in float32 depends on torch's version and on the device.
 template <c10::DispatchKey Key>
 bool torch_widens(bool centred) {
-  const auto has_rule = [](const char* name) {
-    return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").hasKernelForDispatchKey(Key);
-  };
-  static const bool layer_norm = has_rule("aten::layer_norm");
-  static const bool rms_norm = has_rule("aten::rms_norm");
+  static const bool layer_norm = autocast_widens("aten::layer_norm", Key);
+  static const bool rms_norm = autocast_widens("aten::rms_norm", Key);
   return centred ? layer_norm : rms_norm;
 }
 
 template <c10::DispatchKey Key>
 void with_autocast(const c10::OperatorHandle& op, Stack* stack) {
-  const c10::FunctionSchema& schema = op.schema();
-  const auto argument = [&](const char* name) -> IValue* {
-    const std::optional<int> index = schema.argumentIndexWithName(name);
-    return index ? &*(stack->end() - schema.arguments().size() + *index) : nullptr;
-  };
+  const BoxedArguments argument{op.schema(), *stack};
   const torch_compat::ExcludeKeyGuard no_autocast(Key);
   const IValue *const centred = argument("centred"), *const out = argument("out");
   const ScalarType dtype = argument("input")->toTensor().scalar_type();

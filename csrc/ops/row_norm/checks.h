@@ -3,27 +3,11 @@
 
 #include <limits>
 
+#include "ops/common/checks.h"
 #include "ops/common/torch_compat.h"
 #include "ops/row_norm/call.h"
 
 namespace syncnorm::row_norm {
-
-// float64 has a path of its own, which the other three can't join.
-inline void check_dtype(const Call& call, const char* name, ScalarType dtype) {
-  const bool float64 = call.input.scalar_type() == at::kDouble;
-  TORCH_CHECK(float64 ? dtype == at::kDouble
-                      : dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16,
-              call.function(), ": ", name, " is ", dtype, ", but with an input of dtype ",
-              call.input.scalar_type(), " it must be ",
-              float64 ? "Double" : "Float, Half or BFloat16");
-}
-
-inline void check_device(const Call& call, const char* name, const Tensor& tensor) {
-  TORCH_CHECK(tensor.device() == call.input.device(), call.function(), ": ", name, " is on ",
-              tensor.device(), ", but the input is on ", call.input.device());
-  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), call.function(), ": ", name,
-              " is sparse or nested, but must be a dense tensor");
-}
 
 // A residual or a buffer for a result.
 inline void check_like_input(const Call& call, const char* name, const Tensor& tensor) {
@@ -81,11 +65,7 @@ inline void check_parameter(const Call& call, int operand, c10::SymIntArrayRef s
 inline void check_and_complete(Call& call) {
   const Tensor& input = call.input;
   const ScalarType dtype = input.scalar_type();
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kDouble,
-      call.function(), ": the input has dtype ", dtype,
-      "; expected Float, Half, BFloat16 or Double");
-  check_device(call, "the input", input);
+  check_input_type(call);
   const c10::SymIntArrayRef shape = checked_row_shape(call);
   call.dims = shape.size();
 

@@ -1,0 +1,1 @@
+"""GroupNorm and InstanceNorm, which normalise groups of one sample's channels."""
