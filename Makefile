@@ -15,6 +15,8 @@ QUICK_TESTS := \
 	tests/row_norm/test_modules.py \
 	tests/row_norm/test_buffers.py \
 	tests/row_norm/test_values.py::test_dtypes \
+	tests/group_norm/test_modules.py \
+	tests/group_norm/test_values.py::test_dtypes \
 	tests/distributed/test_across_ranks.py::test_sub_groups_keep_their_statistics_apart \
 	tests/distributed/test_across_ranks.py::test_a_gloo_group_serves_any_device \
 	tests/convert/test_convert.py \

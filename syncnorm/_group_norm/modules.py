@@ -117,7 +117,7 @@ class GroupNorm(_GroupedNorm, nn.GroupNorm):
     ) -> Tensor:
         """activation(norm(input) * (1 + scale) + shift + residual)"""
         # A converted layer follows a patch of torch's forward or of its function.
-        if not _TORCH_GROUP_NORM.is_unchanged() and "_converted_from" in vars(self):
+        if "_converted_from" in vars(self) and not _TORCH_GROUP_NORM.is_unchanged():
             patched = nn.GroupNorm.forward(self, input)
             return self._finish(patched, residual, activation, scale, shift)
         kind, slope = kind_and_slope(activation if residual is None else None)

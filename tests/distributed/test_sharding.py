@@ -74,6 +74,30 @@ def test_fsdp2_with_mixed_precision(ranks, dtype):
             assert errors[0] <= 2 * errors[1] + torch.finfo(dtype).eps
 
 
+def group_norms_under_fsdp(rank, dtype):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        syncnorm.GroupNorm(2, 6, activation="silu"), syncnorm.InstanceNorm1d(6, affine=True)
+    )
+    model, (x, direction) = perturb_vectors(model).to(rank.device), torch.randn(2, 4, 2, 6, 16)
+    x, direction, sharded = x.to(rank.device), direction.to(rank.device), copy.deepcopy(model)
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+    for part in sharded[0], sharded:  # six channels leave the last rank an empty shard
+        fully_shard(part, mesh=mesh_of(rank.device.type, 4), mp_policy=policy)
+    (sharded(x[rank.index]) * direction[rank.index]).sum().backward()
+
+    parameters = list(model.to(dtype).parameters())
+    losses = [(model(each.to(dtype)) * way).sum() for each, way in zip(x, direction, strict=True)]
+    shares = [torch.cat(torch.autograd.grad(loss, parameters)).float() for loss in losses]
+    return torch.cat([whole(each.grad) for each in sharded.parameters()]), whole(sum(shares) / 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_fsdp2_averages_group_norms_gradients(ranks, dtype):
+    for ours, expected in ranks.run(group_norms_under_fsdp, dtype):
+        assert_close(ours, expected)
+
+
 def sequence_parallel(rank, kind, compiled):
     torch.manual_seed(0)
     original, (x, direction) = perturb_vectors(kind(8)), torch.randn(2, 3, 12, 8)
@@ -158,6 +182,8 @@ def refusals(rank):
         F.add_rms_norm_(x, x.clone())
     with pytest.raises(NotImplementedError, match="sync_batch_norm takes no DTensor"):
         syncnorm.SyncBatchNorm(8, device=rank.device)(x)
+    with pytest.raises(NotImplementedError, match="group_norm takes no DTensor, but weight is one"):
+        F.group_norm(plain, 2, weight)
     return True
 
 

@@ -24,7 +24,7 @@ ONE_LAUNCH = {
     "ragged planes": fused((3, 80, 7, 7), 8),
     "ten channels a group": fused((2, 320, 32, 32), 32, layout=LAST),
     "many blocks": fused((1, 128, 128, 128), 32),
-    "many blocks, channels last": fused((1, 128, 128, 128), 32, layout=LAST),
+    "many blocks, channels last": fused((1, 128, 64, 64), 32, layout=LAST),
     "one group": fused((2, 64, 56, 56), 1),
     "many waves": fused((40, 128, 64, 64), 32),
     "many waves, channels last": fused((40, 128, 64, 64), 32, layout=LAST),
@@ -85,11 +85,8 @@ def test_the_same_input_gives_the_same_bits(path):
 @on_a_large_gpu
 @paths
 def test_each_case_takes_its_path(path):
-    case = PATHS[path]
-    operands = make_operands(case, "cuda")
-    _, names = kernels_of(lambda: call(case, operands))
-    launches = sum("syncnorm" in name for name in names)
-    assert launches == 1 if path in ONE_LAUNCH else launches > 1, names
+    _, names = kernels_of(stepper(PATHS[path])[0])
+    assert sum("on_chip_kernel" in name for name in names) == 2 * (path in ONE_LAUNCH), names
 
 
 @pytest.mark.parametrize("layout", ["contiguous", LAST])

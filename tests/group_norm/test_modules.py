@@ -105,6 +105,16 @@ def test_instance_norm_takes_one_value_in_eval(device):
     assert_close(ours.eval()(x[..., :1]), theirs.eval()(x[..., :1]))
 
 
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_running_statistics_need_not_have_the_input_s_dtype(device, dtypes):
+    ours, theirs, x = twins("InstanceNorm1d", device, track_running_stats=True)
+    ours.to(dtypes[0])
+    for training in True, False:
+        output, expected = ours.train(training)(x.to(dtypes[1])), theirs.train(training)(x)
+        assert output.dtype == dtypes[1]
+        assert_close((output.float(), ours.running_var.float()), (expected, theirs.running_var))
+
+
 def test_instance_norm_refuses_an_old_checkpoint_s_statistics():
     old = dict(nn.InstanceNorm2d(8, track_running_stats=True).state_dict())
     with pytest.raises(RuntimeError, match="Unexpected running stats buffer"):

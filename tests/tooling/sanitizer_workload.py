@@ -18,6 +18,8 @@ from torch import nn
 
 import syncnorm
 from tests.batch_norm.cases import Case, lay_out, sample_scales
+from tests.group_norm import cases as group_norm
+from tests.group_norm.cases import OPERANDS, PLAIN, GroupCase
 from tests.row_norm.cases import RowCase, call, make_operands
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -92,6 +94,49 @@ def invertible_cases():
         yield dataclasses.replace(case, dtype=BF16, activation="leaky_relu", residual=True)
 
 
+def masked_cases():
+    activations, dtypes = itertools.cycle(ACTIVATIONS), itertools.cycle([FP32, FP16, BF16])
+    for case in TRAVERSALS.values():
+        yield dataclasses.replace(case, dtype=next(dtypes), activation=next(activations))
+    for layout in "contiguous", "channels_last":
+        yield Case([(3, 16, 7, 8)], BF16, layout=layout, activation="relu", residual=True)
+        yield Case([(3, 13, 7, 7)], layout=layout, training=False)
+
+
+def group_norm_cases():
+    shapes_and_groups = [
+        ((3, 32, 8, 8), 8),  # on chip, in one block
+        ((2, 80, 7, 7), 8),  # ragged planes, and ten channels a group
+        ((2, 12, 6, 6), 3),  # rows that aren't whole vectors
+        ((1, 16, 96, 96), 2),  # blocks that share a group
+        ((3, 15, 9, 9), 3),  # in stages, since a sample isn't whole vectors
+        ((1, 1100, 4, 4), 1),  # in stages, for the channels of a group
+        ((5, 24, 3, 3), 2),  # small planes
+    ]
+    layouts = "contiguous", "channels_last"
+    activations = itertools.cycle([None, "silu", "gelu", "relu"])
+    for (shape, groups), layout in itertools.product(shapes_and_groups, layouts):
+        for dtype, out_dtype in (
+            (FP32, None),
+            (FP16, None),
+            (BF16, None),
+            (BF16, FP32),
+            (FP32, FP16),
+        ):
+            options = {"activation": next(activations), "layout": layout}
+            yield GroupCase(shape, groups, dtype, out_dtype, **options)
+    for layout in layouts:
+        fused = functools.partial(GroupCase, dtype=BF16, activation="silu", layout=layout)
+        yield fused((2, 40, 8, 8), 4, layout=f"misaligned {layout}")
+        yield fused((2, 40, 8, 8), 4, strided=True, dtypes=dict.fromkeys(OPERANDS, BF16))
+        yield fused((2, 40, 8, 8), 4, frozen=("input",))
+        yield fused((2, 40, 8, 8), 4, without=OPERANDS[1:])
+        yield fused((300, 64, 4, 4), 32, without=PLAIN)  # many samples for the parameters' sums
+        yield fused((2, 8, 6, 6))
+        yield fused((0, 8, 6, 6), 2)
+    yield GroupCase((7, 24), 3)
+
+
 def row_norm_cases():
     for dtype, lanes in (BF16, 8), (FP16, 8), (FP32, 4), (BF16, 1):
         # Part of a warp, several warps, a cluster, and too wide for the chip.
@@ -153,6 +198,24 @@ def run_batch_norm(case, device, **options):
     return [output, *gradients, *layer.buffers()]
 
 
+def run_masked(case, device):
+    (shape,) = case.shapes
+    x, grad = (lay_out(torch.randn(shape).to(case.dtype), case.layout) for _ in range(2))
+    mask = torch.rand(shape[0], *shape[2:]) < 0.7
+    x = moved(x.masked_fill_(~mask.unsqueeze(1), torch.nan), device).requires_grad_()
+    layer = syncnorm.SyncBatchNorm(case.channels, activation=ACTIVATIONS[case.activation])
+    layer.to(device).train(case.training)
+    output = layer(x, x if case.residual else None, mask=mask.to(device))
+    gradients = torch.autograd.grad(output, [x, *layer.parameters()], moved(grad, device))
+    return [output, *gradients, *layer.buffers()]
+
+
+def run_group_norm(case, device):
+    operands = {name: moved(x, device) for name, x in group_norm.make_operands(case, "cpu").items()}
+    grad = group_norm.lay_out(torch.randn(case.shape).to(case.output_dtype), case.layout)
+    return group_norm.with_gradients(group_norm.call, case, operands, moved(grad, device)).values()
+
+
 def moved_operands(case, device):
     return {name: moved(x, device) for name, x in make_operands(case, "cpu").items()}
 
@@ -182,6 +245,8 @@ def run_all(device):
             (in_stages, scaled_cases()),
             (functools.partial(one_launch, memory_efficient=True), invertible_cases()),
             (functools.partial(in_stages, memory_efficient=True), invertible_cases()),
+            (run_masked, masked_cases()),
+            (run_group_norm, group_norm_cases()),
             (run_in_place, in_place_cases()),
             (run_row_norm, row_norm_cases()),
         ):

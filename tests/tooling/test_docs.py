@@ -10,6 +10,7 @@ import re
 import sys
 import textwrap
 from pathlib import Path
+from types import MethodType
 from typing import NamedTuple
 
 import pytest
@@ -91,7 +92,7 @@ def signatures_in(code):
         name, documented = match[1], inspect.signature(eval(f"(lambda {match[2]}: None)"))
         if name == "layer":
             assert classes, "no class comes before layer(...)"
-            targets = [cls(8).forward for cls in classes]
+            targets = [MethodType(cls.forward, cls) for cls in classes]
         else:
             targets = [eval(name, vars(syncnorm.functional) | {"syncnorm": syncnorm})]
             classes += filter(inspect.isclass, targets)

@@ -14,14 +14,17 @@ inline c10::SymInt plane_of(const Tensor& input) {
   return c10::multiply_integers(input.sym_sizes().slice(2));
 }
 
-inline void check_channel_vector(const Call& call, const char* name, const MaybeTensor& vector) {
+// As in torch, running statistics may be float64 beside any input, or any other dtype beside
+// float64.
+inline void check_channel_vector(const Call& call, const char* name, const MaybeTensor& vector,
+                                 bool is_running = false) {
   if (!vector) return;
   const Tensor& input = call.input;
   TORCH_CHECK(vector->dim() == 1 && vector->sym_size(0) == input.sym_size(1), call.function(), ": ",
               name, " has shape ", vector->sym_sizes(), ", but the input of shape ",
               input.sym_sizes(), " has ", input.sym_size(1), " channels");
   check_device(call, name, *vector);
-  check_dtype(call, name, vector->scalar_type());
+  if (!is_running || !vector->is_floating_point()) check_dtype(call, name, vector->scalar_type());
 }
 
 // A scale or a shift. One that all samples share is expanded.
@@ -63,8 +66,8 @@ inline void check_instances(const Call& call) {
               "Expected running_mean and running_var to be defined when use_input_stats is false");
   TORCH_CHECK_VALUE(call.running_mean.has_value() == call.running_var.has_value(),
                     "running_mean and running_var must either both be None or neither be None");
-  check_channel_vector(call, "running_mean", call.running_mean);
-  check_channel_vector(call, "running_var", call.running_var);
+  check_channel_vector(call, "running_mean", call.running_mean, /*is_running=*/true);
+  check_channel_vector(call, "running_var", call.running_var, /*is_running=*/true);
   TORCH_CHECK(!call.running_mean || !at::GradMode::is_enabled() ||
                   !(call.running_mean->requires_grad() || call.running_var->requires_grad()),
               "instance_norm is not differentiable with respect to running_mean or running_var");

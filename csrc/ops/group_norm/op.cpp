@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "ops/common/autocast.h"
+#include "ops/common/differentiation.h"
 #include "ops/group_norm/autograd.h"
 #include "ops/group_norm/checks.h"
 #include "ops/group_norm/running_statistics.h"
@@ -50,14 +51,8 @@ bool runs_channels_last(const Call& call) {
 Tensor run(Call& call) {
   check_and_complete(call);
   call.channels_last = runs_channels_last(call);
-  // torch.func rejects C++ autograd nodes, and they have no forward mode.
-  bool by_reference = torch_compat::in_func_transform();
-  bool requires_grad = false;
-  for (const Tensor* operand : call.operands()) {
-    if (!operand) continue;
-    by_reference = by_reference || torch_compat::is_transformed(*operand);
-    requires_grad = requires_grad || operand->requires_grad();
-  }
+  const Differentiation how = differentiation_for(call.operands());
+  const bool by_reference = how == Differentiation::kByReference;
   // Batch norm has no scale or shift, and a compiler can fuse a fixed map with its neighbours.
   if (!call.use_input_stats && (by_reference || call.scale || call.shift ||
                                 torch_compat::in_dispatch_mode() || call.input.sym_numel() == 0)) {
@@ -66,8 +61,8 @@ Tensor run(Call& call) {
   if (!by_reference) put_in_layout(call.input, call.channels_last);
   if (!call.use_input_stats) return normalise_by_running_statistics(call);
 
-  const bool records = !by_reference && requires_grad && at::GradMode::is_enabled();
-  Tensor output = records ? GroupNorm::start(call) : run_forward(call, by_reference);
+  Tensor output =
+      how == Differentiation::kByNode ? GroupNorm::start(call) : run_forward(call, by_reference);
   if (call.running_mean) update_running_statistics(call);
   return output;
 }

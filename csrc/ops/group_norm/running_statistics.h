@@ -16,7 +16,8 @@ inline void update_running_statistics(const Call& call) {
     if (running.dtype() == average.dtype()) {
       running.lerp_(average, call.momentum);
     } else {
-      running.copy_(running.to(average.dtype()).lerp(average, call.momentum));
+      const ScalarType wide = c10::promoteTypes(running.scalar_type(), average.scalar_type());
+      running.copy_(running.to(wide).lerp(average.to(wide), call.momentum));
     }
   };
   update(*call.running_mean, averages.select(0, 0));
@@ -29,7 +30,9 @@ inline Tensor normalise_by_running_statistics(const Call& call) {
   static const Operator<batch_norm::Call, Tensor> sync_batch_norm("syncnorm::sync_batch_norm");
   const ScalarType dtype = c10::promoteTypes(call.input.scalar_type(), call.output_dtype);
   const auto accepted = [&](const MaybeTensor& vector) {
-    return !vector || vector->scalar_type() == dtype ? vector : vector->to(at::kFloat);
+    return !vector || vector->scalar_type() == dtype
+               ? vector
+               : vector->to(c10::promoteTypes(dtype, at::kFloat));
   };
   batch_norm::Call fixed;
   fixed.input = call.input.to(dtype);

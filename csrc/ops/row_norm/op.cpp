@@ -2,6 +2,7 @@
 // differentiated.
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
+#include "ops/common/differentiation.h"
 #include "ops/row_norm/autocast.h"
 #include "ops/row_norm/autograd.h"
 #include "ops/row_norm/checks.h"
@@ -14,16 +15,9 @@ using Pair = std::tuple<Tensor, Tensor>;
 
 Tensors run(Call& call) {
   check_and_complete(call);
-  // torch.func rejects C++ autograd nodes, and they have no forward mode.
-  bool by_reference = torch_compat::in_func_transform();
-  bool requires_grad = false;
-  for (const Tensor* operand : call.operands()) {
-    if (!operand) continue;
-    by_reference = by_reference || torch_compat::is_transformed(*operand);
-    requires_grad = requires_grad || operand->requires_grad();
-  }
-  if (!by_reference && requires_grad && at::GradMode::is_enabled()) return RowNorm::start(call);
-  return run_forward(call, /*for_backward=*/false, by_reference);
+  const Differentiation how = differentiation_for(call.operands());
+  if (how == Differentiation::kByNode) return RowNorm::start(call);
+  return run_forward(call, /*for_backward=*/false, how == Differentiation::kByReference);
 }
 
 Pair pair_of(const Tensors& results) { return {results[0], results[1]}; }
