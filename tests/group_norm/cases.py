@@ -144,6 +144,8 @@ def make_gradient(case, operands):
 
 
 def hold(case, results, operands, grad, conditioning=None):
+    # On the CPU, torch's instance norm misreads a channels_last gradient of one sample.
+    grad = grad.clone(memory_format=torch.contiguous_format)
     exact, peer = (
         with_gradients(torch_call, case, in_dtype(operands, dtype), grad)
         for dtype in (torch.float64, torch.promote_types(case.dtype, torch.float32))
