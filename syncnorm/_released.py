@@ -19,8 +19,8 @@ from ._graphed import graphed
 from ._row_norm import functional as rows
 from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, _keep_forward
 
-# Pickles also name what is in _convert/forwards.py, _convert/frozen.py and _cluster/groups.py,
-# which must not move.
+# Pickles also name what is in _convert/forwards.py, _convert/frozen.py, _convert/group_norms.py
+# and _cluster/groups.py, which must not move.
 _PICKLED_NAMES: dict[str, list[Any]] = {
     "syncnorm": [AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm, graphed],
     "syncnorm._convert.classes": [classes.blank],

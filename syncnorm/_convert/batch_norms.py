@@ -7,7 +7,7 @@ from torch.fx.proxy import Proxy
 
 from .._batch_norm import modules
 from .._common.activations import activate, kind_and_slope
-from .._common.known_forward import KnownForward, library_forward
+from .._common.known_forward import KnownForward, library_forward, patched_function
 from .._common.torch_compat import BatchNormBase
 from .fusing_norms import PLAIN_NORMS
 from .patched_batch_norms import run_patched_torch_forward
@@ -16,10 +16,17 @@ from .patched_batch_norms import run_patched_torch_forward
 class ConvertedBatchNorm(modules.SyncBatchNorm):
     _torch_forward: KnownForward
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> Tensor:
         known = self._torch_forward
         if known.is_unchanged() or isinstance(input, Proxy):
-            return modules.SyncBatchNorm.forward(self, input, residual)
+            if mask is None:
+                return modules.SyncBatchNorm.forward(self, input, residual)
+            return modules.SyncBatchNorm.forward(self, input, residual, mask=mask)
+        if mask is not None:
+            patched = patched_function(known.calls) or f"nn.{known.cls.__name__}.forward"
+            raise RuntimeError(f"{patched} has been patched, and the patch would ignore the mask")
         if residual is None:
             output = run_patched_torch_forward(self, input)
         elif known.has_same_code():
@@ -70,7 +77,9 @@ class SyncBatchNorm(ConvertedBatchNorm, TorchSyncBatchNorm):
 
 
 class _Lazy(nn.Module):
-    def initialize_parameters(self, input: Tensor, residual: Tensor | None = None) -> None:
+    def initialize_parameters(
+        self, input: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> None:
         super().initialize_parameters(input)  # type: ignore[misc]
 
     def _get_name(self) -> str:

@@ -17,8 +17,10 @@ from . import forwards
 from .batch_norms import BATCH_NORMS
 from .frozen import FrozenNorm
 from .fusing_norms import PLAIN_NORMS
-from .kinds import BATCH, LAYER, torch_class_of
+from .group_norms import ConvertedGroupNorm
+from .kinds import BATCH, GROUP, LAYER, torch_class_of
 from .options import check_not_ignored, mentioned_by, names_used_by
+from .out_dtypes import in_dtype
 from .patched_batch_norms import run_synchronised
 from .recognise import readings
 from .refusal import UnconvertibleError
@@ -35,7 +37,7 @@ _READERS: dict[Forward | None, readings.Reader] = {
     forwards.run_frozen_act: readings.frozen_act_attributes,
 }
 # These run the class's own forward, or check for themselves that it is as it was.
-_FOLLOWING = (*_READERS, forwards.run_rerouted)
+_FOLLOWING = (*_READERS, forwards.run_rerouted, forwards.run_group_rerouted)
 
 
 @functools.cache
@@ -142,6 +144,9 @@ def _add_forward(adapted: Any, original: Any, base: Any, forward: Any) -> dict[s
     elif known.function is None:
         known.accept()
     run = _with_keywords_of(original.forward, forward) if forward else kept
+    if issubclass(base, ConvertedGroupNorm):
+        own = _with_out_dtype(_unless_patched(known, run))
+        return {"forward": own, "_syncnorm_forward": forward}
     if not is_batch_norm:
         return {"forward": _unless_patched(known, run)}
     if not forward and adapted.forward is base.forward:
@@ -164,7 +169,7 @@ def _with_out_dtype(kept: Forward) -> Forward:
     """Many a subclass casts what `super().forward` gives it."""
 
     def forward(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        return forwards.in_dtype(kept(layer, *arguments, **keywords), layer.out_dtype)
+        return in_dtype(kept(layer, *arguments, **keywords), layer.out_dtype)
 
     return forward
 
@@ -220,6 +225,9 @@ def _add_options(adapted: Any, original: Any, base: Any, forward: Any) -> dict[s
     options = BATCH.beyond_twin if is_batch_norm else LAYER.beyond_twin
     if base is nn.Module:  # registered, as any kind
         options += BATCH.beyond_twin
+    elif issubclass(base, ConvertedGroupNorm):
+        options, members["_own_options"] = GROUP.beyond_twin, ("out_dtype",)
+        used.add("out_dtype")
     elif issubclass(base, LayerNorm | RMSNorm):
         members["_own_options"] = options
         if not is_registered or "forward" in mentioned_by(forward):

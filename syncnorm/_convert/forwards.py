@@ -16,6 +16,8 @@ from .._row_norm.op import operator
 from .._row_norm.rerouting import Rerouting, run_with_options
 from .batch_norms import TorchSyncBatchNorm
 from .fused_calls import activate_within
+from .group_norms import GroupRerouting
+from .out_dtypes import in_dtype
 from .patched_batch_norms import run_patched_torch_forward
 
 Permutations = tuple[tuple[int, ...] | None, tuple[int, ...] | None]
@@ -51,10 +53,6 @@ def _parameters_of(layer: Any) -> tuple[Tensor | None, Tensor | None]:
 def _out_dtype_of(layer: Any) -> torch.dtype | None:
     """A class may have an attribute of that name for a purpose of its own."""
     return layer.out_dtype if layer._own_options else None
-
-
-def in_dtype(output: Any, dtype: torch.dtype | None) -> Any:
-    return output.to(dtype) if dtype and isinstance(output, Tensor | Proxy) else output
 
 
 def _run_own_forward(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -172,6 +170,23 @@ def run_timm_sync_norm_act(layer: Any, x: Tensor) -> Tensor:
     return output
 
 
+def run_group_rerouted(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    forward = layer._converted_from.forward
+    is_traced = arguments and isinstance(arguments[0], Proxy)
+    if is_traced or is_patched("group_norm") or is_patched("instance_norm"):
+        return in_dtype(forward(layer, *arguments, **keywords), layer.out_dtype)
+    with GroupRerouting(layer):
+        output = forward(layer, *arguments, **keywords)
+    return in_dtype(output, layer.out_dtype)
+
+
+def run_timm_group_norm_act(layer: Any, x: Tensor) -> Any:
+    """With `_fast_norm`, the class's own forward chooses the dtype under autocast."""
+    if isinstance(x, Proxy) or (layer._fast_norm and torch.is_autocast_enabled(x.device.type)):
+        return run_group_rerouted(layer, x)
+    return run_timm_norm_act(layer, x)
+
+
 def run_frozen(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if len(arguments) == 1 and not keywords and _is_as_read(layer):
         return layer._normalise(arguments[0], None, None)
@@ -196,4 +211,4 @@ def _is_as_read(layer: Any) -> bool:
 
 
 FROZEN_FORWARDS = (run_frozen, run_frozen_act)
-TIMM_NORM_ACTS = (run_timm_norm_act, run_timm_sync_norm_act)
+TIMM_NORM_ACTS = (run_timm_norm_act, run_timm_sync_norm_act, run_timm_group_norm_act)

@@ -24,6 +24,10 @@ from .known_activations import is_known, twin_of
 Add = Literal["norm += residual", "norm + residual", "residual + norm"]
 
 IDENTITY_FORWARD = library_forward(nn.Identity)
+_DROPOUT_FORWARDS = {
+    cls: library_forward(cls) for cls in (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+}
+MAY_BE_IDENTITY = frozenset({nn.Identity, *_DROPOUT_FORWARDS})
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv1d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NEW_TENSOR_FORWARDS = tuple(
@@ -56,9 +60,20 @@ def does_more_than_forward(layer: nn.Module) -> object:
     return has_hooks_or_own_forward(layer) or type(layer).__call__ is not nn.Module.__call__
 
 
+def is_identity(layer: Any) -> bool:
+    """Patches and hooks aside. Dropout at rate 0 returns its input, and draws nothing."""
+    return type(layer) is nn.Identity or (type(layer) in _DROPOUT_FORWARDS and layer.p == 0)
+
+
+def is_patched_identity(layer: Any) -> bool:
+    known = _DROPOUT_FORWARDS.get(type(layer), IDENTITY_FORWARD)
+    return is_identity(layer) and not known.is_unchanged()
+
+
 def is_bare_identity(layer: Any) -> bool:
-    is_identity = type(layer) is nn.Identity and IDENTITY_FORWARD.is_unchanged()
-    return is_identity and not does_more_than_forward(layer)
+    if type(layer) is nn.Identity:  # the commonest, without the calls
+        return IDENTITY_FORWARD.is_unchanged() and not does_more_than_forward(layer)
+    return is_identity(layer) and not (is_patched_identity(layer) or does_more_than_forward(layer))
 
 
 def makes_new_tensor(layer: Any) -> bool:

@@ -7,15 +7,18 @@ from typing import Any, Literal, TypeAlias
 from torch import nn
 
 from .._batch_norm.modules import SyncBatchNorm
-from .._common.torch_compat import BatchNormBase
+from .._common.torch_compat import BatchNormBase, InstanceNormBase
 from .._exchange.groups import MissingGroup
 from .._exchange.layer_tags import LayerName
+from .._group_norm import modules as groups
 from .._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
+from . import group_norms
 from .batch_norms import BATCH_NORMS, ConvertedBatchNorm
 from .forwards import InnerBatchNorm, InnerSyncBatchNorm
 from .frozen import FrozenNorm
+from .layouts.routes import ROUTE
 
-KindName: TypeAlias = Literal["batch", "layer", "rms"]
+KindName: TypeAlias = Literal["batch", "layer", "rms", "group", "instance"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +36,11 @@ class Kind:
     lazy_classes: tuple[type, ...] = ()
     # Where ours isn't a subclass of torch's classes: the subclass of both that each becomes.
     subclasses: dict[type, type[nn.Module]] = dataclasses.field(default_factory=dict)
+    # Where it has several public classes: the twin of each.
+    twins: dict[type, type[nn.Module]] = dataclasses.field(default_factory=dict)
+    other_base: type = nn.Module  # what a class gains that derives from none of `bases`
     options: tuple[str, ...] = ("memory_efficient",)  # the arguments of `convert` that it takes
+    takes_out_dtype: bool = False  # from `convert`, which sets it on converted layers too
     attributes: tuple[tuple[str, Any], ...] = ()  # with which ours behaves as torch's classes do
     state: tuple[str, ...] = ()  # what `revert` removes
     twin_needs: tuple[str, ...] = ()  # the options that it hands to the twin of one made as ours
@@ -73,6 +80,17 @@ def _row_norm_names(layer: nn.Module, new_class: type) -> list[str]:
 
 def _frozen_names(layer: nn.Module, new_class: type) -> list[str]:
     return ["_assumptions", *sorted(set(dir(FrozenNorm)) - set(dir(nn.Module)))]
+
+
+def _group_norm_names(layer: nn.Module, new_class: type) -> list[str]:
+    torchs = torch_class_of(new_class)
+    ours = (GROUP.bases | INSTANCE.bases).get(torchs, GROUP.other_base)
+    return sorted(name for name in set(dir(ours)) - set(dir(torchs)) if not name.startswith("__"))
+
+
+def _group_activation(layer: Any) -> object:
+    is_ours = isinstance(layer, groups.GroupNorm | groups._InstanceNorm)
+    return layer.activation if is_ours and not isinstance(layer, group_norms.Inner) else None
 
 
 BATCH = Kind(
@@ -115,6 +133,38 @@ RMS = dataclasses.replace(
     bases={nn.RMSNorm: RMSNorm},
     attributes=(("_takes_any_weight", True),),
 )
+GROUP = Kind(
+    name="group",
+    title="GroupNorm",
+    ours=groups.GroupNorm,
+    twin=nn.GroupNorm,
+    beyond_twin=("activation", "out_dtype"),
+    torch_classes=(nn.GroupNorm,),
+    bases={nn.GroupNorm: group_norms.InnerGroupNorm},
+    reserved=_group_norm_names,
+    fused_with=_group_activation,
+    subclasses={nn.GroupNorm: group_norms.GroupNorm},
+    other_base=group_norms.ConvertedGroupNorm,
+    options=(),
+    takes_out_dtype=True,
+    state=(ROUTE,),
+)
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_LAZY_INSTANCE_NORMS = (nn.LazyInstanceNorm1d, nn.LazyInstanceNorm2d, nn.LazyInstanceNorm3d)
+INSTANCE = dataclasses.replace(
+    GROUP,
+    name="instance",
+    title="InstanceNorm",
+    ours=groups._InstanceNorm,
+    twin=InstanceNormBase,
+    torch_classes=_INSTANCE_NORMS,
+    bases={cls: getattr(group_norms, f"Inner{cls.__name__}") for cls in _INSTANCE_NORMS},
+    lazy_classes=_LAZY_INSTANCE_NORMS,
+    subclasses={
+        cls: getattr(group_norms, cls.__name__) for cls in _INSTANCE_NORMS + _LAZY_INSTANCE_NORMS
+    },
+    twins={getattr(groups, cls.__name__): cls for cls in _INSTANCE_NORMS},
+)
 # It isn't in KINDS: users select it as "batch", and only `fuse=True` converts it.
 FROZEN = Kind(
     name="batch",
@@ -129,11 +179,11 @@ FROZEN = Kind(
     options=(),
     is_recognised=True,
 )
-KINDS: dict[str, Kind] = {kind.name: kind for kind in (BATCH, LAYER, RMS)}
+KINDS: dict[str, Kind] = {kind.name: kind for kind in (BATCH, LAYER, RMS, GROUP, INSTANCE)}
 
 
 def inherited_kind(cls: type) -> Kind | None:
-    return next((kind for kind in KINDS.values() if issubclass(cls, tuple(kind.bases))), None)
+    return next((k for k in KINDS.values() if issubclass(cls, (*k.bases, *k.lazy_classes))), None)
 
 
 def torch_class_of(cls: type) -> type:

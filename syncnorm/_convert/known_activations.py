@@ -14,7 +14,7 @@ from torch import nn
 from .._common.activations import KIND_OF_MODULE, READ_OPTIONS, TABLE
 from .._common.known_forward import library_forward
 from .recognise.activation_trial import ActivationReading
-from .recognise.trial_readings import reading_of
+from .recognise.trial_readings import is_stateless, reading_of, stateless_reading_of
 
 
 def is_known(layer: object) -> bool:
@@ -39,12 +39,17 @@ def twin_of(layer: Any) -> nn.Module | None:
         return layer if is_unchanged else None
     known = _AS_WRITTEN.get(cls)
     if known is None:
-        reading = reading_of(layer, ActivationReading)
-        return None if reading is None else reading.twin_in_call_of(layer)
+        return twin_by_trial(layer) if is_stateless(layer) else None
     forward, code, name, function, read_options = known
     if cls.forward is forward and forward.__code__ is code and getattr(F, name) is function:
         return layer if read_options is None or read_options(layer) is not None else None
     return None
+
+
+def twin_by_trial(layer: Any) -> nn.Module | None:
+    """The same for a stateless layer of another class than torch's activations."""
+    reading = stateless_reading_of(layer, ActivationReading)
+    return None if reading is None else reading.twin_in_call_of(layer)
 
 
 def twin_maker_of(function: object) -> Callable[..., nn.Module] | None:

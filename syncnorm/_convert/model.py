@@ -11,15 +11,21 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._batch_norm.modules import FX_LEAF
 from .._common import operators
+from .._common.precision import OutDType
 from .._common.weight_check import ChecksWeight
 from .._exchange.groups import ROUTES, Exchange, MissingGroup, held_by, holder_of, route_of
-from .classes import unadapted
+from .classes import replaces_forward, unadapted
+from .forwards import TIMM_NORM_ACTS
 from .fusing_norms import FUSING_NORMS, MAY_FUSE
 from .fusion.classes import recipe_of
 from .fusion.kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
 from .fusion.notes import FUSE_ASKED
 from .fusion.planning import apply_fusion, marked_norms, plan_fusion, unfused_class
+from .group_norms import ConvertedGroupNorm
 from .kinds import BATCH, FROZEN, KINDS, Kind
+from .layouts.following import find_routes
+from .layouts.routes import ROUTE, Route
+from .out_dtypes import GIVEN_OUT_DTYPE, check_out_dtype, is_given, set_out_dtype
 from .plans import Plan, Planner, is_ours
 from .refusal import CLASS_HAS_CHANGED, UnconvertibleError, a_few
 from .registry import is_frozen, kind_of
@@ -29,10 +35,13 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _Left = dict[str, list[tuple[str, nn.Module]]]  # by the reason, with their names
 
 _KIND_OF_OURS: dict[type, Kind] = {
-    cls: kind for kind in KINDS.values() for cls in (kind.ours, *kind.subclasses.values())
+    cls: kind
+    for kind in KINDS.values()
+    for cls in (kind.ours, *kind.subclasses.values(), *kind.twins)
 }
 _TWINS = {ours: cls for kind in KINDS.values() for cls, ours in kind.subclasses.items()}
-_OWN_STATE = ["_converted_from", "_assumptions", "_weight_is_checked", KEEPS_INPUT]
+_TWINS |= {ours: cls for kind in KINDS.values() for ours, cls in kind.twins.items()}
+_OWN_STATE = ["_converted_from", "_assumptions", "_weight_is_checked", KEEPS_INPUT, GIVEN_OUT_DTYPE]
 _OWN_STATE += [name for kind in KINDS.values() for name in kind.state]
 
 
@@ -50,11 +59,12 @@ def convert(
     fuse: bool = False,
     memory_efficient: bool = False,
     exchange: Exchange = _NOT_GIVEN,
+    out_dtype: OutDType = None,
     kinds: Names | None = None,
     include: Names | None = None,
     exclude: Names | None = None,
 ) -> _Model:
-    """Put `model`'s batch norms, LayerNorms and RMSNorms on syncnorm's kernels, in place.
+    """Put `model`'s batch, layer, RMS, group and instance norms on syncnorm's kernels, in place.
 
     The layers stay the same objects, so their parameters, buffers, hooks, modes and sharing are
     kept. A norm whose function can't be kept is left alone with a warning; `report` lists them all.
@@ -62,14 +72,18 @@ def convert(
     Args:
         process_group: for the batch norms. Without it, an `nn.SyncBatchNorm` keeps its own.
             A loaded `SyncBatchNorm` that lacks its group gets this one.
-        fuse: run the activation after a batch norm, and an add between the two, in its kernels.
+        fuse: run the activation after a batch, group or instance norm in its kernels, and for a
+            batch norm an add between the two.
             The modules that call them take on subclasses with rewritten methods.
             Frozen batch norms, which are otherwise left, are converted and fused too.
-        memory_efficient: keep each norm's output for backward, and not its input. With `fuse`,
-            batch norms that are seen to need their input keep it, and a warning names them.
+        memory_efficient: keep the output of each batch norm and row norm for backward, and not
+            its input. With `fuse`, batch norms that are seen to need their input keep it, and a
+            warning names them.
         exchange: for the batch norms, as in `SyncBatchNorm`. "local" is this rank's own
             statistics; it never communicates. If given, it also switches converted layers.
-        kinds: any of "batch", "layer" and "rms"; by default, all.
+        out_dtype: for the group and instance norms, as in `GroupNorm`: a dtype or "autocast".
+            If given, it also switches converted layers.
+        kinds: any of "batch", "layer", "rms", "group" and "instance"; by default, all.
         include, exclude: names as in `model.named_modules()`, with shell wildcards. A name also
             stands for the layers inside it.
 
@@ -80,6 +94,7 @@ def convert(
     exchange = ROUTES[route_of(exchange)]  # raises for an unknown one
     if not isinstance(process_group, ProcessGroup | int | None):  # an int, outside the group
         raise TypeError(f"process_group must be a ProcessGroup or None, but got {process_group!r}")
+    check_out_dtype(out_dtype)
     chosen, planner = selected_kinds(kinds), Planner()
     given = {
         "memory_efficient": memory_efficient,
@@ -116,13 +131,14 @@ def convert(
 
     operators.load()
     fusion = None
-    if fuse and BATCH in chosen:
-        classes = {layer: type(layer) for layer in layers.values()}
+    if fuse and any(issubclass(kind.ours, FUSING_NORMS) for kind in chosen):
+        classes = {layer: type(layer) for layer in layers.values() if kind_of(layer) in chosen}
         classes |= {layer: plan.new_class for _, layer, plan in plans}
         norms = {layer: cls for layer, cls in classes.items() if issubclass(cls, FUSING_NORMS)}
         fusion = plan_fusion(model, marked_norms(model) | norms)
     _warn_of("convert", left, stacklevel=3)
-    unfrozen = {name: layer for name, layer in layers.items() if not is_frozen(layer)}
+    batch_norms = {name: layer for name, layer in layers.items() if kind_of(layer) is BATCH}
+    unfrozen = {name: layer for name, layer in batch_norms.items() if not is_frozen(layer)}
     keeping_input = find_kept_inputs(fusion, unfrozen, memory_efficient) if fusion else []
     for _, layer, plan in plans:
         _apply(layer, plan, options[plan.kind])
@@ -131,15 +147,32 @@ def convert(
     for (name, layer), kind in itertools.product(layers.items(), chosen):
         if isinstance(layer, kind.ours):
             kind.finish(layer, name, options[kind])
+        if out_dtype and kind.takes_out_dtype and is_ours(layer) and kind_of(layer) is kind:
+            set_out_dtype(layer, out_dtype)
     if fusion:
         apply_fusion(fusion)
         keep_inputs(keeping_input)
+    _set_routes(model)
     if fuse and not (fusion and fusion.norms):
         vars(model)[FUSE_ASKED] = True
     for name, layer, _ in plans:
         if isinstance(layer, ChecksWeight):
             layer._check_new_weight(f"{name or 'the model'}, a")
     return model
+
+
+def _set_routes(model: nn.Module) -> None:
+    """Of all converted group and instance norms, since the classes around any may have changed."""
+    norms = []
+    for layer in model.modules():
+        if isinstance(layer, ConvertedGroupNorm):
+            _, _, forward = getattr(layer, "_syncnorm_recipe", (None, None, None))
+            if replaces_forward(forward) and forward not in TIMM_NORM_ACTS:
+                vars(layer)[ROUTE] = Route("convert doesn't follow a registered forward")
+            else:
+                norms.append(layer)
+    for norm, route in find_routes(model, norms).items() if norms else ():
+        vars(norm)[ROUTE] = route
 
 
 def _check_has_options(layer: nn.Module, options: dict[str, Any]) -> None:
@@ -237,7 +270,8 @@ def _class_to_restore(layer: nn.Module) -> type[nn.Module]:
             raise UnconvertibleError("torch has no such layer")
         if "_syncnorm_recipe" not in vars(cls):
             raise UnconvertibleError(CLASS_HAS_CHANGED)
-    if options := [name for name in _own_options(cls) if getattr(layer, name)]:
+    options = [name for name in _own_options(cls) if getattr(layer, name)]
+    if options := [name for name in options if not is_given(layer, name)]:
         twin = "torch's layer" if cls in _KIND_OF_OURS else "its own class"
         raise UnconvertibleError(f"{twin} has no {options[0]}")
     if "forward" in vars(layer):

@@ -5,15 +5,9 @@ import re
 
 from torch import nn
 
-from .._common.torch_compat import InstanceNormBase
 from .kinds import KINDS, in_prose
 from .registry import is_scripted, kind_of
 
-_TORCH_FAMILIES = {
-    "GroupNorm": (nn.GroupNorm,),
-    "InstanceNorm": (InstanceNormBase,),
-    "LocalResponseNorm": (nn.LocalResponseNorm, nn.CrossMapLRN2d),
-}
 _FAMILY_NAME = r"(batch|layer|rms|group|instance)_?norm"
 _NORM_NAME = r"[Nn]orm(?![a-z])|Normalization|[GL]RN(?![A-Z])"
 _FUNCTIONS = {
@@ -29,9 +23,8 @@ _WEIGHTED = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 def why_unknown(layer: nn.Module) -> str | None:
     """For a layer of no kind: why it is left, or None if it is no norm either."""
-    for family, classes in _TORCH_FAMILIES.items():
-        if isinstance(layer, classes):
-            return f"syncnorm has no {family}"
+    if isinstance(layer, nn.LocalResponseNorm | nn.CrossMapLRN2d):
+        return "syncnorm has no LocalResponseNorm"
     if not _seems_a_norm(layer):
         return None
     if is_scripted(layer):

@@ -1,5 +1,6 @@
 """Deciding, for one layer, whether and how it can be converted. Nothing here changes the layer."""
 
+import inspect
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -8,19 +9,36 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._batch_norm.modules import FX_LEAF
 from .._common.known_forward import known_forward, library_forward, patched_function
-from .._common.torch_compat import buffers_of, children_of
+from .._common.torch_compat import InstanceNormBase, buffers_of, children_of
 from . import forwards, registry
 from .bytecode import calls_super_forward, direct_names_in
 from .classes import Forward, adapted_class, replaces_forward, unadapted
 from .frozen import FrozenNorm
 from .fusion.classes import recipe_of
-from .kinds import BATCH, FROZEN, KINDS, LAYER, RMS, Kind, inherited_kind, torch_class_of
+from .kinds import (
+    BATCH,
+    FROZEN,
+    GROUP,
+    INSTANCE,
+    KINDS,
+    LAYER,
+    RMS,
+    Kind,
+    inherited_kind,
+    torch_class_of,
+)
 from .recognise import readings
 from .recognise.readings import Attributes, Reader, formula_attributes, permutation_attributes
 from .recognise.stand_in import as_instance_of
 from .refusal import CallsTorchNormError, UnconvertibleError
 
 _MODULE_STATE = frozenset(vars(nn.Module()))
+# The methods that torch's forward is made of, and that ours doesn't call.
+_INSTANCE_NORM_STEPS = sorted(
+    name
+    for name, member in vars(InstanceNormBase).items()
+    if inspect.isfunction(member) and not hasattr(nn.Module, name)
+)
 
 
 class Plan(NamedTuple):
@@ -66,6 +84,10 @@ def _functions_behind(original: type, forward: Forward | None) -> tuple[str, ...
     """Those of torch's norm functions whose patches a converted layer checks for."""
     if forward in (forwards.run_rerouted, forwards.run_permuted):
         return ("layer_norm", "rms_norm")
+    if forward is forwards.run_group_rerouted:
+        return ("group_norm", "instance_norm")
+    if forward is None and issubclass(original, InstanceNormBase):
+        return ("instance_norm",)
     if forward is None or forward is forwards.run_timm_sync_norm_act:
         return known_forward(torch_class_of(original)).calls
     return known_forward(original).calls if replaces_forward(forward) else ()
@@ -109,7 +131,7 @@ class Planner:
             if taken := [name for name in reserved if hasattr(layer, name)]:
                 raise UnconvertibleError(f"it has an attribute {taken[0]!r}, which syncnorm needs")
         except UnconvertibleError:
-            if not kind.is_recognised:
+            if kind is BATCH:
                 self._inside_refused.update((kind, id(each)) for each in layer.modules())
             raise
         if kind.is_fx_leaf or type(layer) in kind.torch_classes:
@@ -118,8 +140,9 @@ class Planner:
 
     def _choose(self, layer: nn.Module, kind: Kind) -> Plan:
         cls: Any = type(layer)
-        base = next((new for old, new in kind.bases.items() if issubclass(cls, old)), nn.Module)
-        is_subclass = base is not nn.Module
+        bases = (new for old, new in kind.bases.items() if issubclass(cls, old))
+        base = next(bases, kind.other_base)
+        is_subclass = base is not kind.other_base
         attributes = dict(kind.attributes if is_subclass else ())
         # The options that our class sets in its constructor, which a conversion doesn't run.
         unset = dict.fromkeys(name for name in kind.beyond_twin if not hasattr(kind.ours, name))
@@ -142,12 +165,19 @@ class Planner:
         is_torchs = cls in kind.torch_classes and not any(hasattr(layer, name) for name in unset)
         if is_torchs or cls in kind.lazy_classes:
             ours: Any = kind.ours
-            ours = adapted_class(cls, ours, None) if cls in kind.subclasses else ours
+            ours = (
+                adapted_class(cls, ours, None) if kind is BATCH else kind.subclasses.get(cls, ours)
+            )
             return Plan(kind, ours, attributes | unset, "torch's own" if is_torchs else "lazy")
         own_forwards = [direct_names_in(each) for each in registry.own_forwards_of(cls)]
         if is_subclass and not own_forwards:
             known_forward(cls).accept()
             return adapted(None, "it has torch's forward")
+        if kind in (GROUP, INSTANCE):
+            if any(names & {"group_norm", "instance_norm"} for names in own_forwards):
+                return adapted(forwards.run_group_rerouted, "its forward is kept")
+            if is_subclass and registry.reaches_torch_forward(cls):
+                return adapted(None, "its forward is kept")
         if not kind.is_recognised:
             # Such as a ghost batch norm, whose small batches are its purpose.
             raise UnconvertibleError("it has a forward of its own: see syncnorm.register")
@@ -235,3 +265,8 @@ def _check_is_ordinary(layer: nn.Module, kind: Kind) -> None:
     is_lazy = any(map(nn.parameter.is_lazy, layer.parameters()))
     if (is_lazy or isinstance(layer, LazyModuleMixin)) and type(layer) not in kind.lazy_classes:
         raise UnconvertibleError("it is lazy: run it once first")
+    if isinstance(layer, InstanceNormBase):
+        torchs = torch_class_of(type(layer))
+        for name in _INSTANCE_NORM_STEPS:
+            if inspect.getattr_static(layer, name) is not getattr(torchs, name, None):
+                raise UnconvertibleError(f"it has its own {name}")

@@ -11,7 +11,7 @@ from .._common.torch_compat import InstanceNormBase, buffers_of
 from . import forwards
 from .bytecode import calls_super_forward
 from .classes import Forward
-from .kinds import BATCH, KINDS, Kind, KindName, in_prose, inherited_kind, torch_class_of
+from .kinds import BATCH, INSTANCE, KINDS, Kind, KindName, in_prose, inherited_kind, torch_class_of
 
 
 class _Registration(NamedTuple):
@@ -25,6 +25,8 @@ _registered: dict[type, _Registration] = {}
 _KNOWN = {
     "timm.layers.norm_act.BatchNormAct2d": forwards.run_timm_norm_act,
     "timm.layers.norm_act.SyncBatchNormAct": forwards.run_timm_sync_norm_act,
+    "timm.layers.norm_act.GroupNormAct": forwards.run_timm_group_norm_act,
+    "timm.layers.norm_act.GroupNorm1Act": forwards.run_timm_group_norm_act,
 }
 
 
@@ -36,7 +38,7 @@ def register(
     Args:
         forward: replaces the method, and takes the layer as its first argument. Without it the
             class's own stays, and must call `super().forward`, which then is syncnorm's.
-        kind: "batch", "layer" or "rms"; needed if `cls` isn't a subclass of one of torch's norms.
+        kind: one of `convert`'s kinds; needed if `cls` isn't a subclass of one of torch's norms.
 
     Returns `cls`, so that it can decorate a class.
     """
@@ -70,7 +72,7 @@ def kind_of(layer: nn.Module) -> Kind | None:
     if kind := inherited_kind(type(layer)):
         return kind
     if not is_scripted(layer) and {"running_mean", "running_var"} <= buffers_of(layer).keys():
-        return None if isinstance(layer, InstanceNormBase) else BATCH
+        return INSTANCE if isinstance(layer, InstanceNormBase) else BATCH
     if next(layer.children(), None) is not None and not is_frozen(layer):
         return None
     name = getattr(layer, "original_name", None) if is_scripted(layer) else type(layer).__name__
@@ -87,7 +89,7 @@ def registration_for(cls: type) -> _Registration | None:
         if found := _registered.get(each):
             return found
         if forward := _KNOWN.get(f"{each.__module__}.{each.__qualname__}"):
-            return _Registration(BATCH, forward, library_forward(each))
+            return _Registration(inherited_kind(each) or BATCH, forward, library_forward(each))
         if "forward" in vars(each):
             break
     return None

@@ -6,7 +6,9 @@ from torch import nn
 
 from .folding import Row, table
 from .fusion.notes import fusion_notes, was_asked_to_fuse
+from .group_norms import ConvertedGroupNorm
 from .kinds import FROZEN, KINDS, Kind, in_prose
+from .layouts.routes import obstacle_of
 from .model import check_is_module
 from .other_norms import class_name, why_unknown
 from .plans import Planner, is_ours, why_bypassed
@@ -31,7 +33,7 @@ def report(model: nn.Module) -> str:
         totals = f"The model has no {in_prose((kind.title for kind in KINDS.values()), 'or')}"
     if was_asked_to_fuse(model) and not any(is_fused for is_fused, _ in notes.values()):
         totals += "; fuse=True fused nothing"
-        totals += "" if notes else ": it selected no batch norm"
+        totals += "" if notes else ": it selected no batch, group or instance norm"
     return "\n".join([*table(rows), totals]) if rows else f"{totals}."
 
 
@@ -42,6 +44,9 @@ def rows_of(model: nn.Module, notes: _Notes | None = None) -> list[Row]:
     for name, layer in model.named_modules():
         if kind := kind_of(layer):
             status, why = _status(layer, kind, planner, notes)
+            if isinstance(layer, ConvertedGroupNorm) and status != "replaced":
+                obstacle = obstacle_of(layer)
+                why += f"; torch's layout: {obstacle}" if obstacle else "; keeps the layout"
         elif reason := why_unknown(layer):
             status, why = "skipped", reason
         else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from syncnorm._batch_norm import op
 from syncnorm._common.activations import TABLE
 from syncnorm._convert.reporting import rows_of
+from syncnorm._group_norm import op as group_op
 from tests.support.twins import assert_same_function, perturb_vectors
 
 
@@ -25,6 +27,39 @@ def recorded_calls():
 
     with mock.patch.object(op, "operator", return_value=record):
         yield calls
+
+
+class GroupCall(NamedTuple):
+    activation: str
+    kept_layout: bool  # of an input that isn't contiguous
+
+
+@contextlib.contextmanager
+def recorded_group_calls():
+    """Yields a list of the calls of group and instance norms."""
+    calls = []
+
+    def recorder(name):
+        def record(input, **options):
+            output = group_op.operator(name)(input, **options)
+            activation = TABLE[options.get("activation", 0)].name or ""
+            kept = options["keeps_layout"] and not output.is_contiguous()
+            calls.append(GroupCall(activation, kept))
+            return output
+
+        return record
+
+    with (
+        mock.patch("syncnorm._group_norm.modules.operator", recorder),
+        mock.patch("syncnorm._convert.group_norms.operator", recorder),
+    ):
+        yield calls
+
+
+def group_calls(model, *inputs):
+    with recorded_group_calls() as calls:
+        model(*inputs)
+    return calls
 
 
 def fused_calls(model, x):

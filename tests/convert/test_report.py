@@ -89,17 +89,17 @@ def words(count):
 
 @pytest.mark.parametrize("length", [1, 60])
 def test_names_and_classes_with_nothing_in_common_fit(length):
-    classes = {word: type(word * length, (nn.GroupNorm,), {}) for word in words(300)}
+    classes = {word: type(word * length, (nn.LocalResponseNorm,), {}) for word in words(300)}
     printed_rows(nn.ModuleDict({f"_{word * length}": cls(1, 4) for word, cls in classes.items()}))
 
 
 def test_rare_reasons_give_way_but_not_those_of_layers_that_were_left():
     activations = [type(f"{word}Mish", (nn.Mish,), {})() for word in words(100)]
     pairs = (nn.Sequential(nn.BatchNorm1d(4), each) for each in activations)
-    model = convert_quietly(nn.Sequential(*pairs, nn.GroupNorm(1, 4)), fuse=True)
+    model = convert_quietly(nn.Sequential(*pairs, nn.LocalResponseNorm(2)), fuse=True)
     *_, various, left = printed_rows(model)
     assert various[3].startswith("various")
-    assert left == ["100", "GroupNorm", "skipped", "syncnorm has no GroupNorm"]
+    assert left == ["100", "LocalResponseNorm", "skipped", "syncnorm has no LocalResponseNorm"]
 
 
 class Whitening(nn.Module):
@@ -116,23 +116,19 @@ class AdaGroupNorm(nn.Module):
 def test_every_norm_that_is_left_has_a_row():
     from timm import layers
 
-    no_kind = "its class isn't known as a batch norm, LayerNorm or RMSNorm"
+    no_kind = "its class isn't known as a batch norm, LayerNorm, RMSNorm, GroupNorm or InstanceNorm"
+    holds_layers = "it holds other layers, so its formula isn't read: see syncnorm.register"
     norms = {
-        nn.GroupNorm(2, 4): "syncnorm has no GroupNorm",
-        layers.GroupNormAct(4, 2): "syncnorm has no GroupNorm",
-        nn.InstanceNorm2d(4, track_running_stats=True): "syncnorm has no InstanceNorm",
-        nn.LazyInstanceNorm1d(): "syncnorm has no InstanceNorm",
         nn.LocalResponseNorm(2): "syncnorm has no LocalResponseNorm",
         layers.EvoNorm2dB0(4): no_kind,
         layers.FilterResponseNormAct2d(4): no_kind,
         layers.GlobalResponseNormMlp(4).grn: no_kind,
         Whitening(): no_kind,
-        AdaGroupNorm(): no_kind,
-        layers.RmsNormAct2d(4): "it holds other layers, so its formula isn't read: see "
-        "syncnorm.register",
+        AdaGroupNorm(): holds_layers,
+        layers.RmsNormAct2d(4): holds_layers,
         scripted(nn.GroupNorm(2, 4)): "it is compiled by TorchScript",
     }
-    rows = rows_of(convert_quietly(nn.ModuleList(norms)))
+    rows = rows_of(nn.ModuleList(norms))
     assert [(row.status, row.why) for row in rows] == [("skipped", why) for why in norms.values()]
 
 
@@ -154,7 +150,7 @@ def test_layers_that_only_hold_a_norm_or_normalise_a_weight_have_no_row():
     [
         lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Mish()),
         lambda: nn.Sequential(nn.LayerNorm(4), nn.ReLU()),
-        lambda: nn.Sequential(nn.GroupNorm(2, 4), nn.ReLU()),
+        lambda: nn.Sequential(nn.GroupNorm(2, 4), nn.Mish()),
         nn.ReLU,
     ],
 )

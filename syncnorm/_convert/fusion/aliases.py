@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layouts.routes import Route
+
 # Their code knows of no model but the one that it is given.
 _SELF_CONTAINED = frozenset({"torch", "syncnorm", "numpy", *sys.stdlib_module_names})
 # Ranks that differ in their hooks must still run their norms in one order.
@@ -48,7 +50,7 @@ def held_by(root: Any) -> dict[int, nn.Module | Tensor]:
 
 def _references(value: Any) -> Iterable[Any]:
     cls = type(value)  # isinstance would ask a proxy, which may be dead
-    if issubclass(cls, Tensor | ModuleType | logging.Logger):
+    if issubclass(cls, Tensor | ModuleType | logging.Logger | Route):
         return ()
     if issubclass(cls, nn.Module):
         return [cls, *(each for name, each in vars(value).items() if name not in _HOOKS)]

@@ -13,6 +13,7 @@ from torch import nn
 from ..._common.activations import KIND_OF_MODULE, TABLE
 from ..._common.torch_compat import children_of
 from ..drop_paths import is_drop_path
+from ..fused_calls import is_identity
 from ..known_activations import is_known
 from ..refusal import UnconvertibleError
 from .classes import methods_of, recipe_of
@@ -183,7 +184,7 @@ def _into(layer: nn.Module, result: _Place) -> _Move:
         name, first = next(iter(children_of(layer).items()))
         layer, result = first, _Output(layer, name)
     cls = vars(layer).get("_converted_from", type(layer))
-    if cls is nn.Identity or cls is nn.Sequential or is_drop_path(layer):
+    if is_identity(layer) or cls is nn.Sequential or is_drop_path(layer):
         return (), result
     if is_known(layer):
         return (Step("activation", cls.__name__),), None

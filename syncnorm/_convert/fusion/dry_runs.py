@@ -8,7 +8,8 @@ from torch import nn
 
 from ..._common.torch_compat import children_of
 from ..drop_paths import is_drop_path
-from ..fused_calls import ActivationFunction
+from ..fused_calls import ActivationFunction, is_identity
+from ..fusing_norms import takes_add
 from ..known_activations import is_known
 from .patterns import LACKS_ACTIVATION, RESIDUAL, Finding
 from .pending import pending_forward_of, through
@@ -52,12 +53,13 @@ class DryRun:
         return value
 
     def add(self, left: Any, right: Any, in_place: bool, line: int) -> Any:
+        call: Any
         if _waits(right):
             is_unseen = not in_place or isinstance(left, _Pending)
             call, other, add = right if is_unseen else None, left, "residual + norm"
         else:
             call, other, add = left, right, "norm += residual" if in_place else "norm + residual"
-        if call is None or not _waits(call) or call.finding.add or type(other) in (int, float):
+        if not self._may_add(call) or type(other) in (int, float):
             return self.result(left) and self.result(right)
         if isinstance(other, _Pending) and in_place and other is left and not left.finding.add:
             first = left.finding
@@ -67,11 +69,16 @@ class DryRun:
         call.finding = call.finding._replace(add=add, line=line)
         return call
 
+    def _may_add(self, value: Any) -> bool:
+        if not _waits(value) or value.finding.add:
+            return False
+        return takes_add(layer_at(self._parent, value.finding.norm))
+
     def _passes(self, name: str, call: _Pending) -> bool:
-        is_identity = type(layer_at(self._parent, name)) is nn.Identity
-        if is_identity:
+        passes = is_identity(layer_at(self._parent, name))
+        if passes:
             call.finding = call.finding._replace(between=(*call.finding.between, name))
-        return is_identity
+        return passes
 
     def _continue(self, name: str, call: _Pending) -> bool:
         """Whether the layer hands the call on."""
@@ -81,11 +88,7 @@ class DryRun:
         if pending_forward_of(layer) is through:
             call.finding = call.finding._replace(crossed=(*call.finding.crossed, name))
             return all(self._continue(f"{name}.{each}", call) for each in children_of(layer))
-        if (
-            _waits(call)
-            and not (call.finding.add or call.finding.drop_path)
-            and is_drop_path(layer)
-        ):
+        if self._may_add(call) and not call.finding.drop_path and is_drop_path(layer):
             call.finding = call.finding._replace(drop_path=name)
             return True
         if is_known(layer):

@@ -1,4 +1,4 @@
-"""What `convert(fuse=True)` has made of each batch norm, as the next call would find it."""
+"""What `convert(fuse=True)` has made of each norm, as the next call would find it."""
 
 import inspect
 from collections.abc import Container
@@ -8,17 +8,17 @@ from torch import nn
 
 from ..._common.torch_compat import CALL_OVERRIDE, all_modules_have_hooks, has_hooks_or_own_forward
 from ..frozen import FrozenNorm
-from ..fused_calls import IDENTITY_FORWARD
-from ..fusing_norms import MAY_FUSE, is_plain_norm
+from ..fused_calls import is_patched_identity
+from ..fusing_norms import MAY_FUSE, is_plain_norm, takes_add
 from ..known_activations import is_known
 from .classes import recipe_of, rewriting, runs_rewritten
 from .consumers import Consumers, Step, activation_name, operations_in
 from .kept_inputs import KEEPS_INPUT
-from .patterns import LACKS_ACTIVATION, RESIDUAL
+from .patterns import LACKS_ACTIVATION, NO_ADD, RESIDUAL
 from .pending import pending_forward_of
 from .planning import Candidate, holds_activation, marked_norms, plan_fusion
 
-# The attribute by which a model shows that convert(fuse=True) found no batch norm to select.
+# The attribute by which a model shows that convert(fuse=True) found no norm to select.
 FUSE_ASKED = "_fuse_asked"
 
 _CHANGED = "the model has changed since convert"
@@ -84,7 +84,7 @@ def _obstacle(candidate: Candidate) -> str | None:
             return f"{name} has {'a replaced forward' if 'forward' in vars(layer) else 'hooks'}"
         if type(layer).__call__ is not nn.Module.__call__:
             return f"{name} has its own __call__"
-        if type(layer) is nn.Identity and not IDENTITY_FORWARD.is_unchanged():
+        if is_patched_identity(layer):
             return f"the class of {name} has a replaced forward"
     if not candidate.is_add_alone and candidate.twin is None:
         return "the class of the activation has a replaced forward"
@@ -140,6 +140,8 @@ def _what_fuses(candidate: Candidate) -> str:
         limits.append("in calls that need no gradient")
     if candidate.reading and candidate.reading.depends_on_autocast:
         limits.append("outside CUDA's autocast")
+    if not takes_add(candidate.norm) and getattr(candidate.norm, "_fast_norm", False):
+        limits.append("outside autocast")
     if not limits:
         return f"with the add and {activation}" if candidate.finding.add else f"with {activation}"
     add = "with the add, and " if candidate.finding.add else ""
@@ -168,6 +170,8 @@ def _why_no_candidate(norm: nn.Module, consumers: Consumers, fused_adds: Contain
     steps = consumers.steps_after(norm)
     if any(step.place in fused_adds for step in operations_in(steps)[:1]):
         return RESIDUAL
+    if not takes_add(norm) and any(s.kind.startswith("add") for s in operations_in(steps)[:1]):
+        return NO_ADD
     if reason := _why_apart(steps):
         return reason
     if route := _route(steps):

@@ -13,6 +13,7 @@ from .roles import NORM_ROLES
 from .syntax import Reader, load
 
 LACKS_ACTIVATION = "the kernels lack the activation"
+NO_ADD = "the kernels of a group or instance norm fuse no add"
 RESIDUAL = "it is the residual of another norm's fused add"
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..._batch_norm.modules import SyncBatchNorm
+from ..._common.activations import KIND_OF_MODULE
 from ..._common.known_forward import library_forward
 from ..._common.torch_compat import (
     CALL_OVERRIDE,
@@ -23,6 +24,7 @@ from ..._common.torch_compat import (
 from ..drop_paths import draw_factors, scales_samples
 from ..forwards import TIMM_NORM_ACTS
 from ..fused_calls import (
+    MAY_BE_IDENTITY,
     ActivationFunction,
     Add,
     activate_apart,
@@ -33,7 +35,8 @@ from ..fused_calls import (
     is_bare_identity,
 )
 from ..fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm, output_dtype
-from ..known_activations import is_known, twin_of
+from ..known_activations import is_known, twin_by_trial, twin_of
+from ..recognise.trial_readings import is_stateless
 from .metaclass import StandsIn
 
 _SEQUENTIAL_FORWARD = library_forward(nn.Sequential)
@@ -81,7 +84,7 @@ def through(layers: Iterable[Any], value: Any) -> Any:
     for layer in layers:
         cls = type(layer)
         if norm is not None:
-            twin = None if cls is nn.Identity else twin_of(layer)
+            twin = None if cls in MAY_BE_IDENTITY else twin_of(layer)
             if twin is not None and not does_more_than_forward(layer):
                 value, norm = norm._normalise(value, None, twin), None
                 continue
@@ -166,15 +169,22 @@ def calls_own_layers(cls: Any) -> bool:
 
 def _continue(layer: Any, call: Pending) -> Any:
     cls, is_waiting = type(layer), call.output is None  # if it is, there are no global hooks
-    if cls is nn.Identity:
+    if cls in MAY_BE_IDENTITY:
         if is_bare_identity(layer) and (is_waiting or not all_modules_have_hooks()):
             return call
         return _guarded(layer(call.run()), call.norm)
-    twin = layer.twin if cls is ActivationFunction else twin_of(layer)
+    may_be_read = False
+    if cls is ActivationFunction:
+        twin = layer.twin
+    elif cls in KIND_OF_MODULE:
+        twin = twin_of(layer)
+    else:
+        may_be_read = cls not in _LEAVES and is_stateless(layer)
+        twin = twin_by_trial(layer) if may_be_read else None
     if twin is None:
         if pending_forward_of(layer) is through and _is_called_plainly(layer):
             return through(layer, call)
-        if cls not in _LEAVES and scales_samples(layer, call.input if is_waiting else call.output):
+        if may_be_read and scales_samples(layer, call.input if is_waiting else call.output):
             return _drop_path(layer, call)
         if not (call.norm.memory_efficient and (cls is ActivationFunction or is_known(layer))):
             return through((layer,), call.run())

@@ -1,4 +1,4 @@
-"""Planning, applying and undoing the fusion of a model's batch norms with their activations."""
+"""Planning, applying and undoing the fusion of a model's norms with their activations."""
 
 import dataclasses
 from collections.abc import Container, Iterator
@@ -10,8 +10,8 @@ from torch.nn.utils.parametrize import is_parametrized
 from ..._common.activations import KIND_OF_MODULE
 from ..._common.torch_compat import children_of
 from ..forwards import TIMM_NORM_ACTS
-from ..fused_calls import fuses_after_add
-from ..fusing_norms import MAY_FUSE, is_plain_norm
+from ..fused_calls import fuses_after_add, is_identity
+from ..fusing_norms import MAY_FUSE, is_plain_norm, takes_add
 from ..known_activations import is_known, twin_of
 from ..recognise.activation_trial import ActivationReading
 from ..recognise.trial_readings import reading_of
@@ -19,7 +19,7 @@ from ..refusal import CLASS_HAS_CHANGED, UnconvertibleError
 from ..registry import is_scripted, kind_of
 from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting
 from .dry_runs import DryRun
-from .patterns import LACKS_ACTIVATION, RESIDUAL, Finding
+from .patterns import LACKS_ACTIVATION, NO_ADD, RESIDUAL, Finding
 from .pending import calls_own_layers, pending_forward_of, through
 from .roles import attributes_in, layer_at, layers_of, roles_in
 
@@ -70,7 +70,7 @@ class Candidate(NamedTuple):
         if not (self.is_add_alone or is_known(self.activation)):
             return f"{LACKS_ACTIVATION} {type(self.activation).__name__}"
         present = [name for name in self.finding.must_be_none if self.layer(name) is not None]
-        present += [n for n in self.finding.between if type(self.layer(n)) is not nn.Identity]
+        present += [n for n in self.finding.between if not is_identity(self.layer(n))]
         return f"{present[0]} runs between it and the activation" if present else None
 
     def fuses_activation(self, memory_efficient: bool) -> bool:
@@ -200,7 +200,11 @@ def _findings(
 ) -> tuple[list[Finding], dict[bool, Finding]]:
     """And the call that its forward leaves pending, by the guess."""
     found, attributes = rewriting(recipe), attributes_in(parent, recipe.roles)
-    findings = [each for each in found.findings if layer_at(parent, each.norm) in norms]
+    findings = [
+        each._replace(refusal=NO_ADD) if each.add and not takes_add(norm) else each
+        for each in found.findings
+        if (norm := layer_at(parent, each.norm)) in norms
+    ]
     own_endings = {}
     for guess, known in endings.items():
         run, last = DryRun(parent, known), None

@@ -16,7 +16,7 @@ from torch import nn
 from ..._common.activations import KIND_OF_MODULE
 from ..._common.torch_compat import children_of, parameters_of
 from ..drop_paths import is_drop_path
-from ..fused_calls import makes_new_tensor
+from ..fused_calls import is_identity, makes_new_tensor
 from ..known_activations import is_known
 from .aliases import leading_to_norms
 
@@ -148,7 +148,7 @@ def _role(layer: nn.Module | None, norms: set[nn.Module], is_shared: bool) -> Ro
         return "activation"
     if is_activation(layer):
         return "other activation"
-    if type(layer) is nn.Identity:
+    if is_identity(layer):
         return "identity"
     if is_drop_path(layer):
         return "drop path"
