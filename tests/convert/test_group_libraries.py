@@ -79,7 +79,7 @@ MODELS = {
     "UNet2DModel": (unet, {"silu": 17, "": 2}, 0),
     "scale and shift": (
         lambda: unet(resnet_time_scale_shift="scale_shift"),
-        {"silu": 9, "": 9},
+        {"silu": 17, "": 1},
         0,
     ),
     "ResNetV2": (lambda: resnet_v2(False), {"relu": 7}, 1),

@@ -128,11 +128,11 @@ def test_torch_fx(name):
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_lazy_layer(has_run):
     original, model = (
-        nn.Sequential(nn.LazyInstanceNorm2d(dtype=torch.float64), nn.ReLU()) for _ in range(2)
+        nn.Sequential(nn.LazyInstanceNorm2d(), nn.ReLU()) for _ in range(2)
     )
     model = pickle.loads(pickle.dumps(convert_quietly(model, fuse=True)))
     if has_run:
-        assert_close(model(x := images()), original(x))
+        assert_close(model(x := images().float()), original(x))
         assert isinstance(model[0], syncnorm.InstanceNorm2d)
         assert [call.activation for call in group_calls(model, x)] == ["relu"]
     assert type(syncnorm.revert(model)[0]) is type(original[0])
@@ -270,6 +270,35 @@ def test_dropout_is_passed_while_its_rate_is_0(in_sequence):
         assert [call.activation for call in group_calls(model, x)] == [activation]
         assert [*statuses(model).values()] == [status]
         assert_same_function(model, original, lambda m: m(x))
+
+
+class Modulated(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.act = norm, nn.SiLU()
+        self.condition = nn.Parameter(torch.randn(2, 8, 1, 1))
+
+    def forward(self, x, part):
+        scale, shift = self.condition[part].chunk(2, -3)
+        x = self.norm(x) * (1 + scale) + shift
+        return self.act(x)
+
+
+@pytest.mark.parametrize(
+    ("norm", "part", "activations"),
+    [
+        (nn.GroupNorm(2, 4), slice(2), ["silu"]),
+        (nn.InstanceNorm2d(4), slice(2), ["silu"]),
+        (nn.GroupNorm(2, 4), slice(1), [""]),  # one for all samples
+        (nn.BatchNorm2d(4), slice(2), []),
+    ],
+)
+def test_a_scale_and_a_shift(device, norm, part, activations):
+    original = perturb_vectors(Modulated(copy.deepcopy(norm))).to(device, torch.float64)
+    model, x = converted_copy(original, fuse=True), images(device)
+    assert_same_function(model, original, lambda m: m(x, part))
+    assert [call.activation for call in group_calls(model, x, part)] == activations
+    assert ("with the scale, the shift and SiLU" in reason(model, "norm")) == bool(activations)
 
 
 class WithKeywords(nn.Module):

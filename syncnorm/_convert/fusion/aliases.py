@@ -86,7 +86,7 @@ def _globals_of(function: FunctionType) -> Iterator[Any]:
             yield from map(vars(value).get, attributes)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=16384)  # one layer of diffusers reaches over a thousand functions
 def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
     """The globals that it reads, and all that it names."""
     names = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}

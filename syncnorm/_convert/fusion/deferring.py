@@ -13,7 +13,7 @@ from .harmless import Harmless
 from .liveness import Exits, inner_blocks, mentions, with_exits, writes
 from .outlines import Outline
 from .patterns import known_activation
-from .pending import add, result, run_now, through
+from .pending import add, modulate, result, run_now, through
 from .roles import SOURCE_ROLES
 from .syntax import Reader, assign, load
 
@@ -217,6 +217,9 @@ class _Deferrer:
                 pass
             case ast.Subscript(ast.Name(), ast.Constant(int())):  # an item, or a view
                 pass
+            case _ if parts := _modulation(node):
+                yield from self._events(parts[0])
+                yield None
             case ast.BinOp(left, ast.Add(), right):
                 yield from (*self._events(left), *self._events(right), None)
             case ast.Call(function, [first, *_]) if self._only_names(function):
@@ -246,6 +249,8 @@ class _Deferrer:
         match node:
             case ast.Name(name):
                 return node, given.get(name, frozenset())
+            case _ if parts := _modulation(node):
+                return self._modulate(node, parts, given)
             case ast.BinOp(_, ast.Add()):
                 return self._add(node, given)
             case ast.Call(layer, [input]) if reader.called_layer(node, *SOURCE_ROLES):
@@ -293,6 +298,16 @@ class _Deferrer:
         call = self._helper(add, left, right, ast.Constant(in_place))
         return ast.copy_location(call, node), firsts | seconds
 
+    def _modulate(
+        self, node: ast.expr, parts: list[ast.expr], given: _State
+    ) -> tuple[ast.expr, _Calls]:
+        (value, calls), (_, scale, shift) = self._value(parts[0], given), parts
+        if calls:
+            return ast.copy_location(self._helper(modulate, value, scale, shift), node), calls
+        new: Any = copy.deepcopy(node)
+        new.left.left = value
+        return new, calls
+
     def _closed(self, node: ast.expr, given: _State) -> ast.expr:
         new, calls = self._value(node, given)
         return ast.copy_location(self._helper(result, new), node) if calls else new
@@ -321,6 +336,23 @@ class _Deferrer:
 
 class _InPlace(ast.BinOp):
     """The value of `left += right`."""
+
+
+def _modulation(node: ast.expr) -> list[ast.expr]:
+    """The parts of `value * (1 + scale) + shift`, where the last two are variables."""
+    match node:
+        case ast.BinOp(
+            ast.BinOp(
+                value,
+                ast.Mult(),
+                ast.BinOp(ast.Constant(1), ast.Add(), ast.Name() as scale)
+                | ast.BinOp(ast.Name() as scale, ast.Add(), ast.Constant(1)),
+            ),
+            ast.Add(),
+            ast.Name() as shift,
+        ):
+            return [value, scale, shift]
+    return []
 
 
 def _place_of(node: ast.expr) -> _Place:

@@ -69,6 +69,13 @@ class DryRun:
         call.finding = call.finding._replace(add=add, line=line)
         return call
 
+    def modulate(self, value: Any, scale: Any, shift: Any) -> Any:
+        is_free = _waits(value) and not value.finding.is_modulated
+        if not is_free or takes_add(layer_at(self._parent, value.finding.norm)):
+            return self.result(value)
+        value.finding = value.finding._replace(is_modulated=True)
+        return value
+
     def _may_add(self, value: Any) -> bool:
         if not _waits(value) or value.finding.add:
             return False

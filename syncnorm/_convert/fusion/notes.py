@@ -135,6 +135,8 @@ def _what_fuses(candidate: Candidate) -> str:
     activation = type(candidate.activation).__name__
     if not candidate.fuses_activation(bool(candidate.norm.memory_efficient)):
         return f"with the add, but not {activation}: backward would keep one more tensor"
+    if candidate.finding.is_modulated:
+        activation = f"the scale, the shift and {activation}"
     limits = []
     if isinstance(candidate.norm, FrozenNorm) and type(candidate.twin) is not nn.ReLU:
         limits.append("in calls that need no gradient")

@@ -9,10 +9,11 @@ from typing import Any
 
 from .harmless import Harmless
 from .liveness import mentions
-from .pending import add, result, run_now, through
+from .pending import add, modulate, result, run_now, through
 from .syntax import Reader, assign, load
 
 _UNKNOWN = "_syncnorm_unknown"
+_STEPS = (add, modulate, result, run_now, through)
 _BUILTINS = (len, range, zip, enumerate, getattr)
 # A guess may lead it down a branch that no real call takes.
 _BAD_GUESS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -30,9 +31,7 @@ class Outline:
     ) -> None:
         self._inner = inner  # of the functions that it calls for a pending call
         self._reader, self._harmless = reader, Harmless(reader, function)
-        self._steps = {
-            reader.name_for(each).id: each.__name__ for each in (add, result, run_now, through)
-        }
+        self._steps = {reader.name_for(each).id: each.__name__ for each in _STEPS}
         body = self._block(function.body)
         names = {_UNKNOWN, *(name for each in body for name in mentions(each))}
         self._names = sorted(names - {"__debug__"})  # which can't be a parameter

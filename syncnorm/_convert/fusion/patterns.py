@@ -25,6 +25,7 @@ class Finding(NamedTuple):
     add: fused_calls.Add | None = None
     between: tuple[str, ...] = ()
     drop_path: str = ""  # between the norm and what takes a pending call
+    is_modulated: bool = False  # by a scale and a shift, before the activation
     must_be_none: tuple[str, ...] = ()
     line: int = 0  # of the add, if that is in the parent's own code
     is_pending: bool = False  # whether it is fused by pending.py

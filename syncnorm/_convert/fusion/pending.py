@@ -34,7 +34,7 @@ from ..fused_calls import (
     fuses_after_add,
     is_bare_identity,
 )
-from ..fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm, output_dtype
+from ..fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm, output_dtype, takes_add
 from ..known_activations import is_known, twin_by_trial, twin_of
 from ..recognise.trial_readings import is_stateless
 from .metaclass import StandsIn
@@ -129,6 +129,35 @@ def add(left: Any, right: Any, in_place: bool) -> Any:
         total = total.clone()
     total += result(right)
     return total
+
+
+class _Modulated:
+    """Stands for a group or instance norm in a pending call that has a scale and a shift."""
+
+    memory_efficient = False
+
+    def __init__(self, norm: Any, scale: Tensor, shift: Tensor) -> None:
+        self.norm, self.scale, self.shift = norm, scale, shift
+
+    def _normalise(self, input: Tensor, residual: None, activation: Any) -> Any:
+        return self.norm._normalise(input, None, activation, scale=self.scale, shift=self.shift)
+
+
+def modulate(value: Any, scale: Any, shift: Any) -> Any:
+    """value * (1 + scale) + shift"""
+    if type(value) is Pending and value.output is None and not takes_add(value.norm):
+        input = value.input
+        is_batch = input.ndim > getattr(value.norm, "_sample_dims", 1)
+        if is_batch and _is_per_channel(scale, input) and _is_per_channel(shift, input):
+            value.norm = _Modulated(value.norm, scale.flatten(1), shift.flatten(1))
+            return value
+    return result(value) * (1 + scale) + shift
+
+
+def _is_per_channel(factors: Any, input: Tensor) -> bool:
+    """Whether it has one value for each sample and channel, and wouldn't widen the result."""
+    shape = (*input.shape[:2], *(1,) * (input.ndim - 2))
+    return type(factors) is Tensor and factors.shape == shape and factors.dtype == input.dtype
 
 
 def pending_forward_of(layer: Any) -> Any:

@@ -60,15 +60,17 @@ class Follower:
     """A method's `where` names the code that it is asked from, for the report."""
 
     def __init__(self, model: nn.Module, norms: Collection[nn.Module]) -> None:
-        self._model, self._norms = model, set(norms)
+        self._model, self._norm_ids = model, set(map(id, norms))
         layers = list(model.modules())
-        self._holders = {id(each) for each in layers if not self._norms.isdisjoint(each.modules())}
+        self._holders = {id(m) for m in layers if self._norm_ids.intersection(map(id, m.modules()))}
         self._steps_left = _MOST_STEPS_A_LAYER * len(layers)
         self._stops: dict[nn.Module, dict[Path, Stop]] = {}  # of the norms whose calls were seen
         self._refusals: dict[nn.Module, str] = {}
         self._reshaped: set[nn.Module] = set()
         self._inside: Any = None  # the norm whose own code is being read
         self._results: dict[object, Value | None] = {}  # None while it is being read
+        self._recursive: set[object] = set()  # the calls that were made again meanwhile
+        self._called_from_outside: set[Known] = set()
         self._reached: set[tuple[int, str]] = set()  # the methods, by their object's id
         self._tree = functools.cache(_tree_of)
 
@@ -91,7 +93,7 @@ class Follower:
         if id(module) not in self._holders:
             return
         cls = _written_class(module)
-        if (id(module), "forward") not in self._reached:
+        if not _is_list(module) and (id(module), "forward") not in self._reached:
             self._call_from_outside(known, "it reaches the caller of")
         for name in self._methods_with_norms(module):
             if not (name.startswith("_") and (id(module), name) in self._reached):
@@ -128,10 +130,10 @@ class Follower:
 
     def _call_from_outside(self, known: Known, how: str) -> None:
         name = type(known.thing).__name__
-        if isinstance(known.thing, nn.ModuleList | nn.ModuleDict):
+        if _is_list(known.thing):
             self.lose(one_of(known.layers()), f"{how} {name}")
-        elif (known, "outside") not in self._results:
-            self._results[known, "outside"] = None
+        elif known not in self._called_from_outside:
+            self._called_from_outside.add(known)
             result = self._call(known, _ANY_ARGUMENTS, name)
             self.lose(Value(norms=result.norms), f"{how} {name}")
 
@@ -164,7 +166,9 @@ class Follower:
             return one_of([Known(member) if inspect.isfunction(member) else ANY])
         cls, state = _written_class(owner), getattr(owner, "__dict__", {})
         if isinstance(owner, nn.Module):
-            state = state | children_of(owner)
+            state = state | dict(children_of(owner).items())  # a scripted module's is no dict
+            if name == "__call__":
+                return one_of([known])
             if name in parameters_of(owner) or name in buffers_of(owner):
                 return UNKNOWN
         if name in state:
@@ -192,23 +196,23 @@ class Follower:
 
     def _call(self, known: Known, arguments: Arguments, where: str) -> Value:
         thing, given = known.thing, arguments.all()
+        if any(thing is each for each in _COLLECTING):
+            return given
+        if thing is getattr and not given.norms and len(arguments.positional) > 1:
+            return self._look_up(*arguments.positional, where=where)
         involved = (known, known.receiver or known, *given.things)
         has_norms = given.norms or any(id(each.thing) in self._holders for each in involved)
-        if not (has_norms or self._inside is not None or thing is getattr):
+        if not (has_norms or self._inside) or any(thing is each for each in _INSPECTING):
             return UNKNOWN
         if isinstance(thing, nn.Module):
             result = self._call_layer(known, arguments, where)
             self._need(given.norms | result.norms, known, is_crossed=True)
             return result
-        # None is an optional layer, in a branch that isn't taken.
-        if thing is None or any(thing is each for each in _INSPECTING):
-            result = UNKNOWN
-        elif any(thing is each for each in _COLLECTING):
-            result = given
-        elif thing is getattr and not given.norms and len(arguments.positional) > 1:
-            result = self._look_up(*arguments.positional, where=where)
+        if thing is None and known.path:  # an optional layer, in a branch that isn't taken
+            result = self._unknown(Value(given.things), where)
         elif inspect.isroutine(thing):
-            result = self._call_function(known, arguments, where)
+            with self._within(known.receiver or ANY):
+                result = self._call_function(known, arguments, where)
         elif known is not ANY and not isinstance(thing, type):
             result = self.call(self._attribute(known, "__call__", where), arguments, where)
         else:
@@ -230,7 +234,7 @@ class Follower:
 
     def _call_layer(self, known: Known, arguments: Arguments, where: str) -> Value:
         layer, cls, given = known.thing, _written_class(known.thing), arguments.all()
-        if isinstance(layer, nn.ModuleList | nn.ModuleDict) and cls.forward is nn.Module.forward:
+        if _is_list(layer):
             return UNKNOWN  # it stands for its items
         if known.path is None or "forward" in vars(layer) or cls.__call__ is not nn.Module.__call__:
             return self._unknown(given, where)
@@ -238,13 +242,12 @@ class Follower:
             method = cls, "forward", cls.forward
             self._need(given.norms, known, methods=[method], is_convolution=True)
             return UNKNOWN
-        with self._within(known):
-            return self.call(self._attribute(known, "forward", where), arguments, where)
+        return self.call(self._attribute(known, "forward", where), arguments, where)
 
     @contextlib.contextmanager
     def _within(self, layer: Known) -> Iterator[None]:
         outer = self._inside
-        self._inside = layer if layer.thing in self._norms else outer
+        self._inside = layer if id(layer.thing) in self._norm_ids else outer
         try:
             yield
         finally:
@@ -284,17 +287,21 @@ class Follower:
         function, given = inspect.unwrap(known.thing), arguments.all()
         key = known, arguments, self._inside, given.norms & self._reshaped
         if key in self._results:
-            return self._results[key] or self._unknown(Value(norms=given.norms), where)
-        self._results[key] = None
+            if self._results[key] is None:
+                self._recursive.add(key)
+            return self._results[key] or UNKNOWN
         tree = self._tree(function) if isinstance(function, FunctionType) else None
         label = ".".join(getattr(function, "__qualname__", where).split(".")[-2:])
         if tree is None:
             self.lose(given, f"convert can't read {label}")
             return UNKNOWN
+        self._results[key] = None
         frame = Frame(self, function, tree, label)
         result = frame.run(arguments)
         if function is not known.thing:
             self.lose(computed_from([given, result]), f"a decorator of {label} takes it")
+        if key in self._recursive:
+            self.lose(computed_from([result]), f"{label} calls itself")
         self._need_code(frame.norms, known)
         for container in frame.containers:
             self._need(frame.norms, container, length=len(children_of(container.thing)))
@@ -332,6 +339,11 @@ class Follower:
             self._stops.setdefault(self._inside.thing, {})
             norms.add(self._inside.thing)
         return Value(norms=frozenset(norms))
+
+
+def _is_list(thing: Any) -> bool:
+    """Whether it only holds layers, and can't be called."""
+    return isinstance(thing, CONTAINERS) and type(thing).forward is nn.Module.forward
 
 
 def _written_class(thing: Any) -> Any:

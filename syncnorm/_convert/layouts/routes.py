@@ -4,6 +4,7 @@ import weakref
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..._common.torch_compat import (
     all_modules_have_hooks,
@@ -53,16 +54,16 @@ class Route:
         for path, expected, methods, length, is_crossed, is_convolution in self.stops:
             found = at_path(start, path)
             if type(found) is not expected and found is not expected:
-                return _CHANGED
+                is_lazy = isinstance(found, LazyModuleMixin)
+                return f"a {type(found).__name__} hasn't run yet" if is_lazy else _CHANGED
+            if is_crossed and has_hooks_or_own_forward(found):
+                return f"hooks or a replaced forward of {expected.__name__} may see it"
             for cls, name, function in methods:
-                if getattr(cls, name, None) is not function:
+                if getattr(cls, name, None) is not function or name in getattr(
+                    found, "__dict__", ()
+                ):
                     return _CHANGED
             if length is not None and len(children_of(found)) != length:
-                return _CHANGED
-            if is_crossed:
-                if has_hooks_or_own_forward(found):
-                    return f"hooks or a replaced forward of {expected.__name__} may see it"
-            elif methods and "forward" in found.__dict__:
                 return _CHANGED
             if is_convolution and not _is_channels_last(parameter(found, "weight")):
                 return f"the weight of the next {expected.__name__} isn't channels_last"
@@ -80,7 +81,8 @@ class Route:
 
 
 def obstacle_of(norm: Any) -> str | None:
-    return _APART if norm._route is None else norm._route.obstacle()  # type: ignore[no-any-return]
+    route: Route | None = norm._route
+    return _APART if route is None else route.obstacle()
 
 
 def at_path(owner: Any, path: Path) -> Any:
