@@ -127,9 +127,7 @@ def test_torch_fx(name):
 
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_lazy_layer(has_run):
-    original, model = (
-        nn.Sequential(nn.LazyInstanceNorm2d(), nn.ReLU()) for _ in range(2)
-    )
+    original, model = (nn.Sequential(nn.LazyInstanceNorm2d(), nn.ReLU()) for _ in range(2))
     model = pickle.loads(pickle.dumps(convert_quietly(model, fuse=True)))
     if has_run:
         assert_close(model(x := images().float()), original(x))

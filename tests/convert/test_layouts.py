@@ -63,6 +63,14 @@ def through_arithmetic_and_a_list(self, x):
 
 
 @kept
+def as_a_shortcut(self, x):
+    shortcut = y = self.norm(x)
+    if self.drop is not None:
+        shortcut = self.conv(y)
+    return shortcut
+
+
+@kept
 def in_another_object(self, x):
     return self.processor(self, x)
 
@@ -191,6 +199,12 @@ def test_each_call_notices_a_change(device, change, fuse):
     change(model)
     assert not keeps(model, x)
     assert "torch's layout: " in reason(model, "norm")
+
+
+def test_an_optional_layer_that_goes():
+    model = convert_quietly(net(as_a_shortcut))
+    model.drop = None
+    assert model(images()).is_contiguous()
 
 
 def stack():

@@ -36,6 +36,7 @@ from .values import (
 )
 
 _MOST_STEPS_A_LAYER = 20_000
+_MOST_STOPS = 48  # each takes about a microsecond
 _ABSENT = object()
 _ANY_ARGUMENTS = Arguments(unpacked=(UNKNOWN,))
 _NORM_FORWARDS = {
@@ -78,6 +79,8 @@ class Follower:
         if norm in self._refusals or norm not in self._stops:
             return Route(self._refusals.get(norm, "convert can't follow its own forward"))
         stops = self._stops[norm].values()
+        if len(stops) > _MOST_STOPS:
+            return Route("it meets too many layers to check in each call")
         start = min((stop.path for stop in stops), key=len)
         while not (
             all(stop.path[: len(start)] == start for stop in stops)
@@ -141,7 +144,7 @@ class Follower:
         """That would show whether an earlier `reshape` had made a copy."""
         self.lose(Value(norms=value.norms & self._reshaped), f"{where} changes it after a reshape")
 
-    def _need(self, norms: Iterable[nn.Module], known: Known, **facts: Any) -> None:
+    def need(self, norms: Iterable[nn.Module], known: Known, **facts: Any) -> None:
         """Notes that the norms' routes rest on this object, unless it is a global."""
         thing, path = known.thing, known.path
         if path is None:
@@ -206,7 +209,7 @@ class Follower:
             return UNKNOWN
         if isinstance(thing, nn.Module):
             result = self._call_layer(known, arguments, where)
-            self._need(given.norms | result.norms, known, is_crossed=True)
+            self.need(given.norms | result.norms, known, is_crossed=True)
             return result
         if thing is None and known.path:  # an optional layer, in a branch that isn't taken
             result = self._unknown(Value(given.things), where)
@@ -217,7 +220,7 @@ class Follower:
             result = self.call(self._attribute(known, "__call__", where), arguments, where)
         else:
             result = self._unknown(given, where)
-        self._need(given.norms | result.norms, known)
+        self.need(given.norms | result.norms, known)
         return result
 
     def _unknown(self, given: Value, where: str) -> Value:
@@ -240,7 +243,7 @@ class Follower:
             return self._unknown(given, where)
         if cls in CONVOLUTIONS and library_forward(cls).is_unchanged():
             method = cls, "forward", cls.forward
-            self._need(given.norms, known, methods=[method], is_convolution=True)
+            self.need(given.norms, known, methods=[method], is_convolution=True)
             return UNKNOWN
         return self.call(self._attribute(known, "forward", where), arguments, where)
 
@@ -281,7 +284,7 @@ class Follower:
             definer = next(each for each in cls.__mro__ if vars(each).get(name) is method.thing)
             is_first = getattr(cls, name) is method.thing  # and not reached through super()
             facts = [(cls if is_first else definer, name, method.thing)]
-            self._need(norms, method.receiver, methods=facts)
+            self.need(norms, method.receiver, methods=facts)
 
     def _read(self, known: Known, arguments: Arguments, where: str) -> Value:
         function, given = inspect.unwrap(known.thing), arguments.all()
@@ -304,7 +307,7 @@ class Follower:
             self.lose(computed_from([result]), f"{label} calls itself")
         self._need_code(frame.norms, known)
         for container in frame.containers:
-            self._need(frame.norms, container, length=len(children_of(container.thing)))
+            self.need(frame.norms, container, length=len(children_of(container.thing)))
         self._results[key] = result
         return result
 

@@ -104,13 +104,8 @@ class Frame:
                 self._returned.append(self._value(node))
             case ast.Expr(node):
                 self._value(node)
-            case ast.If(test, body, otherwise):
-                self._value(test)
-                before = dict(self._variables)
-                self._block(body)
-                after, self._variables = self._variables, before
-                self._block(otherwise)
-                self._merge(after)
+            case ast.If():
+                self._branch(statement)
             case ast.For() | ast.While():
                 self._loop(statement)
             case ast.withitem(context, target):
@@ -131,6 +126,31 @@ class Frame:
                     self._set(each.asname or each.name, UNKNOWN)
             case _:  # such as a try or a match
                 self._block(list(ast.iter_child_nodes(statement)), can_end_anywhere=True)
+
+    def _branch(self, statement: ast.If) -> None:
+        """Where it asks for an optional layer, a layout goes on only by the way that is taken."""
+        taken, other, optional = statement.body, statement.orelse, None
+        match statement.test:
+            case ast.Compare(
+                ast.Attribute() as node, [ast.Is() | ast.IsNot()], [ast.Constant(None)]
+            ):
+                first, *more = self._value(node).things or [ANY]
+                if first.path and not more and isinstance(first.thing, nn.Module | None):
+                    optional = first
+                    if (first.thing is None) != isinstance(statement.test.ops[0], ast.Is):
+                        taken, other = other, taken
+            case test:
+                self._value(test)
+        before = dict(self._variables)
+        self._block(other)
+        after, self._variables = self._variables, before
+        self._block(taken)
+        if optional:
+            for name, value in after.items():
+                left_behind = value.norms - self._variables.get(name, UNKNOWN).norms
+                self._follower.need(left_behind, optional)
+                after[name] = Value(value.things)
+        self._merge(after)
 
     def _merge(self, other: dict[str, Value]) -> None:
         for name, value in other.items():
