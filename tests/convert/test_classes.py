@@ -257,9 +257,7 @@ def test_odd_classes_are_named_and_left():
 
     lazy = HandWrittenRMSNorm()
     lazy.scale = nn.UninitializedParameter()
-    model = nn.Sequential(
-        OwnStatistics(), Sealed(3), lazy, nn.InstanceNorm1d(3, track_running_stats=True)
-    )
+    model = nn.Sequential(OwnStatistics(), Sealed(3), lazy, nn.LocalResponseNorm(3))
     with pytest.warns(UserWarning, match=r"0 \(Own.*can't be subclassed \(sealed\); it is lazy"):
         syncnorm.convert(model)
     assert statuses(model) == dict.fromkeys("0123", "skipped")
@@ -314,7 +312,7 @@ def test_a_registration_ends_at_a_subclass_with_another_forward():
     [
         ((nn.LayerNorm(3),), None, TypeError, "expects a subclass of torch.nn.Module"),
         ((Gated, "forward"), "rms", TypeError, "forward must be a function"),
-        ((Gated, gated_on_syncnorm), None, ValueError, "kind must be 'batch', 'layer' or 'rms'"),
+        ((Gated, gated_on_syncnorm), None, ValueError, "kind must be 'batch', 'layer', .* or 'instance'"),
         ((TanhOfRMSNorm,), "batch", ValueError, "kind must be 'rms' for TanhOfRMSNorm"),
         ((ChannelsFirst,), None, ValueError, "register needs a forward"),
     ],

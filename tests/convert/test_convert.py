@@ -188,7 +188,7 @@ def test_a_shared_layer_is_excluded_by_any_of_its_names():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"kinds": "group"}, ValueError, "but got 'group'"),
+        ({"kinds": "local"}, ValueError, "but got 'local'"),
         ({"exclude": "haed"}, ValueError, "exclude='haed' matches no name"),
         ({"include": [nn.ReLU()]}, TypeError, "takes layers' names"),
         ({"process_group": "node"}, TypeError, "process_group must be"),

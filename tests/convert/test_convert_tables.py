@@ -9,6 +9,10 @@ from syncnorm._common.activations import TABLE
 from syncnorm._convert.kinds import KINDS
 
 
+def new_layer(cls):
+    return cls(2, 4) if issubclass(cls, nn.GroupNorm) else cls(4)
+
+
 def calling(function):
     class Block(nn.Module):
         def __init__(self):
@@ -36,7 +40,7 @@ def test_an_activation_fuses_as_a_module_and_as_each_function(entry):
 @pytest.mark.parametrize("kind", KINDS.values(), ids=list(KINDS))
 def test_a_kind_converts_its_own_classes_and_reverts_without_a_trace(kind):
     for cls in kind.torch_classes:
-        layer = cls(4)
+        layer = new_layer(cls)
         attributes = set(vars(layer))
         assert type(syncnorm.convert(layer, kinds=KINDS.keys() - {kind.name})) is cls
         assert type(syncnorm.convert(layer, kinds=kind.name)) is kind.subclasses.get(cls, kind.ours)
@@ -44,12 +48,13 @@ def test_a_kind_converts_its_own_classes_and_reverts_without_a_trace(kind):
         assert isinstance(layer, cls)
         assert type(syncnorm.revert(layer)) is cls
         assert set(vars(layer)) == attributes
-    assert type(syncnorm.revert(kind.ours(4))) is kind.twin
+    for ours, twin in (kind.twins or {kind.ours: kind.twin}).items():
+        assert type(syncnorm.revert(new_layer(ours))) is twin
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=list(KINDS))
 def test_a_kind_reserves_the_options_that_it_sets(kind):
-    reserved = kind.reserved(kind.torch_classes[0](4), kind.ours)
+    reserved = kind.reserved(new_layer(kind.torch_classes[0]), kind.ours)
     assert set(kind.options) <= set(reserved)
     inherited = dir(kind.twin)
     assert {name for name in kind.beyond_twin if name in dir(kind.ours)} <= {*reserved, *inherited}
