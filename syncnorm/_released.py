@@ -16,13 +16,18 @@ from ._convert.fusion import classes as fused_classes
 from ._exchange.groups import MissingGroup
 from ._exchange.layer_tags import LayerName
 from ._graphed import graphed
+from ._group_norm.functional import group_norm, instance_norm
+from ._group_norm.modules import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from ._row_norm import functional as rows
 from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, _keep_forward
 
 # Pickles also name what is in _convert/forwards.py, _convert/frozen.py, _convert/group_norms.py
 # and _cluster/groups.py, which must not move.
 _PICKLED_NAMES: dict[str, list[Any]] = {
-    "syncnorm": [AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm, graphed],
+    "syncnorm": [
+        *(AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm, graphed),
+        *(GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d),
+    ],
     "syncnorm._convert.classes": [classes.blank],
     "syncnorm._convert.fused_classes": [fused_classes.blank],
     "syncnorm._convert.model": [convert, revert],
@@ -35,7 +40,7 @@ _PICKLED_NAMES: dict[str, list[Any]] = {
         *(rows.layer_norm, rows.add_layer_norm, rows.add_layer_norm_, rows.dual_layer_norm),
         *(rows.rms_norm, rows.add_rms_norm, rows.add_rms_norm_),
     ],
-    "syncnorm.functional": [sync_batch_norm],
+    "syncnorm.functional": [group_norm, instance_norm, sync_batch_norm],
 }
 
 

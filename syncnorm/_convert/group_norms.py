@@ -69,7 +69,7 @@ class Inner(ConvertedGroupNorm):
         return self._normalise(input, None, None)
 
 
-class InnerGroupNorm(Inner, modules.GroupNorm):
+class InnerGroupNorm(Inner, modules.GroupNorm):  # type: ignore[misc]
     _torch_class = nn.GroupNorm
 
 

@@ -312,7 +312,12 @@ def test_a_registration_ends_at_a_subclass_with_another_forward():
     [
         ((nn.LayerNorm(3),), None, TypeError, "expects a subclass of torch.nn.Module"),
         ((Gated, "forward"), "rms", TypeError, "forward must be a function"),
-        ((Gated, gated_on_syncnorm), None, ValueError, "kind must be 'batch', 'layer', .* or 'instance'"),
+        (
+            (Gated, gated_on_syncnorm),
+            None,
+            ValueError,
+            "kind must be 'batch', 'layer', .* or 'instance'",
+        ),
         ((TanhOfRMSNorm,), "batch", ValueError, "kind must be 'rms' for TanhOfRMSNorm"),
         ((ChannelsFirst,), None, ValueError, "register needs a forward"),
     ],

@@ -125,6 +125,13 @@ def test_torch_fx(name):
     assert_close(traced(x := images()), original(x))
 
 
+def test_all_compile_as_one_graph():
+    layers = [each for make in LAYERS.values() for each in (make(), nn.SiLU())]
+    original, x = perturb_vectors(nn.Sequential(*layers)).double(), images()
+    model = converted_copy(original, fuse=True, out_dtype="autocast")
+    assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), original(x))
+
+
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_lazy_layer(has_run):
     original, model = (nn.Sequential(nn.LazyInstanceNorm2d(), nn.ReLU()) for _ in range(2))

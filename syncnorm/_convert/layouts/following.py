@@ -22,7 +22,7 @@ from ..fusion.source import definition_of
 from ..refusal import UnconvertibleError
 from .frames import Frame
 from .operations import CONVOLUTIONS, COPYING_OR_NOT, ERASING, PASSING
-from .routes import Path, Route, Stop, at_path
+from .routes import Method, Path, Route, Stop, at_path
 from .values import (
     ANY,
     CONTAINERS,
@@ -144,7 +144,9 @@ class Follower:
         """That would show whether an earlier `reshape` had made a copy."""
         self.lose(Value(norms=value.norms & self._reshaped), f"{where} changes it after a reshape")
 
-    def need(self, norms: Iterable[nn.Module], known: Known, **facts: Any) -> None:
+    def need(
+        self, norms: Iterable[nn.Module], known: Known, method: Method | None = None, **facts: Any
+    ) -> None:
         """Notes that the norms' routes rest on this object, unless it is a global."""
         thing, path = known.thing, known.path
         if path is None:
@@ -152,8 +154,8 @@ class Follower:
         for stops in (self._stops[norm] for norm in norms):
             expected = thing if inspect.isroutine(thing) else _class_once_run(type(thing))
             stop = stops.get(path, Stop(path, expected))
-            methods = tuple(dict.fromkeys((*stop.methods, *facts.get("methods", ()))))
-            stops[path] = stop._replace(**facts | {"methods": methods})
+            methods = tuple(dict.fromkeys(filter(None, (*stop.methods, method))))
+            stops[path] = stop._replace(methods=methods, **facts)
 
     def attribute(self, owner: Value, name: str, where: str) -> Value:
         return union(self._attribute(known, name, where) for known in owner.things)
@@ -243,7 +245,7 @@ class Follower:
             return self._unknown(given, where)
         if cls in CONVOLUTIONS and library_forward(cls).is_unchanged():
             method = cls, "forward", cls.forward
-            self.need(given.norms, known, methods=[method], is_convolution=True)
+            self.need(given.norms, known, method, is_convolution=True)
             return UNKNOWN
         return self.call(self._attribute(known, "forward", where), arguments, where)
 
@@ -283,8 +285,7 @@ class Follower:
             cls, name = _written_class(method.receiver.thing), method.name
             definer = next(each for each in cls.__mro__ if vars(each).get(name) is method.thing)
             is_first = getattr(cls, name) is method.thing  # and not reached through super()
-            facts = [(cls if is_first else definer, name, method.thing)]
-            self.need(norms, method.receiver, methods=facts)
+            self.need(norms, method.receiver, (cls if is_first else definer, name, method.thing))
 
     def _read(self, known: Known, arguments: Arguments, where: str) -> Value:
         function, given = inspect.unwrap(known.thing), arguments.all()
@@ -330,7 +331,7 @@ class Follower:
         in_place = keywords.get("inplace", one_of([])).things
         if name.endswith("_") or any(each.thing is not False for each in in_place):
             self.overwrite(given, where)
-        if name in COPYING_OR_NOT:
+        if name in COPYING_OR_NOT or "memory_format" in keywords:
             self._reshaped |= given.norms
         return computed_from([given])
 

@@ -17,8 +17,8 @@ def _with_dimensions(words: str) -> frozenset[str]:
 # These give the same result, in the same layout, whatever the input's layout is.
 ERASING = _names(
     """
-    shape ndim dtype device is_cuda requires_grad size dim numel is_floating_point is_tensor item
-    new_empty new_zeros new_ones new_full linear conv1d conv_transpose1d layer_norm instance_norm
+    shape ndim dtype device is_cuda requires_grad size dim numel is_floating_point is_tensor isinstance
+    item new_empty new_zeros new_ones new_full linear conv1d conv_transpose1d layer_norm instance_norm
     """
 )
 # These return their input's own memory in one layout, and a copy in another.
@@ -29,7 +29,7 @@ PASSING = (
     | _names(
         """
         T mT to type type_as float half bfloat16 double clone detach
-        permute transpose movedim squeeze unsqueeze expand expand_as chunk split unbind
+        permute transpose movedim squeeze unsqueeze unflatten expand expand_as chunk split unbind
         cat concat stack add sub mul div neg abs exp sqrt square pow clamp matmul bmm einsum
         sum mean amax softmax log_softmax sigmoid tanh softplus
         relu relu6 leaky_relu prelu elu selu celu gelu silu mish hardtanh hardswish hardsigmoid
