@@ -17,8 +17,9 @@ def _with_dimensions(words: str) -> frozenset[str]:
 # These give the same result, in the same layout, whatever the input's layout is.
 ERASING = _names(
     """
-    shape ndim dtype device is_cuda requires_grad size dim numel is_floating_point is_tensor isinstance
-    item new_empty new_zeros new_ones new_full linear conv1d conv_transpose1d layer_norm instance_norm
+    shape ndim dtype device is_cuda requires_grad size dim numel is_floating_point is_tensor
+    isinstance item new_empty new_zeros new_ones new_full linear conv1d conv_transpose1d
+    layer_norm instance_norm
     """
 )
 # These return their input's own memory in one layout, and a copy in another.
