@@ -306,6 +306,8 @@ def test_compiled(device, fuse):
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     assert_close(compiled(x), original(x), check_stride=True)
     for each in model, original:
-        each.conv.to(memory_format=torch.contiguous_format)
+        # torch 2.11's compiler misses new strides in the same parameter, whatever the model.
+        weight = each.conv.weight.detach().clone(memory_format=torch.contiguous_format)
+        each.conv.weight = nn.Parameter(weight)
     assert_close(compiled(x), original(x), check_stride=True)
     assert asked == [True, False]
