@@ -13,6 +13,7 @@ from .roles import NORM_ROLES
 from .syntax import Reader, load
 
 LACKS_ACTIVATION = "the kernels lack the activation"
+NO_ADD = "the kernels of a group or instance norm fuse no add"
 RESIDUAL = "it is the residual of another norm's fused add"
 
 
@@ -24,6 +25,7 @@ class Finding(NamedTuple):
     add: fused_calls.Add | None = None
     between: tuple[str, ...] = ()
     drop_path: str = ""  # between the norm and what takes a pending call
+    is_modulated: bool = False  # by a scale and a shift, before the activation
     must_be_none: tuple[str, ...] = ()
     line: int = 0  # of the add, if that is in the parent's own code
     is_pending: bool = False  # whether it is fused by pending.py
