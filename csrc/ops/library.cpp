@@ -34,16 +34,15 @@ TORCH_LIBRARY(syncnorm, m) {
       "SymInt tag, bool tracks_repeats, Tensor? sample_scale=None, Tensor? mask=None) -> "
       "(Tensor output, Tensor moments)");
   m.def(("batch_norm_parameter_gradients" + saved +
-         ", bool from_output=False, Tensor? sample_scale=None, Tensor? grad_shortcut=None, Tensor? "
-         "mask=None) -> "
-         "(Tensor message, " +
+         ", bool from_output=False, Tensor? sample_scale=None, Tensor? grad_shortcut=None, "
+         "Tensor? mask=None, bool has_residual=False) -> (Tensor message, " +
          gradients)
             .c_str());
   m.def(
       "batch_norm_data_gradient(Tensor grad_output, Tensor input, Tensor? message, "
       "Tensor moments, Tensor? weight, Tensor? bias, int activation, float slope, SymInt tag, "
-      "bool from_output=False, Tensor? residual=None, Tensor? sample_scale=None, Tensor? "
-      "mask=None) -> Tensor");
+      "bool from_output=False, Tensor? residual=None, Tensor? sample_scale=None, "
+      "Tensor? mask=None) -> Tensor");
   m.def("batch_norm_check_tags(Tensor(a!) message, int tag) -> ()");
   m.def("batch_norm_peer_exchange(Tensor(a!) message, str group, int tag) -> ()");
 
@@ -53,8 +52,20 @@ TORCH_LIBRARY(syncnorm, m) {
       "Tensor? after=None, SymInt instance=0, Tensor? mask=None) -> Tensor");
   m.def(("batch_norm_joint_gradients" + saved +
          ", str group, int route, bool from_output=False, *, Tensor? after=None, "
-         "Tensor? sample_scale=None, Tensor? grad_shortcut=None, Tensor? mask=None) -> (Tensor "
-         "message, " +
+         "Tensor? sample_scale=None, Tensor? grad_shortcut=None, Tensor? mask=None, "
+         "bool has_residual=False) -> (Tensor message, " +
+         gradients)
+            .c_str());
+  // A training call's whole directions, for compiled graphs.
+  m.def(
+      "batch_norm_forward(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
+      "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
+      "float? momentum, float eps, int activation, float slope, SymInt tag, bool tracks_repeats, "
+      "str? group, int route, SymInt instance, Tensor? sample_scale, Tensor? mask, "
+      "Tensor? after) -> (Tensor output, Tensor moments)");
+  m.def(("batch_norm_backward" + saved +
+         ", str? group, int route, bool from_output, Tensor? sample_scale, Tensor? grad_shortcut, "
+         "Tensor? mask, bool has_residual, *, Tensor? after=None) -> (Tensor grad_input, " +
          gradients)
             .c_str());
   m.def("batch_norm_receive_buffer_bytes(int ranks) -> int");
@@ -64,7 +75,8 @@ TORCH_LIBRARY(syncnorm, m) {
   // These are written in Python for every device.
   m.def(("batch_norm_differentiable_backward" + saved +
          ", bool training, float eps, str? group, bool from_output=False, "
-         "Tensor? sample_scale=None, Tensor? mask=None) -> (Tensor grad_input, " +
+         "Tensor? sample_scale=None, Tensor? mask=None, bool has_residual=False) -> "
+         "(Tensor grad_input, " +
          gradients)
             .c_str());
   m.def(

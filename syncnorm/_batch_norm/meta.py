@@ -26,6 +26,10 @@ def _parameter_gradients(call: Call) -> tuple[Tensor | None, ...]:
     )
 
 
+def _backward(call: Call) -> tuple[Tensor | None, ...]:
+    return torch.empty_like(call.input), *_parameter_gradients(call)[1:]
+
+
 SHAPES: dict[str, Kernel] = {
     "batch_norm_statistics": _message,
     "batch_norm_joint_statistics": _message,
@@ -33,5 +37,7 @@ SHAPES: dict[str, Kernel] = {
     "batch_norm_parameter_gradients": _parameter_gradients,
     "batch_norm_joint_gradients": _parameter_gradients,
     "batch_norm_data_gradient": lambda call: torch.empty_like(call.input),
+    "batch_norm_forward": _output,
+    "batch_norm_backward": _backward,
     "batch_norm_exchange": lambda call: None,
 }

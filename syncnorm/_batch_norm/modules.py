@@ -9,7 +9,7 @@ from torch.fx.proxy import Proxy, TraceError
 
 from .._common import operators, torch_compat
 from .._common.activations import (
-    KIND_OF_MODULE,
+    TABLE,
     Activation,
     activate,
     is_invertible,
@@ -26,9 +26,6 @@ from . import op, reference
 # Attributes that make torch.fx keep a layer whole, hooks and all, as it does torch's own. It asks
 # the instance for its module, so pickles, which ask the class, are unaffected.
 FX_LEAF = {"__module__": "torch.nn"}
-
-# The kernels for the later kinds, which are the extended set, take no sample scale.
-_LAST_BASIC_KIND = KIND_OF_MODULE[torch.nn.SiLU]
 
 
 # Not an nn.SyncBatchNorm, so that DistributedDataParallel takes it on the CPU unaided.
@@ -124,7 +121,7 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         `sample_scale` has shape (N,), needs a residual, and takes no gradient. Its dtype has no
         part in the output's.
         """
-        if sample_scale is not None and kind_and_slope(activation)[0] > _LAST_BASIC_KIND:
+        if sample_scale is not None and not TABLE[kind_and_slope(activation)[0]].is_basic:
             added = self._normalise(input, residual, None, sample_scale)
             return activate(added, *kind_and_slope(activation))
         training = self.training

@@ -49,10 +49,12 @@ def recompute_output(mode: Any, call: dict[str, Any]) -> None:
 def _output_stage(mode: Any, call: dict[str, Any]) -> fx.Node | None:
     """The layer's node in forward, if backward keeps all that the output was computed from."""
     moments: fx.Node | None = traced_node(mode, call["moments"])
+    ours = torch.ops.syncnorm
+    writers = (ours.batch_norm_forward.default,), (ours.batch_norm_output.default,)
     for stage in moments.all_input_nodes if moments else ():
         kept = {name: traced_node(mode, call[name]) for name in ("input", "weight", "bias")}
         # The stage changes buffers, so it is traced as the first argument of a wrapper.
-        if stage.args[:1] == (torch.ops.syncnorm.batch_norm_output.default,) and all(
+        if stage.args[:1] in writers and all(
             stage.kwargs[name] is node for name, node in (kept | {"residual": None}).items()
         ):
             return stage

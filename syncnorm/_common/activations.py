@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     keeps_output: Callable[[Any], bool] = lambda module: False
     is_invertible: Callable[[float], bool] = lambda slope: False
     inverse: Callable[[Tensor, float], Tensor] = lambda output, slope: output
+    is_basic: bool = False  # the kernels for the others, the extended set, take no sample scale
 
 
 def _silu_backward(grad: Tensor, z: Tensor, slope: float) -> Tensor:
@@ -48,6 +49,7 @@ TABLE = (
         forward=lambda z, slope: z,
         backward=lambda grad, z, slope: grad,
         is_invertible=lambda slope: True,
+        is_basic=True,
     ),
     Entry(
         name="relu",
@@ -56,6 +58,7 @@ TABLE = (
         forward=lambda z, slope: aten.relu(z),
         backward=lambda grad, z, slope: torch.where(z <= 0, 0.0, grad),
         keeps_output=lambda module: True,
+        is_basic=True,
     ),
     Entry(
         name="leaky_relu",
@@ -69,6 +72,7 @@ TABLE = (
         keeps_output=lambda module: module.inplace and module.negative_slope >= 0,
         is_invertible=lambda slope: slope > 0,
         inverse=lambda output, slope: torch.where(output > 0, output, output / slope),
+        is_basic=True,
     ),
     Entry(
         name="silu",
@@ -76,6 +80,7 @@ TABLE = (
         functions={F.silu: nn.SiLU},
         forward=lambda z, slope: aten.silu(z),
         backward=_silu_backward,
+        is_basic=True,
     ),
     Entry(
         name="relu6",

@@ -79,6 +79,12 @@ def by_name(operator: Any, arguments: Any, keywords: Any) -> dict[str, Any]:
     return {**defaults, **dict(zip(defaults, arguments, strict=False)), **keywords}
 
 
+def call_with(name: str, arguments: dict[str, Any]) -> Any:
+    """Calls an operator with those of `arguments` that its schema names."""
+    operator = overload(name)
+    return operator(**{key: arguments[key] for key in arguments_of(operator).keys() & arguments})
+
+
 def add_kernel(library: torch.library.Library, name: str, key: str, kernel: Kernel) -> None:
     operator = overload(name)
 

@@ -221,6 +221,18 @@ def traced_node(mode: Any, tensor: Tensor | None) -> Any:
     return proxy.node if isinstance(proxy, torch.fx.Proxy) else None
 
 
+@_checked
+def as_functional(mode: Any, tensor: Tensor) -> Any:
+    """As a functional mode's rule sees a tensor that the proxy mode below it has traced."""
+    return torch._subclasses.functional_tensor.PythonFunctionalizeAPI(mode).wrap_tensors(tensor)
+
+
+@_checked
+def inside_functional(mode: Any, tensor: Tensor) -> Any:
+    """The reverse."""
+    return torch._subclasses.functional_tensor.PythonFunctionalizeAPI(mode).unwrap_tensors(tensor)
+
+
 def is_backward_node(node: torch.fx.Node) -> bool:
     """Of a joint graph. Among its placeholders, those are the outputs' gradients."""
     return node.meta.get("partitioner_tag") == "is_backward"

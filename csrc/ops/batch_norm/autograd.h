@@ -21,9 +21,9 @@ inline at::MemoryFormat layout_of(const Tensor& tensor) {
   return tensor.suggest_memory_format();
 }
 
-// No collective can run inside a kernel, and only the stages take a sample scale.
+// No collective can run inside a kernel, and only the stages take a sample scale or a mask.
 inline bool allows_one_launch(const Call& call) {
-  return forward_in_one_launch && call.training && !call.sample_scale &&
+  return forward_in_one_launch && call.training && !call.sample_scale && !call.mask &&
          (!call.group || call.route == Route::kPeer);
 }
 
@@ -56,6 +56,12 @@ inline Gradients run_backward(Call& call, bool input_needs_grad, bool parameters
     call.residual.reset();
   }
   return {input_needs_grad ? ops::data_gradient(call) : Tensor(), grad_weight, grad_bias, gated};
+}
+
+// A compiled graph gets one operator a direction, whose kernel is one of the two functions above.
+// Each call from the graph's Python code costs the host more than a launch does.
+inline bool is_traced_whole(const Call& call) {
+  return call.training && torch_compat::in_compiler_trace();
 }
 
 struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
@@ -93,13 +99,13 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
   static Tensor forward(Context* context, const Tensor&, const MaybeTensor&, const MaybeTensor&,
                         const MaybeTensor&, const MaybeTensor&, Call& call) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const auto [output, moments] = run_forward(call);
+    const auto [output, moments] = is_traced_whole(call) ? ops::forward(call) : run_forward(call);
 
     call.moments = moments;
     call.has_residual = call.residual.has_value();
     // A call that is only traced needs no group.
     const bool has_group = call.group && !call.input.is_meta() && !torch_compat::in_dispatch_mode();
-    if (has_group) call.group_serial = serial_of(*call.group);
+    if (has_group) call.group_serial = serial_of(call.process_group());
     if (call.frozen) {
       // Backward needs only the scale, and must not keep buffers, which DDP overwrites.
       if (call.weight) moments.select(0, 1).mul_(*call.weight);
@@ -124,8 +130,8 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
 
   static Tensors backward(Context* context, const Tensors& grad_outputs) {
     Call call = saved_call(context);
-    TORCH_CHECK(!call.group_serial || call.group_serial == serial_of(*call.group), "syncnorm: in ",
-                describe(call.name_tag + 1),
+    TORCH_CHECK(!call.group_serial || call.group_serial == serial_of(call.process_group()),
+                "syncnorm: in ", describe(call.name_tag + 1),
                 ": the process group of its forward has been destroyed");
     take_gradients(call, grad_outputs);
     call.tag += 1;
@@ -170,6 +176,10 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     if (call.output) call.output = call.output->contiguous(layout);
     if (call.grad_shortcut) call.grad_shortcut = call.grad_shortcut->contiguous(layout);
 
+    // The next exchange will wait for the weight's gradient, so as to keep no large tensor alive.
+    if (is_traced_whole(call) && context->needs_input_grad(0) && (call.weight || !call.group)) {
+      return as_edges(ops::backward(call));
+    }
     // Absent arguments have no edge, so the parameters' edges come after the residual's, if any.
     const size_t first_parameter = call.has_residual ? 2 : 1;
     const bool parameters_need_grad =

@@ -9,6 +9,7 @@ namespace syncnorm::batch_norm {
 namespace native = kernels::batch_norm;
 
 using ActivationKind = kernels::Activation::Kind;
+using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 // The layer's `exchange`, numbered as ROUTES in syncnorm/_exchange/groups.py. A local call comes
 // with no group.
@@ -34,6 +35,7 @@ struct Call {
 
   std::optional<std::string> group;  // none: no exchange
   int64_t group_serial = 0;          // see communicator.h
+  mutable Group found_group;         // see process_group()
   Route route = Route::kAuto;
   c10::SymInt tag = 0;       // see syncnorm/_exchange/layer_tags.py
   int64_t name_tag = 0;      // the same for errors alone, and so with no group too
@@ -52,14 +54,21 @@ struct Call {
 
   kernels::Activation fused_activation() const { return {activation, static_cast<float>(slope)}; }
 
-  // A compiled call names a group of one too, since the graph may later meet a larger one.
-  bool exchanges() const {
-    return group && (route != Route::kAuto || torch_compat::group_named(*group)->getSize() > 1);
+  // The group of that name, which a record looks up only once.
+  const Group& process_group() const {
+    if (!found_group) found_group = torch_compat::group_named(*group);
+    return found_group;
   }
 
-  // In backward: whether the activation stands between the output's gradient and the residual's.
+  // A compiled call names a group of one too, since the graph may later meet a larger one.
+  bool exchanges() const {
+    return group && (route != Route::kAuto || process_group()->getSize() > 1);
+  }
+
+  // In backward: whether the activation or the mask stands between the output's gradient and the
+  // residual's.
   bool gates_residual() const {
-    return (residual || output) && activation != ActivationKind::kNone;
+    return (mask && has_residual) || ((residual || output) && activation != ActivationKind::kNone);
   }
 
   // For code that takes the output's gradient in one piece.
@@ -84,6 +93,8 @@ constinit inline Stage<Call, Gradients> parameter_gradients{
     "syncnorm::batch_norm_parameter_gradients"};
 constinit inline Stage<Call, Gradients> joint_gradients{"syncnorm::batch_norm_joint_gradients"};
 constinit inline Stage<Call, Tensor> data_gradient{"syncnorm::batch_norm_data_gradient"};
+inline const Operator<Call, Output> forward("syncnorm::batch_norm_forward");
+inline const Operator<Call, Gradients> backward("syncnorm::batch_norm_backward");
 inline const Operator<Call, Tensor> transformable("syncnorm::batch_norm_transformable");
 inline const Operator<Call, Gradients> differentiable_backward(
     "syncnorm::batch_norm_differentiable_backward");

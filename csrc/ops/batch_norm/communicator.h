@@ -10,12 +10,11 @@ using WeakGroup = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
 
 // Unlike its name, which the groups of a restarted job take again, this stands for one group.
 // It is never zero.
-inline int64_t serial_of(const std::string& name) {
+inline int64_t serial_of(const Group& group) {
   static auto& serials = *new std::map<WeakGroup, int64_t>;
   static auto& mutex = *new std::mutex;
-  const WeakGroup group(torch_compat::group_named(name));
   const std::lock_guard lock(mutex);
-  return serials.try_emplace(group, serials.size() + 1).first->second;
+  return serials.try_emplace(WeakGroup(group), serials.size() + 1).first->second;
 }
 
 // The first call for a group sets it up with the other ranks.

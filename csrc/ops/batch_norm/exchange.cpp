@@ -29,11 +29,11 @@ void all_reduce(const Call& call, c10d::ProcessGroup& group) try {
 
 // Returns false if there was nothing to do.
 bool sum_over_ranks(const Call& call) {
-  const auto group = torch_compat::group_named(*call.group);
-  if (call.route == Route::kAuto && group->getSize() == 1) return false;
+  if (!call.exchanges()) return false;
   check_desync_if_debugging(call, call.message_channels());
-  call.route == Route::kPeer ? ops::peer_exchange(call)
-                             : all_reduce(call, *communicator_of(group, *call.group));
+  call.route == Route::kPeer
+      ? ops::peer_exchange(call)
+      : all_reduce(call, *communicator_of(call.process_group(), *call.group));
   return true;
 }
 

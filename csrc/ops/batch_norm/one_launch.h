@@ -8,7 +8,7 @@
 namespace syncnorm::batch_norm::one_launch {
 
 inline native::Lease lease(const Call& call, const CudaScope& scope) {
-  return call.group ? peer_workspace(*call.group, call.input, scope)
+  return call.group ? peer_workspace(*call.group, call.input, scope, call.process_group())
                     : native::local_workspace(call.input.get_device(), scope.queue);
 }
 

@@ -76,7 +76,39 @@ Tensor sync_batch_norm(Call& call) {
   return has_other_counter ? run_with_other_counter(call) : SyncBatchNorm::start(call);
 }
 
+// A compiled call on a group of one runs as an eager one does, with no group.
+void start_compiled(Call& call) {
+  call.training = true;
+  if (!call.group || call.exchanges()) return;
+  check_more_than_one_value(call.input);
+  call.group.reset();
+  call.tag = call.tag % 2;
+}
+
+Output compiled_forward(Call& call) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  start_compiled(call);
+  return run_forward(call);
+}
+
+Gradients compiled_backward(Call& call) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  start_compiled(call);
+  return run_backward(call, /*input_needs_grad=*/true, /*parameters_need_grad=*/true);
+}
+
 }  // namespace
+
+TORCH_LIBRARY_IMPL(syncnorm, CompositeExplicitAutograd, m) {
+  m.impl("batch_norm_forward", by_name(compiled_forward));
+  m.impl("batch_norm_backward", by_name(compiled_backward));
+}
+
+// Nothing differentiates these, and torch's fallback for that case would look at every tensor.
+TORCH_LIBRARY_IMPL(syncnorm, Autograd, m) {
+  m.impl("batch_norm_forward", torch::CppFunction::makeFallthrough());
+  m.impl("batch_norm_backward", torch::CppFunction::makeFallthrough());
+}
 
 TORCH_LIBRARY_IMPL(syncnorm, CompositeImplicitAutograd, m) {
   m.impl("sync_batch_norm", by_name(sync_batch_norm));

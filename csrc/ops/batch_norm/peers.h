@@ -97,13 +97,13 @@ inline PeerGroup connect_group(const c10::intrusive_ptr<c10d::ProcessGroup>& gro
 
 // The first call for a group sets it up with the other ranks. Raises once an exchange has failed.
 inline native::Lease peer_workspace(const std::string& name, const Tensor& like,
-                                    const CudaScope& scope) {
+                                    const CudaScope& scope, Group group = {}) {
   // Never freed: backward's threads and the watchdog may outlive the statics.
   static auto& known = *new std::map<const c10d::ProcessGroup*, PeerGroup>;
   static auto& mutex = *new std::mutex;
 
   native::preload_peer_kernels(scope.queue);  // before the set-up, whose test exchange is timed
-  const auto group = torch_compat::group_named(name);
+  if (!group) group = torch_compat::group_named(name);
   std::unique_lock lock(mutex);
   auto found = known.find(group.get());
   if (found == known.end()) {

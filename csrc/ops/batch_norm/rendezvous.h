@@ -8,8 +8,6 @@
 
 namespace syncnorm::batch_norm {
 
-using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
-
 struct Rendezvous {
   std::string group;
   int64_t tag, channels, instance;

@@ -111,6 +111,16 @@ inline bool last_edge_is_unobserved(torch::autograd::Node& node) {
 
 inline bool in_dispatch_mode() { return c10::impl::dispatch_mode_enabled(); }
 
+// While torch.compile or torch.export makes a graph of pure operators, with no other dispatch mode
+// above its own, such as the one by which a checkpoint marks operators for recomputation.
+inline bool in_compiler_trace() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  using Mode = c10::impl::TorchDispatchModeKey;
+  const auto has = [](auto key) { return Modes::get_mode(key).has_value(); };
+  return in_dispatch_mode() && has(Mode::FUNCTIONAL) &&
+         Modes::stack_len() == 1 + has(Mode::PROXY) + has(Mode::FAKE);
+}
+
 inline bool in_profiler() {
   return at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
 }
