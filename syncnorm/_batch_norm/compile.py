@@ -157,7 +157,7 @@ def _trace_output(mode: Any, operator: Any, types: Any, arguments: Any, keywords
     # Backward would otherwise keep the buffers, and the next forward changes them.
     with mode:
         nothing = call["input"].new_empty(0, call["input"].size(1))
-    run(input=nothing, residual=None, weight=None, bias=None)
+    run(input=nothing, residual=None, weight=None, bias=None, mask=None)
     return run(**dict.fromkeys(_BUFFERS))
 
 

@@ -25,11 +25,12 @@ def sync_batch_norm(
     memory_efficient: bool = False,
     exchange: Exchange = "auto",
     num_batches_tracked: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """activation((input - mean) / sqrt(var + eps) * weight + bias + residual)
 
     `torch.nn.functional.batch_norm`, with the mean and variance of a training batch taken over all
-    ranks of `process_group`. The options are those of `syncnorm.SyncBatchNorm`.
+    ranks of `process_group`. The options and `mask` are those of `syncnorm.SyncBatchNorm`.
 
     In training, `num_batches_tracked` (one int64, on the input's device) is advanced if given.
     `momentum=None`, the cumulative average, needs it.
@@ -55,5 +56,6 @@ def sync_batch_norm(
         group=group_name(process_group, exchange) if training else None,
         route=route,
         from_output=memory_efficient,
+        mask=mask,
     )
     return output

@@ -104,10 +104,17 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> Tensor:
+        """`mask` is bool, of the input's shape without the channels, and True where a value counts.
+
+        Elsewhere the output and the gradients of the input and the residual are 0.
+        """
         if isinstance(input, Proxy):
-            return as_fx_leaf(self, input, *(() if residual is None else (residual,)))
-        return self._normalise(input, residual, self.activation)
+            keywords = {} if mask is None else {"mask": mask}
+            return as_fx_leaf(self, input, *(() if residual is None else (residual,)), **keywords)
+        return self._normalise(input, residual, self.activation, mask=mask)
 
     def _normalise(
         self,
@@ -115,6 +122,7 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         residual: Tensor | None,
         activation: Activation,
         sample_scale: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> Tensor:
         """activation(sample_scale[n] * norm(input) + residual)
 
@@ -122,11 +130,11 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         part in the output's.
         """
         if sample_scale is not None and not TABLE[kind_and_slope(activation)[0]].is_basic:
-            added = self._normalise(input, residual, None, sample_scale)
+            added = self._normalise(input, residual, None, sample_scale, mask)
             return activate(added, *kind_and_slope(activation))
         training = self.training
-        if not training and torch.compiler.is_compiling():
-            return self._in_torch_operators(input, residual, activation, sample_scale)
+        if not training and torch.compiler.is_compiling() and self._torch_can_mask(input, mask):
+            return self._in_torch_operators(input, residual, activation, sample_scale, mask)
         if training and (self._tracks_repeats or not torch.is_grad_enabled()):
             self._note_which_pass_tracks()
         # A scale of zero leaves nothing of the input in the output.
@@ -164,10 +172,18 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             tracks_repeats=self._tracks_repeats,
             instance=instance,
             sample_scale=sample_scale,
+            mask=mask,
         )
         if from_output:
             self._check_weight_for(output)
         return output
+
+    def _torch_can_mask(self, input: Tensor, mask: Tensor | None) -> bool:
+        """Not if batch statistics must leave the padding out, or the operator has an error."""
+        if mask is None:
+            return True
+        fits = mask.dtype == torch.bool and mask.shape == (input.size(0), *input.shape[2:])
+        return fits and mask.device == input.device and self.running_mean is not None
 
     def _in_torch_operators(
         self,
@@ -175,6 +191,7 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         residual: Tensor | None,
         activation: Activation,
         sample_scale: Tensor | None,
+        mask: Tensor | None,
     ) -> Tensor:
         """Eval exchanges nothing, so a compiler or an exporter can have these."""
         state = [self.running_mean, self.running_var, self.weight, self.bias]
@@ -190,11 +207,11 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             operators.load()
             mean, variance = torch.ops.syncnorm.snapshot([mean, variance])
         output = torch.nn.functional.batch_norm(
-            input, mean, variance, weight, bias, mean is None, 0.0, self.eps
+            reference.masked(input, mask), mean, variance, weight, bias, mean is None, 0.0, self.eps
         )
         if residual is not None:
-            output = reference.scaled(output, sample_scale) + residual
-        return activate(output, *kind_and_slope(activation))
+            output = reference.scaled(output, sample_scale) + reference.masked(residual, mask)
+        return reference.masked(activate(output, *kind_and_slope(activation)), mask)
 
     def _affine(self) -> Affine:
         return Affine(self.weight, self.bias, False, None)

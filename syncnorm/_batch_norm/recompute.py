@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from .._common.activations import activate
 from .._common.precision import widened
 from .._common.torch_compat import is_backward_node, traced_node
+from .reference import masked
 
 # Inductor fuses these, and they are continuous. A recomputed value may differ by a rounding, which
 # a comparison can't bear: the gradient of amax would find no value that equals the maximum.
@@ -52,7 +53,7 @@ def _output_stage(mode: Any, call: dict[str, Any]) -> fx.Node | None:
     ours = torch.ops.syncnorm
     writers = (ours.batch_norm_forward.default,), (ours.batch_norm_output.default,)
     for stage in moments.all_input_nodes if moments else ():
-        kept = {name: traced_node(mode, call[name]) for name in ("input", "weight", "bias")}
+        kept = {name: traced_node(mode, call[name]) for name in ("input", "weight", "bias", "mask")}
         # The stage changes buffers, so it is traced as the first argument of a wrapper.
         if stage.args[:1] in writers and all(
             stage.kwargs[name] is node for name, node in (kept | {"residual": None}).items()
@@ -73,7 +74,8 @@ def _normalised(call: dict[str, Any], options: Mapping[str, Any]) -> Tensor:
     z = (widened(input) - mean.view(shape)) * scale.view(shape)
     if call["bias"] is not None:
         z = z + call["bias"].view(shape)
-    return activate(z, options["activation"], options["slope"]).to(input.dtype)
+    activated = activate(z, options["activation"], options["slope"])
+    return masked(activated, call["mask"]).to(input.dtype)
 
 
 def _replaceable_uses(value: fx.Node, results: set[fx.Node]) -> list[fx.Node]:

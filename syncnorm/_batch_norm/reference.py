@@ -7,6 +7,8 @@ csrc/ops/batch_norm/autograd.h calls them in this order, and sums each message o
 A message is 2C + 4 float64 values: two sums for each channel, the count of values a channel, and
 three for the layer's tag (see _exchange/layer_tags.py).
 `moments` is (2, C): the means and the inverse standard deviations that the output used.
+
+Where a mask is False, nothing is counted or read, and the output and its two gradients are zero.
 """
 
 import torch
@@ -26,11 +28,10 @@ Gradients = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 def statistics(call: Call) -> Tensor:
     """[sum(x), sum(x^2), count] over this rank's input."""
-    x = widened(call.input)
-    count = _values_per_channel(x)
+    x, count = _input(call), _values_per_channel(call)
     # Sums about the mean keep their digits; float64 then has the room to drop the shift.
-    shift = (_channel_sums(x.detach()) / max(count, 1)).to(x.dtype)
-    centred = x - _spread(shift, x)
+    shift = (_channel_sums(x.detach()) / count.clamp(min=1)).to(x.dtype)
+    centred = masked(x - _spread(shift, x), call.mask)
     rest, squares = _channel_sums(centred), _channel_sums(centred.square())
     total = count * shift.double() + rest
     return _message(total, squares + shift.double() * (total + rest), count, call.tag)
@@ -47,11 +48,12 @@ def output(call: Call) -> tuple[Tensor, Tensor]:
         mean, variance, count = mean_and_variance(call.message)
         # A forward that runs inside a backward is a checkpoint's, and has been tracked already.
         if call.tracks_repeats or not in_backward():
-            _track(call, mean, variance, count, _is_trackable(call.message, count))
-    x = widened(call.input)
+            trackable = _is_trackable(call.message, count)
+            _track(call, mean.detach(), variance.detach(), count.detach(), trackable)
+    x = _input(call)
     call.moments = moments_of(mean, variance, call.eps).to(x.dtype)
-    z = _before_activation(call, x)
-    return _like(call.input, activate(z, call.activation, call.slope)), call.moments
+    activated = activate(_before_activation(call, x), call.activation, call.slope)
+    return _like(call.input, masked(activated, call.mask)), call.moments
 
 
 def parameter_gradients(call: Call) -> Gradients:
@@ -59,17 +61,18 @@ def parameter_gradients(call: Call) -> Gradients:
 
     dz is the gradient before the activation. Where a residual was added, x alone doesn't give it:
     the residual is passed, or an output that has z's sign, and dz is the fourth result.
+    So it is for a residual with a mask, even if there is no activation.
     With a sample scale, dz in the sums and in the data gradient stands for dz * sample_scale.
     If `from_output`, here and below, `input` is the layer's output, and any residual is passed.
     """
     if getattr(call, "grad_shortcut", None) is not None:  # the differentiable backward has none
         call.grad_output = call.grad_output + call.grad_shortcut
-    x = widened(call.input)
+    x = _input(call)
     gated, (_, invstd) = _grad_before_activation(call, x, call.output), call.moments
     grad = scaled(gated, call.sample_scale)
     total, products = _channel_sums(grad), _channel_sums(grad * _centred(call, x))
     return (
-        _message(total, products, _values_per_channel(x), call.tag),
+        _message(total, products, _values_per_channel(call), call.tag),
         None if call.weight is None else (products * invstd).to(call.weight.dtype),
         None if call.bias is None else total.to(call.bias.dtype),
         _like(call.input, gated) if gates_residual(call) else None,
@@ -81,7 +84,7 @@ def data_gradient(call: Call) -> Tensor:
 
     Without a message the statistics were frozen, and only weight * invstd * dz is left.
     """
-    x = widened(call.input)
+    x = _input(call)
     grad, (_, invstd) = _grad_before_activation(call, x, None), call.moments
     grad = scaled(grad, call.sample_scale)
     if call.message is not None:
@@ -90,7 +93,7 @@ def data_gradient(call: Call) -> Tensor:
         along_x = _centred(call, x) * _spread(product_mean * invstd.double().square(), x)
         grad = grad - _spread(grad_mean, x) - along_x
     scale = invstd if call.weight is None else invstd * call.weight
-    return _like(call.input, grad * _spread(scale, x))
+    return _like(call.input, masked(grad * _spread(scale, x), call.mask))
 
 
 STAGES: dict[str, Kernel] = {
@@ -104,6 +107,8 @@ def message_length(channels: int) -> int:
 
 
 def gates_residual(call: Call) -> bool:
+    if call.mask is not None and call.has_residual:
+        return True
     return call.activation != NONE and (call.residual is not None or call.output is not None)
 
 
@@ -112,6 +117,11 @@ def scaled(values: Tensor, sample_scale: Tensor | None) -> Tensor:
     if sample_scale is None:
         return values
     return (values * sample_scale.view(values.size(0), *[1] * (values.dim() - 1))).to(values.dtype)
+
+
+def masked(values: Tensor, mask: Tensor | None) -> Tensor:
+    """With zeros in the padding. A product would keep a NaN there, and so would its gradient."""
+    return values if mask is None else torch.where(mask.unsqueeze(1), values, 0)
 
 
 def mean_and_variance(message: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -147,21 +157,27 @@ def _track(call: Call, mean: Tensor, variance: Tensor, count: Tensor, trackable:
         running.copy_(torch.where(trackable, new, old))
 
 
+def _input(call: Call) -> Tensor:
+    return masked(widened(call.input), call.mask)
+
+
 def _before_activation(call: Call, x: Tensor) -> Tensor:
     mean, invstd = call.moments
     z = (x - _spread(mean, x)) * _spread(invstd if call.weight is None else invstd * call.weight, x)
     if call.bias is not None:
-        z += _spread(call.bias, x)
-    return z if call.residual is None else scaled(z, call.sample_scale).add_(call.residual)
+        z = z + _spread(call.bias, x)
+    if call.residual is None:
+        return z
+    return scaled(z, call.sample_scale) + masked(call.residual, call.mask)
 
 
 def _grad_before_activation(call: Call, x: Tensor, output: Tensor | None) -> Tensor:
-    grad = widened(call.grad_output)
+    grad = masked(widened(call.grad_output), call.mask)
     if call.activation == NONE:
         return grad
     z = x if call.from_output else output  # an output has z's sign, which is all that counts
     z = _before_activation(call, x) if z is None else z
-    return TABLE[call.activation].backward(grad, z, call.slope)
+    return masked(TABLE[call.activation].backward(grad, z, call.slope), call.mask)
 
 
 def _centred(call: Call, x: Tensor) -> Tensor:
@@ -171,7 +187,7 @@ def _centred(call: Call, x: Tensor) -> Tensor:
         return x - _spread(mean, x)
     z = TABLE[call.activation].inverse(x, call.slope)
     if call.residual is not None:
-        z = z - call.residual
+        z = z - masked(call.residual, call.mask)
     if call.bias is not None:
         z = z - _spread(call.bias, z)
     if weight is None:
@@ -180,8 +196,8 @@ def _centred(call: Call, x: Tensor) -> Tensor:
     return z * _spread(torch.where(is_lost, 0.0, 1 / (invstd * weight)), z)
 
 
-def _message(first: Tensor, second: Tensor, count: int, tag: int) -> Tensor:
-    return with_tag(torch.cat([first, second, first.new_full((1,), count)]), tag)
+def _message(first: Tensor, second: Tensor, count: Tensor, tag: int) -> Tensor:
+    return with_tag(torch.cat([first, second, count.view(1)]), tag)
 
 
 def _means(message: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -191,8 +207,14 @@ def _means(message: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return first, second, count
 
 
-def _values_per_channel(tensor: Tensor) -> int:
-    return tensor.numel() // tensor.size(1)
+def _values_per_channel(call: Call) -> Tensor:
+    input, mask = call.input, call.mask
+    if mask is None:
+        return torch.full(
+            (), input.numel() // input.size(1), dtype=torch.float64, device=input.device
+        )
+    count: Tensor = mask.sum(dtype=torch.float64)
+    return count
 
 
 def _channel_sums(tensor: Tensor) -> Tensor:

@@ -54,6 +54,8 @@ def differentiable_backward(call: Call) -> reference.Gradients:
 
 def transformable(call: Call) -> Tensor:
     """The whole of a call that exchanges nothing, with torch's rules for the running statistics."""
+    if call.mask is not None:
+        return _masked(call)
     running, momentum = [call.running_mean, call.running_var], call.momentum
     if call.training and in_backward() and not call.tracks_repeats:  # a checkpoint's second pass
         running = [None if each is None else each.clone() for each in running]
@@ -73,6 +75,15 @@ def transformable(call: Call) -> Tensor:
     if call.residual is not None:
         output = reference.scaled(output, call.sample_scale) + call.residual
     return activate(output, call.activation, call.slope)
+
+
+def _masked(call: Call) -> Tensor:
+    """torch's batch norm takes no mask, but the reference is differentiable."""
+    if call.residual is not None:
+        call.input = call.input.to(torch.promote_types(call.input.dtype, call.residual.dtype))
+    call.input, call.tag = call.input.contiguous(), 0
+    call.message = reference.statistics(call) if call.training else None
+    return reference.output(call)[0]
 
 
 KERNELS: dict[str, Kernel] = {

@@ -36,6 +36,8 @@ CASES = [
     Case([(4, 8, 7, 7), (3, 8, 7, 7)], activation="hardswish", residual=True),
     Case([(5, 8, 7, 7), (3, 8, 7, 7)], BF16, layout="channels_last", **SCALED),
     Case([(4, 8, 7, 7), (0, 8, 7, 7), (2, 8, 0, 7), (3, 8, 5, 5)], activation="relu", **SCALED),
+    Case([(4, 8, 50), (3, 8, 21), (2, 8, 9), (0, 8, 5)], valid=(0.5, 0, None, 1), seed=1),
+    Case([(9, 10), (1, 10)], BF16, valid=(0.5, 1), activation="relu", residual=True),
 ]
 
 

@@ -48,6 +48,7 @@ class Case:
     activation: str | None = None
     residual: bool = False
     sample_scale: torch.dtype | None = None  # its dtype; it needs a residual
+    valid: tuple | None = None  # a rank's mask has about this share of True; None is no mask
     cumulative: bool = False  # momentum=None, at the batch whose share is MOMENTUM
     seed: int = 0
 
@@ -126,6 +127,40 @@ def joined_sample_scale(case):
     return join([each.view(-1, *[1] * (len(shape) - 1)).expand(shape) for each, shape in pairs])
 
 
+def masks(case):
+    """Each rank's, with True at scattered positions or, for odd seeds, at each sample's first."""
+    generator, found = torch.Generator().manual_seed(case.seed + 2), []
+    for (samples, _, *extents), share in zip(case.shapes, case.valid, strict=True):
+        plane = math.prod(extents)
+        draws = torch.rand(samples, plane, generator=generator)
+        if case.seed % 2:
+            draws = draws.sort().values
+        found.append((draws < (1 if share is None else share)).view(samples, *extents))
+    return found
+
+
+def unpadded(case):
+    """The case whose ranks hold just the valid positions of this one."""
+    if case.valid is None:
+        return case
+    shapes = [(int(mask.sum()), case.channels) for mask in masks(case)]
+    plain = {"layout": "contiguous", "grad_layout": None, "valid": None}
+    return dataclasses.replace(case, shapes=shapes, **plain)
+
+
+def padded(rows, mask):
+    """A row of channels at each valid position, and NaN elsewhere."""
+    tensor = rows.new_full((*mask.shape, rows.size(1)), math.nan)
+    tensor[mask] = rows
+    return tensor.movedim(-1, 1)
+
+
+def valid_rows(tensor, mask):
+    tensor = tensor.movedim(1, -1)
+    assert (tensor[~mask] == 0).all(), "the padding isn't zero"
+    return tensor[mask]
+
+
 def make_data(case):
     """The layer's state dict, and each rank's input, residual and incoming gradient."""
     generator = torch.Generator().manual_seed(case.seed)
@@ -195,8 +230,11 @@ def _torch_results(case, state, data, dtype, layer_dtype, device="cpu"):
 
 
 def run_rank(case, index, device, group=None, exchange="auto"):
-    """Run rank `index`'s part of the case through our layer, and return its results on the CPU."""
-    state, data = make_data(case)
+    """Run rank `index`'s part of the case through our layer, and return its results on the CPU.
+
+    Of a masked case, they are those of the unpadded one.
+    """
+    state, data = make_data(unpadded(case))
     layer = syncnorm.SyncBatchNorm(
         case.channels,
         EPS,
@@ -213,7 +251,11 @@ def run_rank(case, index, device, group=None, exchange="auto"):
     layer.load_state_dict(state | {"num_batches_tracked": torch.tensor(batches)})
 
     layout, grad_layout = case.layout_of("input", index), case.layout_of("grad", index)
-    own = {name: split(value, case.shapes)[index].to(device) for name, value in data.items()}
+    own = {name: split(value, unpadded(case).shapes)[index] for name, value in data.items()}
+    if case.valid:
+        mask = masks(case)[index]
+        own = {name: padded(rows, mask) for name, rows in own.items()}
+    own = {name: value.to(device) for name, value in own.items()}
     leaves = {"input": lay_out(own["input"], layout).requires_grad_()}
     if case.residual:
         leaves["residual"] = lay_out(own["residual"], grad_layout).requires_grad_()
@@ -226,12 +268,15 @@ def run_rank(case, index, device, group=None, exchange="auto"):
             "strided" if layout == "strided" else "contiguous",
         )
         output = layer._normalise(**leaves, activation=layer.activation, sample_scale=scale)
+    elif case.valid and case.valid[index] is not None:
+        mask_layout = "strided" if layout == "strided" else "misaligned" * (case.seed % 3 == 2)
+        output = layer(**leaves, mask=lay_out(mask.to(device), mask_layout))
     else:
         output = layer(**leaves)
     leaves |= dict(layer.named_parameters())
     grads = torch.autograd.grad(output, list(leaves.values()), grad)
 
-    assert torch.equal(grad, grad_before), "the incoming gradient was written to"
+    assert grad.allclose(grad_before, 0, 0, equal_nan=True), "the incoming gradient was written to"
     assert layer.num_batches_tracked == batches + case.training
     if isinstance(layout, str) and layout != "strided" and output.numel():
         for result in output, grads[0]:
@@ -239,11 +284,15 @@ def run_rank(case, index, device, group=None, exchange="auto"):
     results = {f"grad_{name}": value for name, value in zip(leaves, grads, strict=True)}
     results |= {"output": output, "running_mean": layer.running_mean}
     results |= {"running_var": layer.running_var}
-    return {name: value.detach().cpu() for name, value in results.items()}
+    results = {name: value.detach().cpu() for name, value in results.items()}
+    for name in results.keys() & {"output", "grad_input", "grad_residual"} if case.valid else ():
+        results[name] = valid_rows(results[name], mask)
+    return results
 
 
 def check(case, rank_results, device, conditioning=None):
     """Hold every rank's results against float64 batch norm over the joined batch."""
+    case = unpadded(case)
     state, data = make_data(case)
     exact = _torch_results(case, state, data, torch.float64, torch.float64)
     eager = _torch_results(case, state, data, case.dtype, case.layer_dtype, device)

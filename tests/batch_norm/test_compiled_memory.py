@@ -93,6 +93,7 @@ USES = {
     "also_returned": (lambda norm, x: torch.cat([(y := norm(x)), y * x]), {}, 1),
     "cast": (lambda norm, x: (norm(x).double() * x).float(), {"activation": "gelu"}, 1),
     "checkpointed": (lambda *both: checkpoint(gated, *both, use_reentrant=False), {}, 1),
+    "masked": (lambda norm, x: norm(x, mask=x[:, 0] > 0) * x, {"activation": "silu"}, 1),
     "running_statistics": (gated_without_training, {"affine": False}, 1),
     "residual": (lambda norm, x: norm(x, x.flip(0)) * x, {}, 2),
     "memory_efficient": (gated, {"memory_efficient": True}, 2),

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import syncnorm
 from tests.batch_norm.cases import Case, check, check_alone, run_rank
+from tests.batch_norm.compiling import forget_compiled_graphs
 from tests.batch_norm.paths import in_stages
 from tests.support.cuda_runs import (
     kernels_of,
@@ -44,6 +45,20 @@ def test_what_fits_on_chip_takes_one_launch_each_way(layout, batch, side, dtype)
     step(layer, x, grad)
     _, names = kernels_of(lambda: step(layer, x, grad))
     assert ["on_chip_kernel" in name for name in names] == [True, True], names
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("exchange", ["auto", "local"])
+def test_so_does_a_compiled_layer(alone_on, exchange):
+    layer = syncnorm.SyncBatchNorm(64, device="cuda", activation="relu", exchange=exchange)
+    forget_compiled_graphs()
+    compiled = torch.compile(layer, fullgraph=True)
+    x, grad = (random((8, 64, 7, 7), torch.channels_last) for _ in range(2))
+    step(compiled, x, grad)
+    results, names = kernels_of(lambda: step(compiled, x, grad))
+    assert ["on_chip_kernel" in name for name in names] == [True, True], names
+    assert layer.num_batches_tracked == 2
+    assert_close(results, step(layer, x, grad), rtol=0, atol=0)
 
 
 @on_a_large_gpu

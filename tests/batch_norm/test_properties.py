@@ -1,5 +1,6 @@
 """Drawn batch norm cases against float64, on one rank and across several."""
 
+import dataclasses
 import math
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 
 from tests.batch_norm.across_ranks import run_in_groups
-from tests.batch_norm.cases import ACTIVATIONS, Case, check, check_alone, run_rank
+from tests.batch_norm.cases import ACTIVATIONS, Case, check, check_alone, run_rank, unpadded
 from tests.batch_norm.conditioning import batch_norm_errors
 from tests.support import draws
 from tests.support.draws import check_drawn, one_in, sizes
@@ -63,12 +64,12 @@ def layouts(dims, may_expand):
 
 
 @st.composite
-def cases(draw, shapes_of_ranks):
+def cases(draw, shapes_of_ranks, may_expand=True):
     shapes, dtype = draw(shapes_of_ranks), draw(draws.dtypes)
     dims, values = len(shapes[0]), sum(map(math.prod, shapes)) // shapes[0][1]
     overflows = dtype == torch.float16 and values > draws.MOST_TERMS_IN_FLOAT16
     activation = draw(st.sampled_from([None, None, *ACTIVATIONS]))
-    layout = tuple(draw(layouts(dims, may_expand=True)) for _ in shapes)
+    layout = tuple(draw(layouts(dims, may_expand)) for _ in shapes)
     # A gradient is zeroed near a kink, and one repeated with the input has dependent roundings.
     grad_may_expand = not activation and not any(getattr(x, "expanded", False) for x in layout)
     residual = draw(one_in(3))
@@ -77,7 +78,9 @@ def cases(draw, shapes_of_ranks):
         dtype,
         parameter_dtype=dtype if not overflows and draw(one_in(3)) else None,
         layout=layout,
-        grad_layout=draw(layouts(dims, grad_may_expand)) if draw(one_in(3)) else None,
+        grad_layout=draw(layouts(dims, may_expand and grad_may_expand))
+        if draw(one_in(3))
+        else None,
         mean=draw(draws.means),
         affine=not draw(one_in(5)),
         bias=not draw(one_in(5)),
@@ -88,6 +91,16 @@ def cases(draw, shapes_of_ranks):
         cumulative=draw(one_in(4)),
         seed=draw(draws.seeds),
     )
+
+
+@st.composite
+def masked_cases(draw, shapes_of_ranks):
+    case = draw(cases(shapes_of_ranks, may_expand=False))  # the padding holds NaN
+    shares = [0.5, 0.05, 0.95, 1] + [0, None] * (len(case.shapes) > 1)
+    valid = tuple(draw(st.sampled_from(shares)) for _ in case.shapes)
+    case = dataclasses.replace(case, valid=valid, sample_scale=None)
+    has_variance = sum(rows for rows, _ in unpadded(case).shapes) > 1
+    return case if has_variance else dataclasses.replace(case, valid=(1,) * len(valid))
 
 
 def check_one_rank(strategy, device, seed, count):
@@ -102,18 +115,30 @@ def test_one_rank(device, seed, region):
     check_one_rank(cases(shapes(region, 100_000)), device, seed, 350 if device == "cuda" else 50)
 
 
+@pytest.mark.parametrize(("seed", "region"), list(enumerate(REGIONS)), ids=list(REGIONS))
+def test_one_rank_with_a_mask(device, seed, region):
+    strategy = masked_cases(shapes(region, 100_000))
+    check_one_rank(strategy, device, seed, 70 if device == "cuda" else 15)
+
+
 def test_inputs_that_fill_a_gpu(device):
     check_one_rank(cases(gpu_filling_shapes()), device, 0, 24 if device == "cuda" else 1)
 
 
-def test_across_ranks(ranks):
+def test_masked_inputs_that_fill_a_gpu(device):
+    check_one_rank(masked_cases(gpu_filling_shapes()), device, 0, 8 if device == "cuda" else 1)
+
+
+@pytest.mark.parametrize("has_masks", [False, True], ids=["unmasked", "masked"])
+def test_across_ranks(ranks, has_masks):
     def run_and_check(case):
         members = tuple(range(len(case.shapes)))
         results = ranks.run(run_in_groups, {members: case})[: len(members)]
         check(case, results, ranks.device, batch_norm_errors)
 
-    count = 120 if ranks.device == "cuda" else 50
-    check_drawn(cases(shapes_across_ranks()), run_and_check, seed=0, count=count, shrink=False)
+    count = (120 if ranks.device == "cuda" else 50) // (3 if has_masks else 1)
+    strategy = (masked_cases if has_masks else cases)(shapes_across_ranks())
+    check_drawn(strategy, run_and_check, seed=0, count=count, shrink=False)
 
 
 @pytest.mark.parametrize("shape", [(2, 16), (8, 4, 30, 30)], ids=str)

@@ -70,7 +70,7 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
 
   static const SavedFields<Call>& saved_fields() {
     static const auto& fields = *new SavedFields<Call>(
-        {"input", "moments", "weight", "bias", "residual", "output", "sample_scale"},
+        {"input", "moments", "weight", "bias", "residual", "output", "sample_scale", "mask"},
         {"training", "eps", "activation", "slope", "from_output", "group", "group_serial", "route",
          "tag", "name_tag", "has_residual", "has_shortcut", "frozen"});
     return fields;
@@ -175,6 +175,7 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
     if (call.residual) call.residual = call.residual->contiguous(layout);
     if (call.output) call.output = call.output->contiguous(layout);
     if (call.grad_shortcut) call.grad_shortcut = call.grad_shortcut->contiguous(layout);
+    if (call.mask) call.mask = call.mask->contiguous();
 
     // The next exchange will wait for the weight's gradient, so as to keep no large tensor alive.
     if (is_traced_whole(call) && context->needs_input_grad(0) && (call.weight || !call.group)) {

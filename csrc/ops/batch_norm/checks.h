@@ -64,6 +64,20 @@ inline void check_sample_scale(const Call& call) {
                     static_cast<int>(call.activation));
 }
 
+inline void check_mask(const Call& call) {
+  if (!call.mask) return;
+  const Tensor& mask = *call.mask;
+  TORCH_CHECK(mask.scalar_type() == at::kBool, "sync_batch_norm: mask has dtype ",
+              mask.scalar_type(), "; expected Bool, with True at the positions that count");
+  std::vector<c10::SymInt> shape = call.input.sym_sizes().vec();
+  shape.erase(shape.begin() + 1);
+  TORCH_CHECK(mask.sym_sizes() == c10::SymIntArrayRef(shape), "sync_batch_norm: mask has shape ",
+              mask.sym_sizes(), ", but an input of shape ", call.input.sym_sizes(), " needs ",
+              c10::SymIntArrayRef(shape), ", which is its own without the channels");
+  check_same_device("mask", mask, call.input);
+  TORCH_CHECK_VALUE(!call.sample_scale, "sync_batch_norm: mask can't go with sample_scale");
+}
+
 inline void check_more_than_one_value(const Tensor& input) {
   TORCH_CHECK_VALUE(input.sym_numel() != input.sym_size(1),
                     "Expected more than 1 value per channel when training, got input size ",
@@ -102,6 +116,7 @@ inline void check_call(const Call& call) {
                     "sync_batch_norm: this syncnorm has no activation of kind ",
                     static_cast<int>(call.activation));
   check_sample_scale(call);
+  check_mask(call);
   check_channel_vector("weight", call.weight, call.input);
   check_channel_vector("bias", call.bias, call.input);
   check_running_statistics(call);

@@ -18,8 +18,8 @@ bool can_drop_input(const Call& call) {
   const auto learns = [](const MaybeTensor& each) { return each && each->requires_grad(); };
   const bool has_backward =
       at::GradMode::is_enabled() && (learns(call.input) || learns(call.residual));
-  return has_backward && !call.training && !call.from_output && !learns(call.weight) &&
-         !learns(call.bias) &&
+  return has_backward && !call.training && !call.from_output && !call.mask &&
+         !learns(call.weight) && !learns(call.bias) &&
          (call.activation == ActivationKind::kNone || call.activation == ActivationKind::kRelu);
 }
 
@@ -71,6 +71,7 @@ Tensor sync_batch_norm(Call& call) {
     call.sample_scale = call.sample_scale->to(at::kFloat);  // the widest that the kernels read
   }
   call.input = call.input.contiguous(layout);
+  if (call.mask) call.mask = call.mask->contiguous();
   const bool has_other_counter =
       call.training && call.batches_tracked && call.batches_tracked->scalar_type() != at::kLong;
   return has_other_counter ? run_with_other_counter(call) : SyncBatchNorm::start(call);
