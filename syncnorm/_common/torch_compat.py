@@ -222,7 +222,7 @@ def traced_node(mode: Any, tensor: Tensor | None) -> Any:
 
 
 @_checked
-def as_functional(mode: Any, tensor: Tensor) -> Any:
+def as_functional(mode: Any, tensor: Any) -> Any:
     """As a functional mode's rule sees a tensor that the proxy mode below it has traced."""
     return torch._subclasses.functional_tensor.PythonFunctionalizeAPI(mode).wrap_tensors(tensor)
 
