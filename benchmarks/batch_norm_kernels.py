@@ -30,10 +30,10 @@ def cases(section: str) -> list[Case]:
     return list(itertools.product(shapes(section), LAYOUTS))
 
 
-def layer_step(layer: nn.Module, compiled: bool = False) -> Step:
+def layer_step(layer: nn.Module, compiled: bool = False, **options: object) -> Step:
     parameters: list[torch.Tensor] = list(layer.cuda().parameters())
     forward = torch.compile(layer, dynamic=False) if compiled else layer
-    return as_step(lambda x, *_: forward(x), parameters, backward=True)
+    return as_step(lambda x, *_: forward(x, **options), parameters, backward=True)
 
 
 def compiled_step(channels: int) -> Step:
@@ -108,6 +108,27 @@ def measure_section(section: str, table: str, *, with_compile: bool, with_cudnn:
     print_summary(multiples, over_cudnn)
 
 
+def measure_masks() -> None:
+    """Each call takes the stages. The last column pads the rows by a quarter on average."""
+    columns = "no mask, µs", "nothing masked", "padded"
+    print_header("shape", "layout", *columns, table="masked")
+    for batch, channels, length in shapes("batch_norm_masked"):
+        named = nn.Sequential(nn.BatchNorm1d(channels)).cuda()
+        layer = syncnorm.convert(named, exchange="collective")[0]
+        lengths = torch.linspace(length / 2, length, batch, device="cuda")
+        padded = torch.arange(length, device="cuda") < lengths[:, None]
+        layouts = {"(N, C, L)": (batch, channels, length), "(N * L, C)": (batch * length, channels)}
+        for layout, shape in layouts.items():
+            inputs = rotating_inputs(shape)
+            mask = padded.view(shape[0], *shape[2:])
+            plain, *masked = (
+                microseconds(layer_step(layer, mask=each), inputs)
+                for each in (None, torch.ones_like(mask), mask)
+            )
+            cells = (f"{time:.1f} ({time / plain:.2f})" for time in masked)
+            print_row((batch, channels, length), layout, f"{plain:.1f}", *cells)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile (slow)")
@@ -116,6 +137,7 @@ def main() -> None:
     with nccl_group_of_one("triton", "nvidia-cudnn-frontend"), contextlib.ExitStack() as stack:
         # First, so that a fault shows before the wait for the compiler.
         measure_section("batch_norm_awkward", "awkward", with_compile=False, with_cudnn=False)
+        measure_masks()
         if with_compile:
             stack.enter_context(precompiled(run_compiled_once, cases("batch_norm")))
         measure_section("batch_norm", "resnet", with_compile=with_compile, with_cudnn=with_cudnn)

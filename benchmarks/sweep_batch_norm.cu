@@ -86,11 +86,11 @@ void sweep(Layer& layer, const std::string& argument) {
   report("chosen", reduction, statistics, reduction, map);
   if (layer.chosen_only) return;
   for (Choice choice : reductions_to_try(problem, reduction, layer.limits())) {
-    const auto plan_for = [&](int tensors) {
-      choice.streamed = streamed_share(problem, layer.limits(), tensors);
+    const auto plan_like = [&](const Plan& chosen) {
+      choice.streamed = chosen.streamed;
       return plan_reduction(problem, choice);
     };
-    const Plan first = plan_for(1), gradients = plan_for(layer.has_side(true) ? 4 : 2);
+    const Plan first = plan_like(statistics), gradients = plan_like(reduction);
     report(choice.clustered ? "cluster" : "reduction", first, first, gradients, map);
   }
   for (const Choice& choice : maps_to_try(map)) {

@@ -19,6 +19,11 @@ batch_norm_awkward:
   - [8, 96, 129, 129]
   - [256, 512, 4, 4]
 
+# Padded sequences: batch, channels and length. The second's length isn't whole vectors.
+batch_norm_masked:
+  - [32, 512, 1000]
+  - [32, 512, 997]
+
 # Rows and width: from attention heads to the widest models and beyond.
 row_norm:
   - [262144, 128]

@@ -21,6 +21,8 @@ DIRECTIONS = ["forward", "backward"]
 ACTIVATIONS = ["none", "relu", "leaky_relu", "silu", "relu6", "hardswish", "gelu", "gelu_tanh"]
 FUSIONS = {f"{name} {how} a residual" for name in ACTIVATIONS for how in ("with", "without")}
 FUSIONS |= {"from input", "from input and residual", "from input and output", "from output"}
+STAGED_TRAVERSALS = {"scalar columns", "vector columns", "folded columns", "small planes"}
+STAGED_TRAVERSALS |= {"scalar planes", "vector planes", "ragged planes", "ragged planes by rows"}
 
 
 @pytest.fixture(scope="module")
@@ -50,13 +52,15 @@ def test_the_stages_give_the_reference_values(sweep):
 
 
 def test_the_stages_give_the_reference_values_with_a_sample_scale(sweep):
-    paths = {
-        f"{width} {order}" for width in ("scalar", "vector") for order in ("columns", "planes")
-    }
-    paths |= {"folded columns", "ragged planes", "ragged planes by rows"}
-    paths |= {f"{name} with a residual" for name in ACTIVATIONS[:4]}
+    paths = STAGED_TRAVERSALS | {f"{name} with a residual" for name in ACTIVATIONS[:4]}
     paths |= {"from input", "from input and residual", "from input and output"}
     assert sweep("scaled stages") >= {*paths, "samples that aren't whole vectors"}
+
+
+def test_the_stages_give_the_reference_values_whatever_the_padding_holds(sweep):
+    paths = {"one kernel", "two kernels", "uncovered elements", "a shortcut's gradient"}
+    paths |= {"0 positions", "1 positions", "padding", "no padding", "a misaligned mask"}
+    assert sweep("masked stages") >= paths | STAGED_TRAVERSALS | FUSIONS
 
 
 def test_activations_are_accurate_over_all_of_float32_and_agree_with_torch_at_its_edges(sweep):

@@ -7,13 +7,13 @@
 namespace syncnorm::kernels::batch_norm {
 
 __device__ inline void write_message(double* message, const Shape& shape, int64_t channel,
-                                     double2 sums, int tag) {
+                                     double2 sums, double count, int tag) {
   message[channel] = sums.x;
   message[shape.channels + channel] = sums.y;
   if (channel != 0) return;
   double* const trailer = message + 2 * shape.channels;
   const TagSums tags = sums_of_tag(tag);
-  trailer[0] = static_cast<double>(shape.values_per_channel());
+  trailer[0] = count;
   trailer[1] = tags.ranks;
   trailer[2] = tags.tags;
   trailer[3] = tags.squares;

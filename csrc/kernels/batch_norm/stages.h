@@ -25,6 +25,21 @@ struct SampleScale {
   bool allows_vectors(DType dtype) const { return sample_elements % lanes_of(dtype) == 0; }
 };
 
+// The positions that count. Elsewhere every result is zero, whatever any array holds there, and a
+// message's count is the number of these. It doesn't go with a sample scale.
+struct Mask {
+  const bool* values = nullptr;  // [rows][plane], at any address; or absent
+
+  // A plan may have vectors only if this holds. A vector finds its positions in 32 bits, and in
+  // planes of whole vectors it takes them in one aligned load.
+  bool allows_vectors(const Shape& shape, DType dtype) const {
+    if (!values) return true;
+    const bool whole = shape.plane >= kMinPlane && shape.plane % lanes_of(dtype) == 0;
+    const bool aligned = reinterpret_cast<uintptr_t>(values) % lanes_of(dtype) == 0;
+    return shape.elements() <= INT32_MAX && (aligned || !whole);
+  }
+};
+
 // message = [sum(x), sum(x^2), count]
 struct StatisticsArgs {
   const void* input;
@@ -68,7 +83,7 @@ struct ParameterGradientArgs {
   double* message;
   double* partials;
   ChannelVector grad_weight, grad_bias;
-  void* grad_residual;  // receives dz; null unless there are a residual and an activation
+  void* grad_residual;  // receives dz; null unless a residual has an activation or a mask
   bool from_output;
   // Or null. The stage adds it to `grad_output`, and rounds the sum. It needs `grad_residual`.
   const void* grad_shortcut;
@@ -92,20 +107,23 @@ struct DataGradientArgs {
 };
 
 // The best plans for the kernels as they were built. The device must be current.
-SYNCNORM_API Plan plan_statistics(const Problem& problem, const DeviceLimits& limits);
+SYNCNORM_API Plan plan_statistics(const Problem& problem, const DeviceLimits& limits,
+                                  Mask mask = {});
 SYNCNORM_API Plan plan_parameter_gradients(const ParameterGradientArgs& args,
                                            const Problem& problem, const DeviceLimits& limits,
-                                           const SampleScale& scale = {});
+                                           const SampleScale& scale = {}, Mask mask = {});
 
-// These take one of those, or any other from plan_reduction.
-SYNCNORM_API void statistics(const StatisticsArgs& args, const Plan& plan, const Queue& queue);
+// These take one of those, or any other from plan_reduction that `counts` if there is a mask.
+SYNCNORM_API void statistics(const StatisticsArgs& args, const Plan& plan, const Queue& queue,
+                             Mask mask = {});
 SYNCNORM_API void parameter_gradients(const ParameterGradientArgs& args, const Plan& plan,
-                                      const Queue& queue, const SampleScale& scale = {});
+                                      const Queue& queue, const SampleScale& scale = {},
+                                      Mask mask = {});
 
 // These take a plan from plan_map.
 SYNCNORM_API void output(const OutputArgs& args, const Plan& plan, const Queue& queue,
-                         const SampleScale& scale = {});
+                         const SampleScale& scale = {}, Mask mask = {});
 SYNCNORM_API void data_gradient(const DataGradientArgs& args, const Plan& plan, const Queue& queue,
-                                const SampleScale& scale = {});
+                                const SampleScale& scale = {}, Mask mask = {});
 
 }  // namespace syncnorm::kernels::batch_norm

@@ -45,13 +45,13 @@ Tensor statistics(Call& call) {
   if (is_float64(call.input)) return ops::statistics.dispatch(call, kReference);
   native::preload_backward_stages(dtype_of(call.input), scope.queue);  // an exchange may follow
   const Tensor message = new_message(call.input, scope);
-  const auto plan = native::plan_statistics(problem_of(call), scope.queue.limits);
+  const auto plan = native::plan_statistics(problem_of(call), scope.queue.limits, mask_of(call));
   const at::DataPtr partials = new_partials(plan);
   native::statistics({.input = call.input.const_data_ptr(),
                       .tag = static_cast<int>(call.tag.expect_int()),
                       .message = message.data_ptr<double>(),
                       .partials = static_cast<double*>(partials.get())},
-                     plan, scope.queue);
+                     plan, scope.queue, mask_of(call));
   return message;
 }
 
@@ -68,7 +68,8 @@ Output output(Call& call) {
     return ops::output.dispatch(call, kReference);
   }
   const BoundOutput bound = bind_output(call, flag, scope);
-  native::output(bound.args, map_plan(call, scope), scope.queue, sample_scale_of(call));
+  native::output(bound.args, map_plan(call, scope), scope.queue, sample_scale_of(call),
+                 mask_of(call));
   return {bound.output, bound.moments};
 }
 
@@ -79,12 +80,12 @@ Gradients parameter_gradients(Call& call) {
   const Tensor message = new_message(call.input, scope);
   auto [grad_weight, grad_bias, grad_residual, args] = bind_gradients(call, scope);
   const native::SampleScale scale = sample_scale_of(call);
-  const auto plan =
-      native::plan_parameter_gradients(args, problem_of(call), scope.queue.limits, scale);
+  const auto plan = native::plan_parameter_gradients(args, problem_of(call), scope.queue.limits,
+                                                     scale, mask_of(call));
   const at::DataPtr partials = new_partials(plan);
   args.message = message.data_ptr<double>();
   args.partials = static_cast<double*>(partials.get());
-  native::parameter_gradients(args, plan, scope.queue, scale);
+  native::parameter_gradients(args, plan, scope.queue, scale, mask_of(call));
   return {message, grad_weight, grad_bias, grad_residual};
 }
 
@@ -106,7 +107,8 @@ Tensor data_gradient(Call& call) {
       .from_output = call.from_output,
       .residual = data_or_null(call.residual),
   };
-  native::data_gradient(args, map_plan(call, scope), scope.queue, sample_scale_of(call));
+  native::data_gradient(args, map_plan(call, scope), scope.queue, sample_scale_of(call),
+                        mask_of(call));
   return grad_input;
 }
 

@@ -12,6 +12,11 @@ inline native::SampleScale sample_scale_of(const Call& call) {
   return {channel_vector(call.sample_scale), call.input.numel() / call.input.size(0)};
 }
 
+inline native::Mask mask_of(const Call& call) {
+  if (!call.mask || call.input.numel() == 0) return {};
+  return {call.mask->const_data_ptr<bool>()};
+}
+
 inline native::Problem problem_of(const Call& call) {
   const Tensor& input = call.input;
   const int64_t channels = input.size(1);
@@ -23,9 +28,10 @@ inline native::Problem problem_of(const Call& call) {
   const bool aligned =
       vector_aligned({input.const_data_ptr(), grad_output, data_or_null(call.residual),
                       data_or_null(call.output), data_or_null(call.grad_shortcut)});
-  return {{values / plane, channels, plane},
-          dtype,
-          aligned && (!call.sample_scale || sample_scale_of(call).allows_vectors(dtype))};
+  const native::Shape shape{values / plane, channels, plane};
+  return {shape, dtype,
+          aligned && mask_of(call).allows_vectors(shape, dtype) &&
+              (!call.sample_scale || sample_scale_of(call).allows_vectors(dtype))};
 }
 
 // Called before an exchange or in eval, so that the call that raises changes nothing.

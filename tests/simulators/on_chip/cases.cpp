@@ -113,10 +113,20 @@ Layer random_scaled_layer() {
   }
 }
 
+Layer random_masked_layer() {
+  Layer layer = random_layer();
+  layer.masked = true;
+  return layer;
+}
+
 Approach random_approach(const Layer& layer, Route route, int size_bits) {
   if (layer.scale_dtype) return random_samples(layer, size_bits);
   if (route == Route::kEmpty) return {route, {0, layer.channels, 1}};
-  if (route == Route::kStagedKernels) return {route, random_shape(layer, size_bits)};
+  if (route == Route::kStagedKernels) {
+    Shape shape = random_shape(layer, size_bits);
+    shape.rows += random_below(3);  // which may leave elements after the last vector
+    return {route, shape};
+  }
   const bool has_side = layer.backward_reads_residual() || layer.saved == Saved::kInputAndOutput;
   while (true) {
     const Problem problem{random_shape(layer, size_bits), layer.dtype, true};
@@ -147,8 +157,11 @@ std::string describe(const Approach& approach) {
 }
 
 void count_traversal(const Plan& reduction) {
+  reached(reduction.finishes_in_one_kernel() ? "one kernel" : "two kernels");
+  if (reduction.covered < reduction.shape.elements()) reached("uncovered elements");
   const bool planes = reduction.traversal == Traversal::kPlanes;
   if (reduction.lanes == 1) return reached(planes ? "scalar planes" : "scalar columns");
+  if (!planes && reduction.shape.plane > 1) reached("small planes");
   if (!planes) return reached(reduction.folds > 1 ? "folded columns" : "vector columns");
   if (!reduction.ragged()) return reached("vector planes");
   reached(RowCursor<1>::suits(reduction) ? "ragged planes by rows" : "ragged planes");

@@ -19,10 +19,9 @@ struct Layer {
   bool has_residual, affine, tracks, cumulative;
   Saved saved;
   std::optional<DType> scale_dtype;  // if it has a sample scale
+  bool masked;
 
-  bool has_grad_residual() const {
-    return has_residual && activation.kind != Activation::Kind::kNone;
-  }
+  bool has_grad_residual() const { return has_residual && (activation.is_present() || masked); }
   bool backward_reads_residual() const {
     return saved == Saved::kInputAndResidual || (saved == Saved::kOutput && has_residual);
   }
@@ -46,6 +45,7 @@ struct Approach {
 
 Layer random_layer();
 Layer random_scaled_layer();
+Layer random_masked_layer();
 // Of up to about 2^size_bits elements.
 Approach random_approach(const Layer& layer, Route route, int size_bits);
 

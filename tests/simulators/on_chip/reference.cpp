@@ -32,7 +32,7 @@ void require_close(const char* name, int64_t index, const Tensor& actual, Expect
 
 double count_of(const std::deque<Step>& steps) {
   double count = 0.;
-  for (const Step& step : steps) count += step.shape.values_per_channel();
+  for (const Step& step : steps) count += step.count();
   return count;
 }
 
@@ -43,11 +43,13 @@ void check_statistics(const std::deque<Step>& steps) {
   std::vector<double> variances(layer.channels);
   for (const Step& step : steps) {
     for (int64_t i = 0; i < step.input.size; ++i) {
+      if (!step.counts(i)) continue;
       means[step.channel_of(i)].add(step.input[i] / count, fabs(step.input[i]) / count);
     }
   }
   for (const Step& step : steps) {
     for (int64_t i = 0; i < step.input.size; ++i) {
+      if (!step.counts(i)) continue;
       const double centred = step.input[i] - means[step.channel_of(i)].value;
       variances[step.channel_of(i)] += centred * centred / count;
     }
@@ -55,7 +57,7 @@ void check_statistics(const std::deque<Step>& steps) {
   const double share = layer.cumulative ? 1. / (kBatchesBefore + 1) : kMomentum;
   const Step* first_to_track = nullptr;
   for (const Step& step : steps) {
-    const bool tracks = layer.tracks && step.approach.runs_kernels();
+    const bool tracks = layer.tracks && step.approach.runs_kernels() && count > 1;
     for (int channel = 0; channel < layer.channels; ++channel) {
       const double invstd = 1. / sqrt(variances[channel] + kEps);
       require_close("mean", channel, step.moments, means[channel]);
@@ -75,8 +77,15 @@ void check_statistics(const std::deque<Step>& steps) {
   }
 }
 
+// True, after a check, where `result` is padding.
+bool is_padding(const Step& step, const Tensor& result, int64_t element) {
+  REQUIRE(step.counts(element) || result[element] == 0.);
+  return !step.counts(element);
+}
+
 void check_output(const Step& step) {
   for (int64_t i = 0; i < step.output.size; ++i) {
+    if (is_padding(step, step.output, i)) continue;
     const double z = step.normalised(i), terms = fabs(z) + 1.;  // the bias and the residual
     require_close("output", i, step.output, {activated(step.layer.activation, z), terms});
   }
@@ -129,6 +138,7 @@ struct GradientSums {
 
 void add_gradient_sums(const Step& step, std::vector<GradientSums>& sums) {
   for (int64_t i = 0; i < step.input.size; ++i) {
+    if (!step.counts(i)) continue;
     const Expected grad = scaled(step, i, gated_gradient(step, i)), x = standardised(step, i);
     sums[step.channel_of(i)].plain.add(grad.value, grad.terms);
     sums[step.channel_of(i)].weighted.add(grad.value * x.value, grad.terms * x.terms);
@@ -143,6 +153,7 @@ void check_local_gradients(const Step& step) {
     require_close("grad_weight", channel, step.grad_weight, sums[channel].weighted);
   }
   for (int64_t i = 0; step.layer.has_grad_residual() && i < step.input.size; ++i) {
+    if (is_padding(step, step.grad_residual, i)) continue;
     require_close("grad_residual", i, step.grad_residual, gated_gradient(step, i));
   }
 }
@@ -153,6 +164,7 @@ void check_grad_input(const Step& step, const std::vector<GradientSums>& sums, d
   const bool recomputes =
       step.approach.route != Route::kOnChip && step.layer.saved == Saved::kOutput;
   for (int64_t i = 0; i < step.input.size; ++i) {
+    if (is_padding(step, step.grad_input, i)) continue;
     const int channel = step.channel_of(i);
     const auto& [plain, weighted] = sums[channel];
     const Expected x = standardised(step, i);
@@ -162,6 +174,7 @@ void check_grad_input(const Step& step, const std::vector<GradientSums>& sums, d
     grad.add(-plain.value / count, plain.terms / count);
     grad.add(-x.value * weighted.value / count, x.terms * weighted.terms / count);
     const double scale = step.gain(channel) * step.moments[step.layer.channels + channel];
+    if (count == 1.) grad = {};  // however dz was rounded
     require_close("grad_input", i, step.grad_input, {grad.value * scale, grad.terms * fabs(scale)});
   }
 }
@@ -198,7 +211,8 @@ void require_correct(const std::deque<Step>& steps) {
       check_local_gradients(step);
       check_output(step);
       check_grad_input(step, sums, count_of(steps));
-    } else {
+    }
+    if (step.approach.route != Route::kOnChip) {
       check_messages(step, sums, count_of(steps), steps.size());
     }
   }

@@ -110,6 +110,10 @@ void check_scaled_stages() {
   check_lone_rank(Route::kStagedKernels, 300, kLargeBits - 1, random_scaled_layer);
 }
 
+void check_masked_stages() {
+  check_lone_rank(Route::kStagedKernels, 400, kLargeBits - 1, random_masked_layer);
+}
+
 void check_stealing() {
   Ranks ranks(1);
   for (int round = 0; round < 60; ++round) {
@@ -328,6 +332,7 @@ Sweeps sweeps() {
   return {{"values", check_values},
           {"stages", check_stages},
           {"scaled stages", check_scaled_stages},
+          {"masked stages", check_masked_stages},
           {"activations", check_activations},
           {"stealing", check_stealing},
           {"peers", check_peers},

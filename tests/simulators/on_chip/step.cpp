@@ -1,5 +1,7 @@
 #include "step.h"
 
+#include <algorithm>
+
 #include "batch_norm/accumulators.cuh"
 #include "batch_norm/forward.cuh"
 #include "reference.h"
@@ -25,7 +27,33 @@ Step::Step(const Layer& layer, const Approach& approach)
   });
   bias.fill([](int channel) { return channel % 9 * .1f - .4f; });
   if (layer.scale_dtype) scales.fill([](int64_t) { return one_in(3) ? 0.f : 1.f + noise(); });
+  if (layer.masked) draw_mask();
   reset();
+}
+
+void Step::draw_mask() {
+  const int64_t size = shape.values_per_channel(), spare = one_in(3) ? random_below(8) : 0;
+  mask_ = static_cast<uint8_t*>(mask_memory_.emplace(size + spare).place(size + spare)) + spare;
+  const int64_t run = one_of<int64_t>({1, 5, 37, 37, size});  // of padding, or of values
+  const int lone = one_in(12) ? random_below(size) : -1, chances = one_of({2, 2, 5});
+  for (int64_t i = 0; i < size; i += run) {
+    memset(mask_ + i, lone >= 0 || one_in(chances) ? 0 : one_of({1, 1, 1, 2, 128}),
+           min(run, size - i));
+  }
+  if (lone >= 0) mask_[lone] = 1;
+  for (int64_t i = 0; i < input.size; ++i) {
+    if (counts(i)) continue;
+    for (Tensor* each : {&input, &residual, &grad_output})
+      each->set(i, one_of({NAN, INFINITY, 6e4f}));
+  }
+  reached(count() < 2      ? std::to_string(count()) + " positions"
+          : count() < size ? "padding"
+                           : "no padding");
+}
+
+int64_t Step::count() const {
+  const int64_t size = shape.values_per_channel();
+  return size - (layer.masked ? std::count(mask_, mask_ + size, 0) : 0);
 }
 
 void Step::reset() {
@@ -79,18 +107,20 @@ SampleScale Step::scale_args() const {
 Problem Step::random_problem() const {
   const bool allows_vectors = scale_args().allows_vectors(layer.dtype);
   if (!allows_vectors) reached("samples that aren't whole vectors");
-  return {shape, layer.dtype, !one_in(4) && allows_vectors};
+  const bool mask_allows_vectors = mask_args().allows_vectors(shape, layer.dtype);
+  if (!mask_allows_vectors) reached("a misaligned mask");
+  return {shape, layer.dtype, !one_in(4) && allows_vectors && mask_allows_vectors};
 }
 
 void Step::enqueue_forward_stages(OutputArgs args, Rank& rank) {
   const Problem problem = random_problem();
-  const Plan plan = plan_statistics(problem, random_limits());
+  const Plan plan = plan_statistics(problem, random_limits(), mask_args());
   forward_partials_.assign(plan.partial_doubles(), NAN);
   statistics({args.input, tag, forward_message.data(), forward_partials_.data()}, plan,
-             rank.gpu.queue());
+             rank.gpu.queue(), mask_args());
   args.message = forward_message.data();
   batch_norm::output(args, plan_map(problem, choose_map(problem, random_limits())),
-                     rank.gpu.queue(), scale_args());
+                     rank.gpu.queue(), scale_args(), mask_args());
 }
 
 void Step::enqueue_backward(Rank& rank) {
@@ -131,12 +161,13 @@ void Step::enqueue_backward_stages(on_chip::BackwardArgs args, Rank& rank) {
     args.grad_output = grad_first_.data(), args.grad_shortcut = grad_shortcut_.data();
   }
   const Problem problem = random_problem();
-  const Plan plan = plan_parameter_gradients(args, problem, random_limits(), scale_args());
+  const Plan plan =
+      plan_parameter_gradients(args, problem, random_limits(), scale_args(), mask_args());
   count_traversal(plan);
   backward_partials_.assign(plan.partial_doubles(), NAN);
   args.message = backward_message.data();
   args.partials = backward_partials_.data();
-  parameter_gradients(args, plan, rank.gpu.queue(), scale_args());
+  parameter_gradients(args, plan, rank.gpu.queue(), scale_args(), mask_args());
 
   // As in the autograd node, the last stage starts from the residual's gradient if it can.
   const bool gated = args.grad_residual && !args.from_output;
@@ -153,7 +184,7 @@ void Step::enqueue_backward_stages(on_chip::BackwardArgs args, Rank& rank) {
                  .from_output = args.from_output,
                  .residual = args.from_output ? args.residual : nullptr},
                 plan_map(problem, choose_map(problem, random_limits())), rank.gpu.queue(),
-                scale_args());
+                scale_args(), mask_args());
 }
 
 // Stands in for a first stage, and exchanges its message.
@@ -163,7 +194,7 @@ void Step::exchange(std::vector<double>& message, Rank& rank,
     std::vector<double2> sums(shape.channels);
     for (int64_t i = 0; i < input.size; ++i) sums[channel_of(i)] += terms(i);
     for (int channel = 0; channel < shape.channels; ++channel) {
-      write_message(message.data(), shape, channel, sums[channel], tag);
+      write_message(message.data(), shape, channel, sums[channel], count(), tag);
     }
   });
   if (rank.workspace.ranks == 1) return;

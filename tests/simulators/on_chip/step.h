@@ -28,6 +28,11 @@ struct Step {
   double sample_scale(int64_t element) const {
     return layer.scale_dtype ? scales[element / sample_elements()] : 1.;
   }
+  bool counts(int64_t element) const {
+    return !layer.masked ||
+           mask_[element / shape.row_elements() * shape.plane + element % shape.plane];
+  }
+  int64_t count() const;
   // Before the activation, with this step's `moments`.
   double normalised(int64_t element) const;
 
@@ -50,10 +55,12 @@ struct Step {
   std::vector<double> forward_message, backward_message;
 
  private:
-  Tensor like_input() const { return {shape.elements(), layer.dtype}; }
+  Tensor like_input() const { return {shape.elements(), layer.dtype, kVectorBytes}; }
   Tensor per_channel() const { return {shape.channels, layer.parameter_dtype}; }
   int64_t sample_elements() const { return shape.elements() / approach.samples; }
+  void draw_mask();
   SampleScale scale_args() const;
+  Mask mask_args() const { return {reinterpret_cast<const bool*>(mask_)}; }
   Problem random_problem() const;
   OutputArgs output_args(Rank& rank);
   on_chip::BackwardArgs backward_args(Rank& rank);
@@ -62,6 +69,8 @@ struct Step {
   void exchange(std::vector<double>& message, Rank& rank, std::function<double2(int64_t)> terms);
   void finish_staged_forward();
 
+  std::optional<FencedMemory> mask_memory_;
+  uint8_t* mask_ = nullptr;
   Tensor grad_first_ = like_input(), grad_shortcut_ = like_input();
   std::vector<double> forward_partials_, backward_partials_;
 };

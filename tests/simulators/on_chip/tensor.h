@@ -9,12 +9,12 @@ class Tensor {
  public:
   using DType = syncnorm::kernels::DType;
 
-  Tensor(int64_t size, DType dtype)
+  Tensor(int64_t size, DType dtype, int alignment = 1)
       : size(size),
         dtype(dtype),
         bytes_(size * element_bytes(dtype)),
-        memory_(bytes_),
-        data_(memory_.place(bytes_)) {
+        memory_(bytes_ + alignment),
+        data_(memory_.place((bytes_ + alignment - 1) / alignment * alignment)) {
     poison();
   }
 

@@ -50,6 +50,9 @@ T max(T a, T b) {
 }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t{high} << 32 | low) >> shift % 32;
+}
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __saturatef(float value) { return fminf(fmaxf(value, 0.f), 1.f); }
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }

@@ -8,12 +8,15 @@
 //   record_threads(shape)             on the host: threads wanted for work beside the map
 //   record(shape, thread, threads)    that work; called by whole blocks, `threads` threads in all
 //
+// A pass may have a mask (masking.cuh).
+//
 // Maps run backwards, since the reduction before them ran forwards and left the array's end in L2.
 #pragma once
 
 #include <algorithm>
 
 #include "batch_norm/staged/columns.cuh"
+#include "batch_norm/staged/masking.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
 
@@ -23,6 +26,16 @@ struct TailBlocks {
   unsigned blocks;
   unsigned recording_blocks;  // the first of those
 };
+
+template <typename Pass, typename Loaded, typename Pending, typename Constants>
+__device__ void apply_pass(const Pass& pass, const Loaded& loaded, const Pending& mask,
+                           const Constants& constants, int64_t offset) {
+  if constexpr (kMasked<Pass>) {
+    pass.apply(loaded, constants, offset, mask.counted(pass, offset));
+  } else {
+    pass.apply(loaded, constants, offset);
+  }
+}
 
 // Tail blocks run `record`, and map the elements after the last whole vector or folded row. They
 // come first in the grid, so that they delay no other block.
@@ -38,7 +51,9 @@ __device__ void run_tail_block(const Pass& pass, const Plan& plan, TailBlocks ta
   if (const int64_t offset = plan.covered + thread; offset < plan.shape.elements()) {
     const typename Pass::Constants constants[1] = {
         pass.constants(plan.shape, channel_of(plan, offset))};
-    pass.apply(pass.template load<1>(offset), constants, offset);
+    PendingMask<Pass, 1> mask;
+    mask.load(pass, offset);
+    apply_pass(pass, pass.template load<1>(offset), mask, constants, offset);
   }
 }
 
@@ -60,15 +75,19 @@ __global__ void __launch_bounds__(kMaxThreads)
   await_previous_kernel();
   launch_dependents();
   typename Pass::template Loaded<Lanes> batch[kMapBatch];
+  PendingMask<Pass, Lanes> masks[kMapBatch];
 #pragma unroll
   for (int i = 0; i < kMapBatch; ++i) {
-    if (offset >= i * step) batch[i] = pass.template load<Lanes>(start + offset - i * step);
+    if (offset < i * step) continue;
+    batch[i] = pass.template load<Lanes>(start + offset - i * step);
+    masks[i].load(pass, start + offset - i * step);
   }
   typename Pass::Constants constants[Lanes];
   shared_constants.share(pass, plan, tile, constants);
 #pragma unroll
   for (int i = 0; i < kMapBatch; ++i) {
-    if (offset >= i * step) pass.apply(batch[i], constants, start + offset - i * step);
+    if (offset >= i * step)
+      apply_pass(pass, batch[i], masks[i], constants, start + offset - i * step);
   }
 }
 
@@ -79,8 +98,10 @@ __host__ __device__ inline int planes_in_run(const Plan& plan) {
 }
 
 // A block takes a run of consecutive elements. If `Ragged`, a vector can straddle two channels.
+// With a mask too, ptxas would spill loads in flight to fit two blocks, unless told that one will
+// do.
 template <typename Pass, int Lanes, bool Ragged>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, Ragged&& kMasked<Pass> ? 1 : 0)
     map_planes_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
                       const TailBlocks tail) {
   using Constants = typename Pass::Constants;
@@ -97,9 +118,12 @@ __global__ void __launch_bounds__(kMaxThreads)
   await_previous_kernel();
   launch_dependents();
   typename Pass::template Loaded<Lanes> batch[kMapBatch];
+  PendingPlaneMask<Pass, Lanes, Ragged> masks[kMapBatch];
 #pragma unroll
   for (int i = 0; i < kMapBatch; ++i) {
-    if (position(i) < length) batch[i] = pass.template load<Lanes>(start + position(i));
+    if (position(i) >= length) continue;
+    batch[i] = pass.template load<Lanes>(start + position(i));
+    masks[i].load(pass, start + position(i));
   }
 
   const auto [first_plane, first_offset] = plan.by_plane.divide(start);
@@ -130,7 +154,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       constants[lane] = own;
       if (Ragged && lane > 0 && lane >= lanes_left) constants[lane] = next;
     }
-    pass.apply(batch[i], constants, start + position(i));
+    apply_pass(pass, batch[i], masks[i], constants, start + position(i));
   }
 }
 

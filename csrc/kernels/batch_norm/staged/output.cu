@@ -1,5 +1,6 @@
 #include "batch_norm/forward.cuh"
 #include "batch_norm/staged/map.cuh"
+#include "batch_norm/staged/masking.cuh"
 #include "batch_norm/staged/scaling.cuh"
 #include "common/channel_vector.cuh"
 
@@ -26,8 +27,8 @@ __device__ bool is_trackable(const double* message, const Shape& shape, const Mi
   return __syncthreads_and(valid & (exponent != kExponent));
 }
 
-template <typename T, Fusion F, typename Scaling = Unscaled>
-struct OutputPass : OutputArgs, Scaling {
+template <typename T, Fusion F, typename Scaling = Unscaled, typename Masking = Unmasked>
+struct OutputPass : OutputArgs, Scaling, Masking {
   using Element = T;
   using Constants = Affine;
   template <int Lanes>
@@ -91,10 +92,15 @@ struct OutputPass : OutputArgs, Scaling {
   }
 
   template <int Lanes>
-  __device__ void apply(const Loaded<Lanes>& loaded, const Affine (&affine)[Lanes],
-                        int64_t offset) const {
-    normalised<F>(*this, loaded.input, loaded.residual, affine, Scaling::scale_of(loaded.scale))
-        .store(static_cast<T*>(output) + offset);
+  __device__ void apply(const Loaded<Lanes>& loaded, const Affine (&affine)[Lanes], int64_t offset,
+                        LaneMask counted = kAllLanes<Lanes>) const {
+    const float scale = Scaling::scale_of(loaded.scale);
+    Pack<T, Lanes> result;
+    with_fusion_of<F>(*this, [&](auto fusion) {
+      result =
+          normalised<decltype(fusion)::value>(*this, loaded.input, loaded.residual, affine, scale);
+    });
+    only_lanes(result, counted).store(static_cast<T*>(output) + offset);
   }
 };
 
@@ -107,11 +113,15 @@ __global__ void count_batch_kernel(const double* message, const Shape shape,
 
 }  // namespace
 
-void output(const OutputArgs& args, const Plan& plan, const Queue& queue,
-            const SampleScale& scale) {
+void output(const OutputArgs& args, const Plan& plan, const Queue& queue, const SampleScale& scale,
+            Mask mask) {
   const bool adds_only = args.residual && !args.activation.is_present();
   with_element_type(plan.dtype, [&](auto element) {
     using T = decltype(element);
+    if (mask.values) {
+      const Masked masked(mask, plan.shape, args.activation);
+      return map(OutputPass<T, Fusion::kBasic, Unscaled, Masked>{args, {}, masked}, plan, queue);
+    }
     if (scale.values.data) {
       return map(OutputPass<T, Fusion::kBasic, Scaled>{args, Scaled(scale)}, plan, queue);
     }

@@ -166,7 +166,9 @@ Choice choose_map(const Problem& problem, const DeviceLimits& limits) {
 Plan plan_reduction(const Problem& problem, const Choice& choice) {
   Plan plan = tile(lay_out(problem), choice);
   plan.splits = plan.covered > 0 ? choice.splits : 0;
+  plan.sums = choice.counts ? 3 : 2;
   const double steps = 1. * plan.covered / plan.width / (choice.splits * plan.teams);
+  plan.streamed = choice.streamed;
   plan.streamed_steps = static_cast<int>(std::min(choice.streamed * steps, 0x1p30));
   return with_divisors(plan);
 }

@@ -17,6 +17,7 @@ struct Choice {
   // Needs splits <= kMaxCluster and team <= kMaxClusteredTeam.
   bool clustered = false;
   double streamed = 0.;  // reductions over columns: the leading share that L2 is to evict first
+  bool counts = false;   // reductions under a mask: a count goes with the sums. Never clustered.
 };
 
 constexpr int kMaxThreads = 512;
@@ -44,9 +45,11 @@ struct Plan {
   int cluster;  // `splits`, or 1
   int batch;
   int streamed_steps;  // Choice::streamed, in vectors of a thread
+  int sums;            // reductions: doubles in a partial sum
 
   int64_t plane_vectors;  // kPlanes: the most vectors that one plane touches
   Divisor by_channels, by_plane, by_row, by_plane_vectors, by_tiles, by_sample_tiles, by_splits;
+  double streamed;  // as chosen, for plans that are to vary this one
 
   // kPlanes: a plane isn't whole vectors, so some vectors straddle two channels.
   bool ragged() const { return shape.plane % lanes != 0; }
@@ -63,7 +66,7 @@ struct Plan {
     return partials_per_channel() == cluster && covered == shape.elements();
   }
   int64_t partial_doubles() const {
-    return finishes_in_one_kernel() ? 0 : 2 * samples * shape.channels * partials_per_channel();
+    return finishes_in_one_kernel() ? 0 : sums * samples * shape.channels * partials_per_channel();
   }
 };
 
@@ -75,7 +78,7 @@ using ResidentThreads = int (*)(const Plan& layout, int device);
 // A reduction sums over each channel; a map writes one element for each that it reads.
 Choice choose_reduction(const Problem& problem, const DeviceLimits& limits,
                         ResidentThreads resident_threads);
-SYNCNORM_API double streamed_share(const Problem& problem, const DeviceLimits& limits, int tensors);
+double streamed_share(const Problem& problem, const DeviceLimits& limits, int tensors);
 SYNCNORM_API Choice choose_map(const Problem& problem, const DeviceLimits& limits);
 SYNCNORM_API Plan plan_reduction(const Problem& problem, const Choice& choice);
 SYNCNORM_API Plan plan_map(const Problem& problem, const Choice& choice);

@@ -9,6 +9,8 @@
 //   terms(loaded, constants, offset, mask, out)   each lane's term of the sums
 //   publish(shape, channel, constants, sums)  called once a channel
 //
+// A pass may have a mask (masking.cuh). Its sums then come with their count.
+//
 // Partial sums are merged in a fixed order, within a cluster or else by a second kernel. Merging
 // them through global memory, as on_chip/ does, takes longer than that kernel.
 #pragma once
@@ -25,21 +27,24 @@ constexpr int kFinishBatch = 8;
 
 // This thread's share of the sums over the channel's elements that lie past plan.covered.
 template <typename Pass>
-__device__ double2 sum_uncovered(const Pass& pass, const Plan& plan, int64_t channel,
-                                 const typename Pass::Constants& channel_constants) {
+__device__ Totals<Pass> sum_uncovered(const Pass& pass, const Plan& plan, int64_t channel,
+                                      const typename Pass::Constants& channel_constants) {
   const Shape& shape = plan.shape;
   const typename Pass::Constants constants[1] = {channel_constants};
-  double2 totals{};
+  Totals<Pass> totals{};
   for (int64_t row = plan.by_row.divide(plan.covered).quotient; row < shape.rows; ++row) {
     const int64_t start = row * shape.row_elements() + channel * shape.plane;
     for (int64_t offset = max(start, plan.covered) + threadIdx.x; offset < start + shape.plane;
          offset += kWarpSize) {
       typename Pass::Accumulator::Term term[1];
-      pass.terms(pass.template load<1>(offset), constants, offset, kAllLanes<1>, term);
+      const auto loaded = pass.template load<1>(offset);
+      PendingMask<Pass, 1> mask;
+      mask.load(pass, offset);
+      if (!take_terms(pass, loaded, mask, constants, offset, kAllLanes<1>, term)) continue;
       typename Pass::Accumulator single;
       single.seed(term[0]);
       single.add(term[0]);
-      totals += single.totals(1.f);
+      totals += totals_of<Pass>(single, 1);
     }
   }
   return totals;
@@ -47,19 +52,20 @@ __device__ double2 sum_uncovered(const Pass& pass, const Plan& plan, int64_t cha
 
 // Called by a warp, whose first thread gets the result.
 template <typename Pass>
-__device__ double2 sum_of_channel(const Pass& pass, const Plan& plan, const double2* partials,
-                                  int64_t channel, const typename Pass::Constants& constants) {
+__device__ Totals<Pass> sum_of_channel(const Pass& pass, const Plan& plan,
+                                       const Totals<Pass>* partials, int64_t channel,
+                                       const typename Pass::Constants& constants) {
   const int64_t count = plan.partials_per_channel();
-  double2 totals{};
+  Totals<Pass> totals{};
   for (int64_t first = threadIdx.x; first < count; first += kFinishBatch * kWarpSize) {
-    double2 batch[kFinishBatch] = {};
+    Totals<Pass> batch[kFinishBatch] = {};
 #pragma unroll
     for (int i = 0; i < kFinishBatch; ++i) {
       const int64_t index = first + i * kWarpSize;
       if (index < count) batch[i] = partials[channel * count + index];
     }
 #pragma unroll
-    for (const double2 partial : batch) totals += partial;
+    for (const Totals<Pass> partial : batch) totals += partial;
   }
   if (plan.covered < plan.shape.elements()) totals += sum_uncovered(pass, plan, channel, constants);
 
@@ -74,7 +80,7 @@ __device__ double2 sum_of_channel(const Pass& pass, const Plan& plan, const doub
 template <typename Pass>
 __global__ void __launch_bounds__(kFinishWarps* kWarpSize)
     finish_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
-                  const double2* const partials) {
+                  const Totals<Pass>* const partials) {
   const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;
   launch_dependents();
   warm_up(pass, plan);
@@ -82,7 +88,7 @@ __global__ void __launch_bounds__(kFinishWarps* kWarpSize)
   if (channel >= plan.shape.channels) return;
 
   const auto constants = pass.constants(plan.shape, channel);
-  const double2 totals = sum_of_channel(pass, plan, partials, channel, constants);
+  const Totals<Pass> totals = sum_of_channel(pass, plan, partials, channel, constants);
   if (threadIdx.x == 0) pass.publish(plan.shape, channel, constants, totals);
 }
 
@@ -129,18 +135,21 @@ int resident_threads(const Plan& layout, int device) {
 }
 
 template <typename Pass>
-Plan plan_reduction_of(const Problem& problem, const DeviceLimits& limits) {
+Plan plan_reduction_of(const Problem& problem, DeviceLimits limits) {
+  if (kMasked<Pass>) limits.resident_clusters[kMaxCluster] = 0;  // a cluster passes on no counts
   Choice choice = choose_reduction(problem, limits, resident_threads<Pass>);
+  choice.counts = kMasked<Pass>;
   choice.streamed = streamed_share(problem, limits, Pass::kTensors);
   return plan_reduction(problem, choice);
 }
 
 // The first kernel. Without `partials`, it publishes the sums.
 template <typename Pass>
-void launch_reduction(const Pass& pass, const Plan& plan, double2* partials, const Queue& queue) {
+void launch_reduction(const Pass& pass, const Plan& plan, Totals<Pass>* partials,
+                      const Queue& queue) {
   if (plan.blocks() == 0) return;
   const int shared_bytes = plan.traversal == Traversal::kColumns
-                               ? ColumnScratch<typename Pass::Accumulator>(plan).bytes
+                               ? ColumnScratch<ColumnAccumulator<Pass>>(plan).bytes
                                : 0;
   launch(reduction_kernel<Pass>(plan), Grid(plan.blocks(), plan.cluster),
          dim3(plan.team, plan.teams), shared_bytes, queue, pass, plan, partials);
@@ -149,7 +158,7 @@ void launch_reduction(const Pass& pass, const Plan& plan, double2* partials, con
 template <typename Pass>
 void reduce(const Pass& pass, const Plan& plan, double* partial_doubles, const Queue& queue) {
   if (plan.finishes_in_one_kernel()) return launch_reduction(pass, plan, nullptr, queue);
-  auto* const partials = reinterpret_cast<double2*>(partial_doubles);
+  auto* const partials = reinterpret_cast<Totals<Pass>*>(partial_doubles);
   launch_reduction(pass, plan, partials, queue);
   launch(finish_kernel<Pass>, ceil_div(plan.shape.channels, kFinishWarps),
          dim3(kWarpSize, kFinishWarps), 0, queue, pass, plan, partials);

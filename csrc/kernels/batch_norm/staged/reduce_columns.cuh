@@ -1,8 +1,8 @@
 // Per-channel sums over a matrix whose columns each belong to one channel. See reduce.cuh.
 #pragma once
 
-#include "batch_norm/accumulators.cuh"
 #include "batch_norm/staged/columns.cuh"
+#include "batch_norm/staged/counting.cuh"
 #include "common/cluster.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
@@ -15,9 +15,10 @@ constexpr int kMergeGroup = 8;
 // The block's dynamic shared memory. Threads that are side by side use adjacent entries.
 template <typename Accumulator>
 struct ColumnScratch {
+  using Sums = decltype(std::declval<Accumulator>().totals(0.f));
   int groups;
   int gather_entries;  // in a cluster: an Mbarrier, then double2 [split][column]
-  int group_entries;   // double2 [group][lane][threadIdx.x]
+  int group_entries;   // Sums [group][lane][threadIdx.x]
   int thread_entries;  // Accumulator [lane][threadIdx.y][threadIdx.x], then float [threadIdx.y]
   int bytes;
 
@@ -26,7 +27,7 @@ struct ColumnScratch {
         gather_entries(plan.cluster > 1 ? 1 + plan.cluster * plan.team * plan.lanes : 0),
         group_entries(plan.lanes * groups * plan.team),
         thread_entries(plan.lanes * plan.threads()),
-        bytes((gather_entries + group_entries) * sizeof(double2) +
+        bytes(gather_entries * sizeof(double2) + group_entries * sizeof(Sums) +
               thread_entries * sizeof(Accumulator) + plan.teams * sizeof(float)) {}
 };
 
@@ -85,7 +86,8 @@ __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
                               const Accumulator (&own)[Lanes], float own_count, double2* shared,
                               Emit emit) {
   const ColumnScratch<Accumulator> scratch(plan);
-  double2* const group_sums = shared + scratch.gather_entries;
+  using Sums = typename ColumnScratch<Accumulator>::Sums;
+  auto* const group_sums = reinterpret_cast<Sums*>(shared + scratch.gather_entries);
   auto* const thread_sums = reinterpret_cast<Accumulator*>(group_sums + scratch.group_entries);
   auto* const counts = reinterpret_cast<float*>(thread_sums + scratch.thread_entries);
 
@@ -117,7 +119,7 @@ __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
   for (int lane = threadIdx.y; lane < Lanes; lane += plan.teams) {
     const int column = threadIdx.x * Lanes + lane;
     if (column >= tile.columns) break;
-    double2 sums{};
+    Sums sums{};
 #pragma unroll 4
     for (int group = 0; group < scratch.groups; ++group) {
       sums += group_sums[(group * Lanes + lane) * plan.team + threadIdx.x];
@@ -130,13 +132,13 @@ __device__ void merge_columns(const Plan& plan, const ColumnTile& tile,
 template <typename Pass, int Lanes>
 __global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlocks)
     reduce_columns_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
-                          double2* const partials) {
-  using Accumulator = typename Pass::Accumulator;
+                          Totals<Pass>* const partials) {
+  using Accumulator = ColumnAccumulator<Pass>;
   __shared__ ColumnConstants<Pass, Lanes> shared_constants;
 
   extern __shared__ double2 column_scratch[];
 
-  const bool clustered = plan.cluster > 1;
+  const bool clustered = !kMasked<Pass> && plan.cluster > 1;
   const auto [cluster, rank] = plan.by_splits.divide(blockIdx.x);
   const ColumnTile tile(plan, clustered ? rank * plan.tiles + cluster : blockIdx.x, Lanes,
                         kTakesSamples<Pass>);
@@ -148,6 +150,7 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlo
                    tile.first_column + threadIdx.x * Lanes;
 
   typename Pass::template Loaded<Lanes> batch[Pass::kColumnBatch];
+  PendingMask<Pass, Lanes> masks[Pass::kColumnBatch];
   int count = 0;
   const auto load_batch = [&] {
     const bool streamed = count < plan.streamed_steps;
@@ -155,6 +158,7 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlo
     for (int i = 0; i < Pass::kColumnBatch; ++i) {
       if (offset + i * step >= end) break;
       batch[i] = pass.template load<Lanes>(offset + i * step, streamed);
+      masks[i].load(pass, offset + i * step);
     }
   };
 
@@ -169,6 +173,7 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlo
   shared_constants.share(pass, plan, tile, constants);
 
   Accumulator sums[Lanes];
+  LaneMask seeded = 0;  // under a mask, each lane waits for its first term that counts
   const auto recentre = [&] { unrolled<Lanes>([&](int lane) { sums[lane].recentre(count); }); };
   // False at the end. No load may follow an unused vector, or ptxas has each wait for the last.
   const auto add_batch = [&] {
@@ -176,11 +181,18 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlo
     for (int i = 0; i < Pass::kColumnBatch; ++i) {
       if (offset + i * step >= end) return false;
       typename Accumulator::Term terms[Lanes];
-      pass.terms(batch[i], constants, offset + i * step, kAllLanes<Lanes>, terms);
+      const LaneMask counted = take_terms(pass, batch[i], masks[i], constants, offset + i * step,
+                                          kAllLanes<Lanes>, terms);
+      if (const LaneMask fresh = counted & ~seeded; kMasked<Pass> && fresh) {
+        unrolled<Lanes>([&](int lane) {
+          if (fresh >> lane & 1) sums[lane].seed(terms[lane]);
+        });
+        seeded |= fresh;
+      }
 #pragma unroll
       for (int lane = 0; lane < Lanes; ++lane) {
-        if (i == 0 && count == 0) sums[lane].seed(terms[lane]);
-        sums[lane].add(terms[lane]);
+        if (!kMasked<Pass> && i == 0 && count == 0) sums[lane].seed(terms[lane]);
+        sums[lane].add(terms[lane], counted >> lane & 1);
       }
       ++count;
     }
@@ -193,19 +205,23 @@ __global__ void __launch_bounds__(kMaxColumnReductionThreads, kResidentColumnBlo
   }
   if (count % Pass::kColumnBatch != 0) recentre();
 
-  const auto publish = [&](int column, double2 totals) {
+  const auto publish = [&](int column, Totals<Pass> totals) {
     const int64_t channel = tile.first_channel(plan) + tile.first_column + column;
     pass.publish(plan.shape, channel, shared_constants.of(column), totals);
   };
   if (clustered) cluster_wait();
-  merge_columns(plan, tile, sums, count, column_scratch, [&](int column, double2 totals) {
-    if (clustered) return gather.send(column, totals);
+  merge_columns(plan, tile, sums, count, column_scratch, [&](int column, Totals<Pass> totals) {
+    if constexpr (!kMasked<Pass>) {
+      if (clustered) return gather.send(column, totals);
+    }
     if (!partials) return publish(column, totals);
     const auto [fold, unfolded] = plan.by_row.divide(tile.first_column + column);
     const int64_t in_all_samples = tile.first_channel(plan) + unfolded;
     partials[(in_all_samples * plan.folds + fold) * plan.splits + tile.split] = totals;
   });
-  if (clustered) gather.collect(publish);
+  if constexpr (!kMasked<Pass>) {
+    if (clustered) gather.collect(publish);
+  }
 }
 
 }  // namespace syncnorm::kernels::batch_norm

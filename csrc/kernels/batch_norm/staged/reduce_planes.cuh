@@ -1,8 +1,8 @@
 // Per-channel sums over [rows][channels][plane], a team of threads to a channel. See reduce.cuh.
 #pragma once
 
-#include "batch_norm/accumulators.cuh"
 #include "batch_norm/plane_cursors.cuh"
+#include "batch_norm/staged/counting.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
 
@@ -17,10 +17,11 @@ constexpr int kPlaneBatch = Pass::kTensors < 4 ? 4 : 3;
 template <typename Pass, typename Cursor>
 __global__ void __launch_bounds__(kMaxThreads)
     reduce_planes_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
-                         double2* const partials) {
+                         Totals<Pass>* const partials) {
   using Accumulator = typename Pass::Accumulator;
   constexpr int kLanes = Cursor::kLanes, kBatch = kPlaneBatch<Pass>;
-  __shared__ double2 warp_sums[kMaxThreads / kWarpSize];
+  constexpr bool kRagged = !std::is_same_v<Cursor, PlaneCursor<kLanes, false>>;
+  __shared__ Totals<Pass> warp_sums[kMaxThreads / kWarpSize];
 
   const auto [tile, split] = plan.by_splits.divide(blockIdx.x);
   const int64_t channel = tile * plan.teams + threadIdx.y;
@@ -44,23 +45,40 @@ __global__ void __launch_bounds__(kMaxThreads)
   while (!cursor.done()) {
     VectorAccess accesses[kBatch];
     typename Pass::template Loaded<kLanes> batch[kBatch];
+    PendingPlaneMask<Pass, kLanes, kRagged> masks[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       accesses[i] = cursor.next();
-      if (accesses[i].wanted) batch[i] = pass.template load<kLanes>(accesses[i].offset);
+      if (!accesses[i].wanted) continue;
+      batch[i] = pass.template load<kLanes>(accesses[i].offset);
+      masks[i].load(pass, accesses[i].offset);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (!accesses[i].wanted) continue;
-      const LaneMask mask = accesses[i].mask;
       typename Accumulator::Term terms[kLanes];
-      pass.terms(batch[i], constants, accesses[i].offset, mask, terms);
-      // A plane is longer than a vector, so it owns the first lane or the last.
-      if (values == 0) sums.seed(mask & 1 ? terms[0] : terms[kLanes - 1]);
+      const LaneMask mask = take_terms(pass, batch[i], masks[i], constants, accesses[i].offset,
+                                       accesses[i].mask, terms);
+      if constexpr (kMasked<Pass>) {
+        if (mask == 0) continue;
+        if (values == 0) {
+          unrolled<kLanes>([&](int lane) {
+            if (mask >> lane & 1) sums.seed(terms[lane]);
+          });
+        }
+      } else if (values == 0) {
+        // A plane is longer than a vector, so it owns the first lane or the last.
+        sums.seed(mask & 1 ? terms[0] : terms[kLanes - 1]);
+      }
+      const auto add = [&](LaneMask lanes) {
 #pragma unroll
-      for (int lane = 0; lane < kLanes; ++lane) sums.add(terms[lane], mask >> lane & 1);
-      values += __popc(mask);
-      if (i == 0 && values <= kLanes) sums.recentre(values);  // the seed may have been an outlier
+        for (int lane = 0; lane < kLanes; ++lane) sums.add(terms[lane], lanes >> lane & 1);
+        values += __popc(lanes);
+      };
+      // Most vectors have no padding, and need no choice in each lane.
+      kMasked<Pass>&& mask == kAllLanes<kLanes> ? add(kAllLanes<kLanes>) : add(mask);
+      // The seed may have been an outlier.
+      if ((i == 0 || kMasked<Pass>) && values <= kLanes) sums.recentre(values);
     }
     if (values > 0) sums.recentre(values);
   }
@@ -72,12 +90,13 @@ __global__ void __launch_bounds__(kMaxThreads)
     values += other_values;
   }
   const int warps = plan.team / kWarpSize;
-  double2* const team_sums = warp_sums + threadIdx.y * warps;
-  if (threadIdx.x % kWarpSize == 0) team_sums[threadIdx.x / kWarpSize] = sums.totals(values);
+  Totals<Pass>* const team_sums = warp_sums + threadIdx.y * warps;
+  if (threadIdx.x % kWarpSize == 0)
+    team_sums[threadIdx.x / kWarpSize] = totals_of<Pass>(sums, values);
   __syncthreads();
 
   if (threadIdx.x != 0 || channel >= plan.shape.channels) return;
-  double2 totals{};
+  Totals<Pass> totals{};
 #pragma unroll 4
   for (int warp = 0; warp < warps; ++warp) totals += team_sums[warp];
   if (partials) {

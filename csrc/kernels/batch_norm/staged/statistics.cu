@@ -5,8 +5,8 @@
 namespace syncnorm::kernels::batch_norm {
 namespace {
 
-template <typename T>
-struct StatisticsPass : StatisticsArgs {
+template <typename T, typename Masking = Unmasked>
+struct StatisticsPass : StatisticsArgs, Masking {
   using Element = T;
   using Accumulator = Moments;
   struct Constants {};
@@ -27,30 +27,39 @@ struct StatisticsPass : StatisticsArgs {
 
   template <int Lanes>
   __device__ void terms(const Loaded<Lanes>& x, const Constants (&)[Lanes], int64_t, LaneMask,
-                        float (&out)[Lanes]) const {
+                        float (&out)[Lanes], LaneMask /*counted*/ = {}) const {
 #pragma unroll
     for (int lane = 0; lane < Lanes; ++lane) out[lane] = x[lane];
   }
 
-  __device__ void publish(const Shape& shape, int64_t channel, Constants, double2 sums) const {
-    write_message(message, shape, channel, sums, tag);
+  __device__ void publish(const Shape& shape, int64_t channel, Constants,
+                          Totals<Masking> sums) const {
+    write_message(message, shape, channel, {sums.x, sums.y}, count_of(shape, sums), tag);
   }
 };
 
+// Calls `body` with the pass for these arguments.
+template <typename Body>
+void with_pass(const StatisticsArgs& args, Mask mask, const Shape& shape, DType dtype, Body body) {
+  with_element_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    if (mask.values) return body(StatisticsPass<T, Masked>{args, Masked(mask, shape)});
+    body(StatisticsPass<T>{args});
+  });
+}
+
 }  // namespace
 
-Plan plan_statistics(const Problem& problem, const DeviceLimits& limits) {
+Plan plan_statistics(const Problem& problem, const DeviceLimits& limits, Mask mask) {
   Plan plan;
-  with_element_type(problem.dtype, [&](auto element) {
-    plan = plan_reduction_of<StatisticsPass<decltype(element)>>(problem, limits);
-  });
+  with_pass({}, mask, problem.shape, problem.dtype,
+            [&](auto pass) { plan = plan_reduction_of<decltype(pass)>(problem, limits); });
   return plan;
 }
 
-void statistics(const StatisticsArgs& args, const Plan& plan, const Queue& queue) {
-  with_element_type(plan.dtype, [&](auto element) {
-    reduce(StatisticsPass<decltype(element)>{args}, plan, args.partials, queue);
-  });
+void statistics(const StatisticsArgs& args, const Plan& plan, const Queue& queue, Mask mask) {
+  with_pass(args, mask, plan.shape, plan.dtype,
+            [&](const auto& pass) { reduce(pass, plan, args.partials, queue); });
 }
 
 }  // namespace syncnorm::kernels::batch_norm
