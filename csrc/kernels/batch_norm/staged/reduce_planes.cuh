@@ -9,9 +9,9 @@
 namespace syncnorm::kernels::batch_norm {
 
 // Vectors of each tensor in flight. With more, fewer threads fit, and small inputs take longer.
-// Four of four tensors would spill.
-template <typename Pass>
-constexpr int kPlaneBatch = Pass::kTensors < 4 ? 4 : 3;
+// Four of four tensors would spill, and so would four with a ragged plane's words of a mask.
+template <typename Pass, bool Ragged>
+constexpr int kPlaneBatch = Pass::kTensors < 4 && !(Ragged && kMasked<Pass>) ? 4 : 3;
 
 // `partials` is [channel][split], or null to publish from here.
 template <typename Pass, typename Cursor>
@@ -19,8 +19,9 @@ __global__ void __launch_bounds__(kMaxThreads)
     reduce_planes_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
                          Totals<Pass>* const partials) {
   using Accumulator = typename Pass::Accumulator;
-  constexpr int kLanes = Cursor::kLanes, kBatch = kPlaneBatch<Pass>;
+  constexpr int kLanes = Cursor::kLanes;
   constexpr bool kRagged = !std::is_same_v<Cursor, PlaneCursor<kLanes, false>>;
+  constexpr int kBatch = kPlaneBatch<Pass, kRagged>;
   __shared__ Totals<Pass> warp_sums[kMaxThreads / kWarpSize];
 
   const auto [tile, split] = plan.by_splits.divide(blockIdx.x);
