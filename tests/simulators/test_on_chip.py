@@ -1,4 +1,4 @@
-"""Batch norm's kernels, above all the one-launch ones, run on simulated GPUs. Needs no real one.
+"""Batch norm's and group norm's kernels run on simulated GPUs. Needs no real one.
 
 on_chip/ compiles the kernels for the host, and runs all their threads at once as fibers, in a
 seeded random order. Memory is sequentially consistent there, which a GPU's is not.
@@ -12,6 +12,8 @@ KERNELS = ["on_chip/backward.cu", "on_chip/forward.cu", "comm/peer_exchange.cu"]
 KERNELS += ["on_chip/plan.cpp", "on_chip/choice.cpp"]
 KERNELS += ["staged/parameter_gradients.cu", "staged/data_gradient.cu", "staged/output.cu"]
 KERNELS += ["staged/statistics.cu", "staged/plan.cpp"]
+GROUP_KERNELS = [f"group_norm/{name}" for name in ("backward.cu", "forward.cu")]
+GROUP_KERNELS += ["group_norm/plan.cpp", "group_norm/choice.cpp"]
 SCHEDULER = ["block.cpp", "checker.cpp", "fiber.cpp"]  # where the time goes
 
 TRAVERSALS = ["columns", "folded columns", "small planes", "planes", "ragged planes"]
@@ -28,7 +30,7 @@ STAGED_TRAVERSALS |= {"scalar planes", "vector planes", "ragged planes", "ragged
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     simulator = Simulator("on_chip", tmp_path_factory.mktemp("on_chip"))
-    sources = [f"batch_norm/{name}" for name in KERNELS]
+    sources = [f"batch_norm/{name}" for name in KERNELS] + GROUP_KERNELS
     sources += sorted(path.name for path in HERE.glob("on_chip/*.cpp"))
     simulator.build("on_chip", sources, optimised=SCHEDULER)
     return lambda name, gpu="sm_90-H100": simulator.sweep("on_chip", name, gpu)
@@ -100,3 +102,32 @@ def test_a_message_may_be_wider_than_a_workspace(sweep):
 @pytest.mark.parametrize("gpu", DEVICES)
 def test_chosen_plans_keep_within_the_limits(sweep, gpu):
     assert sweep("limits", gpu) >= {"columns", "planes", "huge", "no choice"}
+
+
+def group_norm_paths(*own):
+    shapes = ["whole vectors", "ragged", "one group", "one channel a group", "wide groups"]
+    options = ["scale", "shift", "no gradient for the input", "no other gradient"]
+    return {*ACTIVATIONS, *options} | {
+        f"{way} {order}, {path}"
+        for way in DIRECTIONS
+        for order in ("columns", "planes")
+        for path in (*shapes, "mixed dtypes", *own)
+    }
+
+
+def test_group_norm_in_one_launch_gives_the_reference_values_with_any_room(sweep):
+    paths = group_norm_paths(
+        *REDUCTIONS, "stolen parts", "waves", "partial last tile", "tiny planes"
+    )
+    assert paths - sweep("group norm on chip") == set()
+
+
+def test_group_norm_in_several_launches_gives_the_reference_values(sweep):
+    paths = group_norm_paths("small planes", "scalar stages", "vector stages", "split")
+    assert paths - sweep("group norm as planned") == set()
+
+
+@pytest.mark.parametrize("gpu", DEVICES)
+def test_group_norm_launches_keep_within_the_limits(sweep, gpu):
+    ways = {"one launch", "stages", "small planes"}
+    assert sweep("group norm limits", gpu) >= ways | {f"huge {way}" for way in ways}

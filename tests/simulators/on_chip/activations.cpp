@@ -86,6 +86,18 @@ bool same(float a, float b) { return a == b || (std::isnan(a) && std::isnan(b));
 
 }  // namespace
 
+Activation random_activation() {
+  const Kind kind = one_of({Kind::kNone, Kind::kRelu, Kind::kLeakyRelu, Kind::kSilu, Kind::kRelu6,
+                            Kind::kHardswish, Kind::kGelu, Kind::kGeluTanh});
+  return {kind, kind == Kind::kLeakyRelu ? .3f : 0.f};
+}
+
+std::string name_of(Activation activation) {
+  const char* const names[] = {"none",  "relu",      "leaky_relu", "silu",
+                               "relu6", "hardswish", "gelu",       "gelu_tanh"};
+  return names[int(activation.kind)];
+}
+
 double activated(Activation activation, double z) {
   switch (activation.kind) {
     case Kind::kNone:

@@ -1,7 +1,12 @@
 // The activations in float64, by their textbook formulas.
 #pragma once
 
+#include <string>
+
 #include "common/activation.h"
+
+syncnorm::kernels::Activation random_activation();
+std::string name_of(syncnorm::kernels::Activation activation);
 
 double activated(syncnorm::kernels::Activation activation, double z);
 

@@ -9,7 +9,6 @@
 #include "common/signal.cuh"
 #include "fiber.h"
 
-using syncnorm::kernels::kVectorBytes;
 using syncnorm::kernels::kWarpSize;
 
 namespace {
@@ -21,6 +20,7 @@ void run_current_thread();
 struct Copy {
   void* target;
   const void* source;
+  int bytes;
   size_t group;
 };
 
@@ -64,7 +64,8 @@ void resume(std::vector<Thread*>& pool, size_t chosen) {
   current = std::exchange(pool[chosen], pool.back());
   pool.pop_back();
   blockDim = current->block->launch.block_dim;
-  threadIdx = {current->index % blockDim.x, current->index / blockDim.x};
+  threadIdx = {current->index % blockDim.x, current->index / blockDim.x % blockDim.y,
+               current->index / blockDim.x / blockDim.y};
   blockIdx = current->block->index;
   gridDim = current->block->launch.blocks;
   current->fiber.resume();
@@ -86,7 +87,7 @@ unsigned arrive_and_wait(Barrier& barrier, unsigned threads, bool vote,
 }
 
 unsigned sync_block(bool vote) {
-  return arrive_and_wait(current->block->barrier, blockDim.x * blockDim.y, vote, ready);
+  return arrive_and_wait(current->block->barrier, current->block->launch.threads(), vote, ready);
 }
 
 unsigned sync_warp(unsigned mask, bool vote) {
@@ -205,12 +206,12 @@ void simulate_store(void* target, const void* source, int bytes) {
 // A copy spoils its target at once and fills it only when it is waited for, so both a slot reused
 // too soon and one read too soon show.
 void simulate_copy(void* shared_target, const void* source, int bytes) {
-  REQUIRE(bytes == kVectorBytes && is_aligned(shared_target, bytes) && is_aligned(source, bytes));
+  REQUIRE(is_aligned(shared_target, bytes) && is_aligned(source, bytes));
   const size_t offset =
       static_cast<char*>(shared_target) - static_cast<char*>(dynamic_shared_memory());
   REQUIRE(offset < current->block->launch.shared_bytes);
-  memset(shared_target, kPoison, kVectorBytes);
-  current->copies.push_back({shared_target, source, current->closed_groups});
+  memset(shared_target, kPoison, bytes);
+  current->copies.push_back({shared_target, source, bytes, current->closed_groups});
 }
 
 void close_copy_group() { ++current->closed_groups; }
@@ -219,7 +220,7 @@ void finish_copy_groups(size_t pending) {
   if (one_in(4)) yield_thread();
   std::deque<Copy>& copies = current->copies;
   while (!copies.empty() && copies.front().group + pending < current->closed_groups) {
-    memcpy(copies.front().target, copies.front().source, kVectorBytes);
+    memcpy(copies.front().target, copies.front().source, copies.front().bytes);
     copies.pop_front();
   }
 }

@@ -14,7 +14,7 @@ struct Launch {
   size_t shared_bytes;
   std::function<void()> run_thread;
 
-  unsigned threads() const { return block_dim.x * block_dim.y; }
+  unsigned threads() const { return block_dim.x * block_dim.y * block_dim.z; }
 };
 
 struct Thread;

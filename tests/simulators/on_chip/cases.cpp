@@ -3,6 +3,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "activations.h"
 #include "batch_norm/plane_cursors.cuh"
 #include "checker.h"
 
@@ -88,9 +89,8 @@ Layer random_layer() {
   layer.channels = one_in(3) ? 8 * random_size(4) : random_size(one_of({2, 5}));
   layer.dtype = random_dtype();
   layer.parameter_dtype = one_in(4) ? layer.dtype : DType::kFloat32;
-  const Kind kind = one_of({Kind::kNone, Kind::kRelu, Kind::kLeakyRelu, Kind::kSilu, Kind::kRelu6,
-                            Kind::kHardswish, Kind::kGelu, Kind::kGeluTanh});
-  layer.activation = {kind, kind == Kind::kLeakyRelu ? .3f : 0.f};
+  layer.activation = random_activation();
+  const Kind kind = layer.activation.kind;
   layer.has_residual = one_in(2);
   layer.affine = !one_in(8);
   layer.tracks = !one_in(4);
@@ -172,10 +172,7 @@ void count_paths(const Layer& layer, const Approach& approach) {
   if (approach.route == Route::kStaged) return reached("staged rank");
   const char* const saved[] = {"input", "input and residual", "input and output", "output"};
   reached(std::string("from ") + saved[int(layer.saved)]);
-  const char* const kinds[] = {"none",  "relu",      "leaky_relu", "silu",
-                               "relu6", "hardswish", "gelu",       "gelu_tanh"};
-  reached(std::string(kinds[int(layer.activation.kind)]) +
-          (layer.has_residual ? " with" : " without") + " a residual");
+  reached(name_of(layer.activation) + (layer.has_residual ? " with" : " without") + " a residual");
   if (approach.route == Route::kStagedKernels) {
     return reached(approach.shape.plane < kMinPlane ? "columns" : "planes");
   }

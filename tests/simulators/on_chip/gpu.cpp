@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kTurnsBetweenDispatches = 64;
 constexpr int64_t kTurnsOfAHang = 50'000'000;
+constexpr size_t kUnaskedSharedBytes = 42 * 1024;  // 48 KiB, less the stages' static variables
 
 std::list<Gpu*> gpus;
 std::map<const void*, size_t> shared_bytes_asked_for;
@@ -22,8 +23,8 @@ uint64_t clock_origin_ns = uint64_t{1} << 60;  // about what a GPU's clock reads
 Gpu::Gpu() { gpus.push_back(this); }
 Gpu::~Gpu() { gpus.remove(this); }
 
-void Gpu::enqueue(Launch launch) {
-  hold_until([this, launch] { return advance(launch); });
+void Gpu::enqueue(Launch launch, bool one_block_at_a_time) {
+  hold_until([=, this] { return advance(launch, one_block_at_a_time ? 1 : room); });
 }
 
 void Gpu::hold_until(std::function<bool()> condition) { stream_.push_back(condition); }
@@ -36,7 +37,7 @@ bool Gpu::only_last_block_is_resident() const {
   return resident_.size() == 1 && resident_.front().index == resident_.front().launch.blocks - 1;
 }
 
-bool Gpu::advance(const Launch& launch) {
+bool Gpu::advance(const Launch& launch, size_t room) {
   resident_.remove_if([](const Block& block) { return block.running == 0; });
   if (started_ < launch.blocks && resident_.size() < room) {
     resident_.emplace_back(launch, started_++);
@@ -71,15 +72,21 @@ int syncnorm::kernels::resident_blocks(const void*, int threads) { return 512 / 
 void emulate_launch(const cudaLaunchConfig_t& config, const void* kernel,
                     const std::function<void()>& run_thread) {
   using namespace syncnorm::kernels;
+  const dim3 block = config.blockDim;
+  REQUIRE(config.gridDim.x > 0 && block.x * block.y * block.z <= 1024 && block.z <= 64);
+  const auto asked = shared_bytes_asked_for.find(kernel);
+  const bool has_asked = asked != shared_bytes_asked_for.end();
+  REQUIRE(config.dynamicSmemBytes <= (has_asked ? asked->second : kUnaskedSharedBytes));
+  if (!config.stream) return;
+
   Gpu& gpu = *static_cast<Gpu*>(config.stream);
-  REQUIRE(config.gridDim.x > 0);
   REQUIRE(!gpu.needs_loaded_kernels || loaded_kernels.contains(kernel));
+  const bool is_stage = gpu.runs_stages && !has_asked;
   size_t shared_bytes = config.dynamicSmemBytes;
-  if (gpu.runs_stages) {
-    REQUIRE(gpu.room == 1);
+  if (is_stage) {
     shared_bytes = ceil_div(shared_bytes, kVectorBytes) * kVectorBytes;  // to keep it aligned
   } else {
-    REQUIRE(config.blockDim.x % kWarpSize == 0 && shared_bytes <= shared_bytes_asked_for[kernel]);
+    REQUIRE(block.x % kWarpSize == 0);
   }
-  gpu.enqueue({config.gridDim.x, config.blockDim, shared_bytes, run_thread});
+  gpu.enqueue({config.gridDim.x, block, shared_bytes, run_thread}, is_stage);
 }

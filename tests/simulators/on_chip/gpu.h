@@ -16,7 +16,7 @@ class Gpu {
   ~Gpu();
 
   syncnorm::kernels::Queue queue() { return {this, {}}; }
-  void enqueue(Launch launch);
+  void enqueue(Launch launch, bool one_block_at_a_time);
   // These take their places in the stream too.
   void hold_until(std::function<bool()> condition);
   void then(std::function<void()> action);
@@ -24,13 +24,14 @@ class Gpu {
   bool only_last_block_is_resident() const;
 
   size_t room = kRoomForAll;  // for resident blocks, which start in the order of their indices
-  // The staged kernels need a room of one, since all their blocks have the same static variables.
+  // Kernels that ask for no shared memory then run one block at a time, as the stages must, since
+  // all their blocks have the same static variables.
   bool runs_stages = false;
   bool needs_loaded_kernels = false;  // in the launches that are queued meanwhile
 
  private:
   friend void run_gpus(uint64_t);
-  bool advance(const Launch& launch);
+  bool advance(const Launch& launch, size_t room);
 
   std::deque<std::function<bool()>> stream_;  // each is called until it says that it is over
   std::list<Block> resident_;

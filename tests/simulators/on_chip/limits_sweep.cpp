@@ -9,8 +9,7 @@ using namespace syncnorm::kernels::batch_norm;
 
 namespace {
 
-constexpr int64_t kMostElements = int64_t{1} << 38;  // more than any GPU holds
-constexpr int kReservedBytes = 1024;                 // of shared memory, by CUDA for each block
+constexpr int kReservedBytes = 1024;  // of shared memory, by CUDA for each block
 
 Shape random_shape() {
   while (true) {
@@ -49,11 +48,13 @@ void check_traversal(const on_chip::Plan& plan) {
   check_corners<on_chip::PlaneTraverser<Lanes, false>>(plan);
 }
 
-void check_plan(const on_chip::Plan& plan, const on_chip::Choice& choice) {
+}  // namespace
+
+void check_tiles(const on_chip::Plan& plan, int resident, int most_threads) {
   REQUIRE(plan.threads > 0 && plan.threads % kWarpSize == 0);
-  REQUIRE(choice.resident * plan.threads <= on_chip::kResidentThreads);
+  REQUIRE(resident * plan.threads <= most_threads);
   const int64_t block_bytes = plan.shared_bytes + sizeof(on_chip::BlockState) + kReservedBytes;
-  REQUIRE(choice.resident * block_bytes <= queue().limits.shared_bytes + kReservedBytes);
+  REQUIRE(resident * block_bytes <= queue().limits.shared_bytes + kReservedBytes);
   REQUIRE(plan.shared_bytes % kVectorBytes == 0);
   REQUIRE(plan.group_channels << plan.lane_bits <= plan.threads);
   REQUIRE(plan.scratch_offset % kVectorBytes == 0 && plan.table_offset % kVectorBytes == 0);
@@ -64,8 +65,6 @@ void check_plan(const on_chip::Plan& plan, const on_chip::Choice& choice) {
   REQUIRE(int64_t{plan.share} * plan.parts >= plan.group_channels);
   plan.dtype == DType::kFloat32 ? check_traversal<4>(plan) : check_traversal<8>(plan);
 }
-
-}  // namespace
 
 void check_limits() {
   for (int round = 0; round < 100'000; ++round) {
@@ -81,7 +80,7 @@ void check_limits() {
       continue;
     }
     REQUIRE(task.problem.aligned);
-    check_plan(*plan, *choice);
+    check_tiles(*plan, choice->resident, on_chip::kResidentThreads);
     reached(plan->traversal == Traversal::kColumns ? "columns" : "planes");
     if (shape.elements() > int64_t{1} << 30) reached("huge");
   }

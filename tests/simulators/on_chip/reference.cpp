@@ -2,33 +2,9 @@
 // their turn. So the only errors to allow for are float32 arithmetic and one rounding.
 #include "reference.h"
 
-#include <cstdio>
+#include "expected.h"
 
 namespace {
-
-constexpr double kArithmetic = 16 * 0x1p-24;  // relative to the terms that make up a result
-
-// A value, and the size of the terms that it came from.
-struct Expected {
-  double value = 0., terms = 0.;
-
-  void add(double term, double size) { value += term, terms += size; }
-};
-
-void require_close(const char* name, int64_t index, double actual, Expected expected,
-                   double rounding = 0.) {
-  const bool close = fabs(actual - expected.value) <= rounding + kArithmetic * expected.terms;
-  if (!close) fprintf(stderr, "%s[%ld] is %.9g, not %.9g\n", name, index, actual, expected.value);
-  REQUIRE(close);
-}
-
-void require_close(const char* name, int64_t index, const Tensor& actual, Expected expected) {
-  const double size = fabs(expected.value);
-  const double rounding = actual.dtype == DType::kBFloat16  ? size * 0x1p-8
-                          : actual.dtype == DType::kFloat16 ? fmax(size * 0x1p-11, 0x1p-25)
-                                                            : size * 0x1p-24;
-  require_close(name, index, actual[index], expected, rounding);
-}
 
 double count_of(const std::deque<Step>& steps) {
   double count = 0.;

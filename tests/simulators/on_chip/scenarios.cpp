@@ -3,6 +3,7 @@
 
 #include "batch_norm/on_chip/cross_block.cuh"
 #include "batch_norm/preload.h"
+#include "group_sweeps.h"
 #include "limits_sweep.h"
 #include "reference.h"
 
@@ -84,7 +85,7 @@ void zero_results(Step& step) {
 void check_lone_rank(Route route, int rounds, int size_bits, Layer (*draw_layer)() = random_layer) {
   Ranks ranks(1);
   Gpu& gpu = ranks[0].gpu;
-  if (route == Route::kStagedKernels) gpu.runs_stages = true, gpu.room = 1;
+  if (route == Route::kStagedKernels) gpu.runs_stages = true;
   for (int round = 0; round < rounds; ++round) {
     const Layer layer = draw_layer();
     Steps steps = draw_steps(layer, {route}, size_bits);
@@ -344,5 +345,8 @@ Sweeps sweeps() {
           {"non-finite value", check_non_finite_value},
           {"wide exchange", check_wide_exchange},
           {"contiguous packets", check_contiguous_packets},
-          {"limits", check_limits}};
+          {"limits", check_limits},
+          {"group norm on chip", check_group_norm_on_chip},
+          {"group norm as planned", check_group_norm_as_planned},
+          {"group norm limits", check_group_norm_limits}};
 }

@@ -8,8 +8,6 @@
 
 namespace {
 
-float noise() { return random_below(1 << 24) * 0x1p-23f - 1.f; }
-
 // Few multiprocessors, so that plans have few blocks, and no clusters.
 DeviceLimits random_limits() { return {one_of({1, 2, 6})}; }
 

@@ -5,6 +5,9 @@
 #include "common/pack.cuh"
 #include "fenced_memory.h"
 
+// From -1 to 1.
+inline float noise() { return random_below(1 << 24) * 0x1p-23f - 1.f; }
+
 class Tensor {
  public:
   using DType = syncnorm::kernels::DType;
