@@ -3,6 +3,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "activations.h"
 #include "batch_norm/plane_cursors.cuh"
 #include "checker.h"
 
@@ -88,9 +89,8 @@ Layer random_layer() {
   layer.channels = one_in(3) ? 8 * random_size(4) : random_size(one_of({2, 5}));
   layer.dtype = random_dtype();
   layer.parameter_dtype = one_in(4) ? layer.dtype : DType::kFloat32;
-  const Kind kind = one_of({Kind::kNone, Kind::kRelu, Kind::kLeakyRelu, Kind::kSilu, Kind::kRelu6,
-                            Kind::kHardswish, Kind::kGelu, Kind::kGeluTanh});
-  layer.activation = {kind, kind == Kind::kLeakyRelu ? .3f : 0.f};
+  layer.activation = random_activation();
+  const Kind kind = layer.activation.kind;
   layer.has_residual = one_in(2);
   layer.affine = !one_in(8);
   layer.tracks = !one_in(4);
@@ -113,10 +113,20 @@ Layer random_scaled_layer() {
   }
 }
 
+Layer random_masked_layer() {
+  Layer layer = random_layer();
+  layer.masked = true;
+  return layer;
+}
+
 Approach random_approach(const Layer& layer, Route route, int size_bits) {
   if (layer.scale_dtype) return random_samples(layer, size_bits);
   if (route == Route::kEmpty) return {route, {0, layer.channels, 1}};
-  if (route == Route::kStagedKernels) return {route, random_shape(layer, size_bits)};
+  if (route == Route::kStagedKernels) {
+    Shape shape = random_shape(layer, size_bits);
+    shape.rows += random_below(3);  // which may leave elements after the last vector
+    return {route, shape};
+  }
   const bool has_side = layer.backward_reads_residual() || layer.saved == Saved::kInputAndOutput;
   while (true) {
     const Problem problem{random_shape(layer, size_bits), layer.dtype, true};
@@ -147,8 +157,11 @@ std::string describe(const Approach& approach) {
 }
 
 void count_traversal(const Plan& reduction) {
+  reached(reduction.finishes_in_one_kernel() ? "one kernel" : "two kernels");
+  if (reduction.covered < reduction.shape.elements()) reached("uncovered elements");
   const bool planes = reduction.traversal == Traversal::kPlanes;
   if (reduction.lanes == 1) return reached(planes ? "scalar planes" : "scalar columns");
+  if (!planes && reduction.shape.plane > 1) reached("small planes");
   if (!planes) return reached(reduction.folds > 1 ? "folded columns" : "vector columns");
   if (!reduction.ragged()) return reached("vector planes");
   reached(RowCursor<1>::suits(reduction) ? "ragged planes by rows" : "ragged planes");
@@ -159,10 +172,7 @@ void count_paths(const Layer& layer, const Approach& approach) {
   if (approach.route == Route::kStaged) return reached("staged rank");
   const char* const saved[] = {"input", "input and residual", "input and output", "output"};
   reached(std::string("from ") + saved[int(layer.saved)]);
-  const char* const kinds[] = {"none",  "relu",      "leaky_relu", "silu",
-                               "relu6", "hardswish", "gelu",       "gelu_tanh"};
-  reached(std::string(kinds[int(layer.activation.kind)]) +
-          (layer.has_residual ? " with" : " without") + " a residual");
+  reached(name_of(layer.activation) + (layer.has_residual ? " with" : " without") + " a residual");
   if (approach.route == Route::kStagedKernels) {
     return reached(approach.shape.plane < kMinPlane ? "columns" : "planes");
   }
