@@ -47,3 +47,23 @@ row_norm_scaling:
 # The model's input, for the table of memory_efficient.
 resnet50:
   - [256, 3, 224, 224]
+
+# GroupNorm with 32 groups, each shape both contiguous and channels_last: the activations of
+# diffusion UNets, a VAE, a detection head and a 3D UNet.
+group_norm:
+  - [16, 320, 64, 64]
+  - [16, 640, 32, 32]
+  - [16, 1280, 16, 16]
+  - [16, 1280, 8, 8]
+  - [2, 128, 512, 512]
+  - [4, 512, 64, 64]
+  - [2, 256, 200, 336]
+  - [2, 32, 128, 128, 128]
+
+# For InstanceNorm, scale and shift, a float32 output and one group. They are reported apart.
+group_norm_forms:
+  - [16, 320, 64, 64]
+
+# Planes that are no multiple of a vector. They are reported apart too.
+group_norm_awkward:
+  - [32, 2048, 7, 7]

@@ -21,8 +21,6 @@ class ConvertedBatchNorm(modules.SyncBatchNorm):
     ) -> Tensor:
         known = self._torch_forward
         if known.is_unchanged() or isinstance(input, Proxy):
-            if mask is None:
-                return modules.SyncBatchNorm.forward(self, input, residual)
             return modules.SyncBatchNorm.forward(self, input, residual, mask=mask)
         if mask is not None:
             patched = patched_function(known.calls) or f"nn.{known.cls.__name__}.forward"

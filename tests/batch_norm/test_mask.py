@@ -253,6 +253,15 @@ def test_fusing_keeps_the_mask():
     assert_close(syncnorm.convert(Activated(), fuse=True)(*batch()), Activated()(*batch()))
 
 
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(CHANNELS), nn.LazyBatchNorm1d])
+def test_a_converted_layer_takes_one_unless_torch_is_patched(make, monkeypatch):
+    norm, (x, mask) = syncnorm.convert(make()), batch()
+    assert_close(norm(x, mask=mask), syncnorm.SyncBatchNorm(CHANNELS)(x, mask=mask))
+    monkeypatch.setattr(nn.BatchNorm1d, "forward", lambda self, input: input)
+    with pytest.raises(RuntimeError, match="the patch would ignore the mask"):
+        norm(x, mask=mask)
+
+
 def test_a_graphed_model_follows_each_batch_s_mask(device):
     model = Blocks().to(device)
     twin, (x, mask) = copy.deepcopy(model), batch(device=device)

@@ -34,7 +34,8 @@ void check_tags(const Call& call) {
 
 void peer_exchange(const Call& call) {
   const CudaScope scope(*call.message);
-  const native::Lease lease = peer_workspace(*call.group, *call.message, scope);
+  const native::Lease lease =
+      peer_workspace(*call.group, *call.message, scope, call.process_group());
   native::exchange_with_peers(doubles_or_null(call.message), call.message_channels(),
                               call.tag.expect_int(), lease.workspace, scope.queue);
 }

@@ -50,12 +50,19 @@ __device__ Totals<Pass> sum_uncovered(const Pass& pass, const Plan& plan, int64_
   return totals;
 }
 
-// Called by a warp, whose first thread gets the result.
+// A warp to a channel.
 template <typename Pass>
-__device__ Totals<Pass> sum_of_channel(const Pass& pass, const Plan& plan,
-                                       const Totals<Pass>* partials, int64_t channel,
-                                       const typename Pass::Constants& constants) {
+__global__ void __launch_bounds__(kFinishWarps* kWarpSize)
+    finish_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
+                  const Totals<Pass>* const partials) {
+  const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;
   const int64_t count = plan.partials_per_channel();
+  launch_dependents();
+  warm_up(pass, plan);
+  await_previous_kernel();
+  if (channel >= plan.shape.channels) return;
+
+  const auto constants = pass.constants(plan.shape, channel);
   Totals<Pass> totals{};
   for (int64_t first = threadIdx.x; first < count; first += kFinishBatch * kWarpSize) {
     Totals<Pass> batch[kFinishBatch] = {};
@@ -73,22 +80,6 @@ __device__ Totals<Pass> sum_of_channel(const Pass& pass, const Plan& plan,
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     totals += shuffle_down(totals, distance);
   }
-  return totals;
-}
-
-// A warp to a channel.
-template <typename Pass>
-__global__ void __launch_bounds__(kFinishWarps* kWarpSize)
-    finish_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan,
-                  const Totals<Pass>* const partials) {
-  const int64_t channel = int64_t{blockIdx.x} * kFinishWarps + threadIdx.y;
-  launch_dependents();
-  warm_up(pass, plan);
-  await_previous_kernel();
-  if (channel >= plan.shape.channels) return;
-
-  const auto constants = pass.constants(plan.shape, channel);
-  const Totals<Pass> totals = sum_of_channel(pass, plan, partials, channel, constants);
   if (threadIdx.x == 0) pass.publish(plan.shape, channel, constants, totals);
 }
 
