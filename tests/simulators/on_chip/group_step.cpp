@@ -104,11 +104,19 @@ void GroupStep::check_moments(const std::vector<Element>& elements) const {
   for (int64_t i = 0; i < input_.size; ++i) {
     variances[elements[i].group] += pow(input_[i] - means[elements[i].group].value, 2) / count_;
   }
+  // A narrow team's thread adds many squares in a row. With few distinct values, as in bfloat16 far
+  // from zero, each addition may round the same way.
+  const auto& on_chip = forward_plan_.on_chip;
+  const int in_a_row = on_chip && !problem_.channels_last
+                           ? on_chip->tiles.steps * lanes_of(problem_.kernel_dtype())
+                           : 0;
+  const double roundings = fmax(1., in_a_row * 0x1p-24 / kArithmetic);
   for (int64_t group = 0; group < groups_; ++group) {
     const double variance = variances[group], invstd = 1. / sqrt(variance + kEps);
     require_close("mean", group, moments_, means[group]);
-    require_close("invstd", groups_ + group, moments_, {invstd, invstd});
-    require_close("variance", 2 * groups_ + group, moments_, {variance, variance + kEps});
+    require_close("invstd", groups_ + group, moments_, {invstd, roundings * invstd});
+    require_close("variance", 2 * groups_ + group, moments_,
+                  {variance, roundings * (variance + kEps)});
   }
 }
 
