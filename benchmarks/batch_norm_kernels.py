@@ -19,6 +19,7 @@ from syncnorm._cli.speed import TorchSyncBatchNorm
 from syncnorm._exchange.groups import Exchange
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
+TABLES = ("awkward", "masked", "resnet")
 ROUTES: dict[str, Exchange] = {"syncnorm collective": "collective", "syncnorm peer": "peer"}
 COMPILED = "compiled nn.BatchNorm2d"
 CUDNN = "cuDNN"
@@ -132,12 +133,17 @@ def measure_masks() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile (slow)")
-    with_compile = not parser.parse_args().no_compile
-    with_cudnn = importlib.util.find_spec("cudnn") is not None
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES, help="only these")
+    arguments = parser.parse_args()
+    with_compile, with_cudnn = not arguments.no_compile, bool(importlib.util.find_spec("cudnn"))
     with nccl_group_of_one("triton", "nvidia-cudnn-frontend"), contextlib.ExitStack() as stack:
-        # First, so that a fault shows before the wait for the compiler.
-        measure_section("batch_norm_awkward", "awkward", with_compile=False, with_cudnn=False)
-        measure_masks()
+        # These two come first, so that a fault shows before the wait for the compiler.
+        if "awkward" in arguments.tables:
+            measure_section("batch_norm_awkward", "awkward", with_compile=False, with_cudnn=False)
+        if "masked" in arguments.tables:
+            measure_masks()
+        if "resnet" not in arguments.tables:
+            return
         if with_compile:
             stack.enter_context(precompiled(run_compiled_once, cases("batch_norm")))
         measure_section("batch_norm", "resnet", with_compile=with_compile, with_cudnn=with_cudnn)

@@ -36,6 +36,7 @@ IMAGES, ROWS = [[2, 4, 3, 3], [2, 8, 2, 2]], [[4, 8], [2, 16], [8, 8]]
 SHAPES = {
     **dict.fromkeys(["batch_norm", "batch_norm_awkward", "batch_norm_scaling"], IMAGES),
     **dict.fromkeys(["row_norm", "row_norm_small", "row_norm_scaling"], ROWS),
+    "batch_norm_masked": [[2, 4, 6]],
     "group_norm": [[2, 32, 3, 3], [2, 64, 2, 2, 2]],
     "group_norm_forms": [[2, 32, 3, 3]],
     "group_norm_awkward": [[2, 32, 1, 3]],
