@@ -100,21 +100,22 @@ void sweep_direction(Bench& bench, const Problem& problem, bool backward) {
     for (const int count : parts) {
       choice.parts = count;
       const auto on_chip = plan_on_chip(problem, backward, choice, bench.limits());
-      if (on_chip) bench.report(plan_of(problem, backward, on_chip), backward, "other", false);
+      if (on_chip) bench.report(plan_of(problem, backward, *on_chip), backward, "other", false);
     }
   }
 }
 
 void sweep(Bench& bench, const std::string& argument) {
-  Problem problem{0, 0, 0, 0, false, DType::kBFloat16, DType::kBFloat16, true};
-  auto& [samples, channels, groups, plane, channels_last, input_dtype, output_dtype, _] = problem;
+  Problem problem{0, 0, 0, 0, false, DType::kBFloat16, DType::kBFloat16, true, false};
+  int64_t &samples = problem.samples, &channels = problem.channels;
+  int64_t &groups = problem.groups, &plane = problem.plane;
   if (std::sscanf(argument.c_str(), "%ld,%ld,%ld,%ld", &samples, &channels, &groups, &plane) != 4 ||
       std::min({samples, channels, groups, plane}) <= 0 || channels % groups != 0 ||
       channels > kMostChannels || samples * groups > kMostGroups) {
     throw std::runtime_error("expected SAMPLES,CHANNELS,GROUPS,PLANE, but got " + argument);
   }
   for (const bool layout : {false, true}) {
-    channels_last = layout;
+    problem.channels_last = layout;
     for (const bool backward : {false, true}) sweep_direction(bench, problem, backward);
   }
 }

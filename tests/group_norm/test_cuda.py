@@ -21,11 +21,13 @@ fused = functools.partial(GroupCase, dtype=BF16, activation="silu")
 ONE_LAUNCH = {
     "one block": fused((4, 32, 8, 8), 8),
     "one block, channels last": fused((4, 32, 8, 8), 8, layout=LAST),
-    "ragged planes": fused((3, 80, 7, 7), 8),
+    "ragged planes": fused((3, 80, 35, 35), 8),
     "ten channels a group": fused((2, 320, 32, 32), 32, layout=LAST),
     "many blocks": fused((1, 128, 128, 128), 32),
     "many blocks, channels last": fused((1, 128, 64, 64), 32, layout=LAST),
     "one group": fused((2, 64, 56, 56), 1),
+    "one launch in all": fused((16, 80, 16, 16), 8, without=PLAIN),
+    "one launch in all, many blocks": fused((3, 320, 64, 64), 32, layout=LAST, without=PLAIN),
     "many waves": fused((40, 128, 64, 64), 32),
     "many waves, channels last": fused((40, 128, 64, 64), 32, layout=LAST),
     "many waves of small samples": fused((3000, 64, 4, 4), 16, layout=LAST),
@@ -36,7 +38,8 @@ STAGES = {
     "misaligned, channels last": fused((3, 40, 32, 32), 4, layout="misaligned channels_last"),
     "odd samples": fused((3, 15, 45, 45), 3),
     "odd samples, channels last": fused((3, 15, 45, 45), 3, layout=LAST),
-    "tiny planes": fused((70, 64, 3, 3), 4),
+    "tiny planes": fused((70, 64, 2, 3), 4),
+    "tiny planes, many samples": fused((9001, 128, 2), 4, without=PLAIN),
     "no plane": fused((300, 96), 3),
     "very many channels a group": fused((2, 70_000, 16), 1, layout=LAST),
     "a group beyond the chip": fused((1, 6, 2048, 2048), 1),
@@ -189,7 +192,8 @@ def test_more_elements_than_32_bits_can_index(layout, shape, groups, dim):
     """Copies of a tensor, as further samples or within a plane, have that tensor's results."""
     if torch.cuda.mem_get_info()[0] < 32 * 2**30:
         pytest.skip("needs 32 GiB of free GPU memory")
-    case = fused(shape, groups, layout=layout, without=PLAIN)
+    # One launch rounds an activation's gradient, and the stages don't.
+    case = fused(shape, groups, layout=layout, without=PLAIN, activation=None)
     copies = 2**31 // math.prod(shape) + 3
     operands, grad = make_operands(case, "cuda"), torch.randn(shape, device="cuda", dtype=BF16)
 

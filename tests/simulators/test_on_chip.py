@@ -119,11 +119,14 @@ def test_group_norm_in_one_launch_gives_the_reference_values_with_any_room(sweep
     paths = group_norm_paths(
         *REDUCTIONS, "stolen parts", "waves", "partial last tile", "tiny planes"
     )
+    for order in "columns", "planes":  # of the sums for the parameters' gradients
+        paths |= {f"backward {order}, shares", f"backward {order}, shares stolen parts"}
     assert paths - sweep("group norm on chip") == set()
 
 
 def test_group_norm_in_several_launches_gives_the_reference_values(sweep):
     paths = group_norm_paths("small planes", "scalar stages", "vector stages", "split")
+    paths |= {f"{way} planes, runs of samples" for way in DIRECTIONS}
     assert paths - sweep("group norm as planned") == set()
 
 

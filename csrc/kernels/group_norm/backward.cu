@@ -16,16 +16,27 @@ struct alignas(16) GradientConstants {
   }
 };
 
-// Sums of dz and of dz * (x - mean) * invstd, as [channel][sample][part]. Null if none is wanted.
+struct ParameterTargets {
+  ChannelVector grad_weight, grad_bias;
+
+  __device__ void publish(int channel, double2 sums) const {
+    write_if_present(grad_bias, channel, sums.x);
+    write_if_present(grad_weight, channel, sums.y);
+  }
+};
+
+// The parameters' terms, as [channel][sample][part]. Null if none are to be kept.
 float2* channel_sums_in(const BackwardArgs& args, const Plan& plan) {
   const bool wanted = args.grad_weight.data || args.grad_bias.data ||
                       args.grad_scale.first_row.data || args.grad_shift.first_row.data;
   char* const scratch = static_cast<char*>(args.scratch);
-  return wanted ? reinterpret_cast<float2*>(scratch + plan.channel_sums_offset) : nullptr;
+  return wanted && plan.kept_samples > 0
+             ? reinterpret_cast<float2*>(scratch + plan.channel_sums_offset)
+             : nullptr;
 }
 
 template <typename T>
-struct Backward {
+struct Backward : ParameterTargets {
   using Element = T;
   using Accumulator = batch_norm::ProductSums;
   using Parameters = SavedChannel;
@@ -42,10 +53,11 @@ struct Backward {
   Options options;
   const float* moments;
   float2 *group_terms, *channel_sums;
-  int parts;
+  int64_t kept_terms;  // of one channel
 
   Backward(const BackwardArgs& args, const Plan& plan)
-      : sources{{args.grad_output, plan.problem.output_dtype},
+      : ParameterTargets{args.grad_weight, args.grad_bias},
+        sources{{args.grad_output, plan.problem.output_dtype},
                 {args.input, plan.problem.input_dtype}},
         result(args.grad_input, plan.problem.input_dtype),
         sizes(plan.problem),
@@ -54,10 +66,10 @@ struct Backward {
         group_terms(
             reinterpret_cast<float2*>(static_cast<char*>(args.scratch) + plan.pooled_offset)),
         channel_sums(channel_sums_in(args, plan)),
-        parts(plan.parts()) {}
+        kept_terms(plan.kept_samples * plan.kept_parts) {}
 
   __device__ PendingChannel load(const Channel& channel) const {
-    return {options, moments, sizes, channel};
+    return {{options, channel}, moments, sizes, channel.group};
   }
 
   // dz and x.
@@ -71,8 +83,8 @@ struct Backward {
     backpropagate_any(options.activation, z, grad);
   }
 
-  template <int Lanes>
-  __device__ void terms(const Pack<T, Lanes> (&packs)[kMain], const SavedChannel (&saved)[Lanes],
+  template <int Lanes, typename HasAffine>
+  __device__ void terms(const Pack<T, Lanes> (&packs)[kMain], const HasAffine (&saved)[Lanes],
                         float2 (&out)[Lanes]) const {
     float grad[Lanes], x[Lanes];
     unpack(packs, saved, grad, x);
@@ -88,11 +100,15 @@ struct Backward {
     return true;
   }
 
-  __device__ void keep_sums(const Channel& channel, int part, const SavedChannel& saved,
-                            double2 sums) const {
+  // Of the bias's gradient and the weight's.
+  __device__ double2 parameter_terms(float invstd, double2 sums) const {
+    return {sums.x, sums.y * invstd};
+  }
+
+  __device__ void keep_terms(int channel, int64_t place, double2 terms) const {
     if (!channel_sums) return;
-    channel_sums[(channel.index * sizes.samples + channel.sample) * parts + part] = {
-        static_cast<float>(sums.x), static_cast<float>(sums.y * saved.invstd)};
+    channel_sums[channel * kept_terms + place] = {static_cast<float>(terms.x),
+                                                  static_cast<float>(terms.y)};
   }
 
   __device__ double2 weighted(const SavedChannel& saved, double2 sums) const {
@@ -113,9 +129,9 @@ struct Backward {
     return {saved.affine.mean, saved.affine.scale, of_group};
   }
 
-  __device__ StagedConstants staged_constants(const Channel& channel) const {
-    const float2 of_group = group_terms[channel.group];
-    return {load(channel).get().affine, of_group.x, of_group.y};
+  __device__ StagedConstants staged_constants(const PendingGain& gain, int64_t group) const {
+    const float2 of_group = group_terms[group];
+    return {PendingChannel(gain, moments, sizes, group).get().affine, of_group.x, of_group.y};
   }
 
   template <int Lanes>
@@ -138,10 +154,9 @@ struct Backward {
 };
 
 // A nested sum over each channel's samples.
-struct ParameterGradients {
+struct ParameterGradients : ParameterTargets {
   const float2* partials;
   Options options;
-  ChannelVector grad_weight, grad_bias;
   SampleMatrix grad_scale, grad_shift;
 
   __device__ PendingGain load(int channel, int64_t sample) const {
@@ -157,11 +172,6 @@ struct ParameterGradients {
     const double factor = 1.f + loaded.scale.get();
     return {sums.x * factor, sums.y * factor};
   }
-
-  __device__ void publish(int channel, double2 sums) const {
-    write_if_present(grad_bias, channel, sums.x);
-    write_if_present(grad_weight, channel, sums.y);
-  }
 };
 
 }  // namespace
@@ -174,9 +184,12 @@ void backward(const BackwardArgs& args, const Plan& plan, const Queue& queue) {
   run_direction<Backward>(args, plan, queue);
   const float2* const channel_sums = channel_sums_in(args, plan);
   if (!channel_sums) return;
-  nested_sum(ParameterGradients{channel_sums, args.options, args.grad_weight, args.grad_bias,
-                                args.grad_scale, args.grad_shift},
-             {plan.problem.channels, plan.problem.samples, plan.parts()}, queue);
+  nested_sum(ParameterGradients{{args.grad_weight, args.grad_bias},
+                                channel_sums,
+                                args.options,
+                                args.grad_scale,
+                                args.grad_shift},
+             {plan.problem.channels, plan.kept_samples, plan.kept_parts}, queue);
 }
 
 }  // namespace syncnorm::kernels::group_norm

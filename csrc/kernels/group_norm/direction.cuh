@@ -6,14 +6,19 @@
 //   sources[kMain], result, sizes        the result's data may be null
 //   Parameters, load(channel)            issues the loads; its `get()` gives the Parameters
 //   terms(packs, parameters, out)        each lane's term of the sums; forward's need no parameters
-//   keep_sums(channel, part, parameters, sums)
 //   weighted(parameters, sums)           a channel's share of its group's sums
 //   pooled(sums)                         two floats, which the map needs of a group
 //   keep_pooled(group, sums)             writes those to global memory
 //   Constants, constants(parameters, pooled)     in one launch
 //   cache_terms(terms, packs)                    in one launch; true if it changed the first pack
-//   StagedConstants, staged_constants(channel)   otherwise, from what was kept
+//   StagedConstants, staged_constants(gain, group)   otherwise, from what was kept
 //   apply(packs, either constants, values)
+//
+// Backward also has a channel's sums go into the parameters' gradients:
+//
+//   parameter_terms(invstd, sums)
+//   keep_terms(channel, place, terms)    for a later kernel to add up
+//   publish(channel, sums)               or else, with all of them added up
 #pragma once
 
 #include "batch_norm/forward.cuh"
@@ -104,11 +109,11 @@ struct PendingChannel {
   float mean, invstd;
 
   PendingChannel() = default;
-  __device__ PendingChannel(const Options& options, const float* moments, const Sizes& sizes,
-                            const Channel& channel)
-      : gain(options, channel),
-        mean(moments[sizes.moment(0, channel.group)]),
-        invstd(moments[sizes.moment(1, channel.group)]) {}
+  __device__ PendingChannel(const PendingGain& gain, const float* moments, const Sizes& sizes,
+                            int64_t group)
+      : gain(gain),
+        mean(moments[sizes.moment(0, group)]),
+        invstd(moments[sizes.moment(1, group)]) {}
 
   __device__ SavedChannel get() const { return {gain.get().affine(mean, invstd), invstd}; }
 };

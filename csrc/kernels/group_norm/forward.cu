@@ -40,7 +40,6 @@ struct Forward {
     return false;
   }
 
-  __device__ void keep_sums(const Channel&, int, const Parameters&, double2) const {}
   __device__ double2 weighted(const Parameters&, double2 sums) const { return sums; }
 
   __device__ batch_norm::ChannelStatistics statistics(double2 sums) const {
@@ -64,8 +63,8 @@ struct Forward {
     return {gain.affine(of_group.x, of_group.y)};
   }
 
-  __device__ Affine staged_constants(const Channel& channel) const {
-    return PendingChannel(options, moments, sizes, channel).get().affine;
+  __device__ Affine staged_constants(const PendingGain& gain, int64_t group) const {
+    return PendingChannel(gain, moments, sizes, group).get().affine;
   }
 
   template <int Lanes, typename AnyAffine>

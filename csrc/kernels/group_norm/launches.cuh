@@ -13,7 +13,7 @@ Plan plan_direction(const Problem& problem, const DeviceLimits& limits) {
   if (const auto on_chip = choose_on_chip(problem, kBackward, limits)) {
     return plan_of(problem, kBackward, *on_chip);
   }
-  if (problem.plane < batch_norm::kMinPlane) return plan_of(problem, kBackward, std::nullopt);
+  if (problem.plane < batch_norm::kMinPlane) return plan_small_planes(problem, kBackward, limits);
   Plan plan;
   with_element_type(problem.kernel_dtype(), [&](auto element) {
     plan = plan_stages<Direction<decltype(element)>>(problem, limits);
@@ -27,7 +27,7 @@ void run_direction(const Args& args, const Plan& plan, const Queue& queue) {
     const Direction<decltype(element)> direction(args, plan);
     if (plan.on_chip) return run_on_chip(direction, *plan.on_chip, queue);
     if (plan.staged) return run_stages(direction, *plan.staged, args.scratch, queue);
-    run_small_planes(direction, plan.problem, queue);
+    run_small_planes(direction, plan, queue);
   });
 }
 

@@ -62,10 +62,12 @@ class Worker {
     const Cache cache(plan_.tiles, traverser, sources(), shared_);
     if (!SlowPath) cache.prefetch_first_round();
     await_previous_kernel();
-    start(cache, !SlowPath && plan_.tiles.parts > 1);
+    // Over columns, or with parts, a next kernel that started now would take the room unevenly.
+    if (plan_.tiles.traversal == Traversal::kPlanes && plan_.tiles.parts == 1) launch_dependents();
+    start(cache, !SlowPath && plan_.uses_workspace());
     pool_in_block(sum(traverser, cache), part);
 
-    const LaneGroup groups(plan_.pooled, plan_.pooled.group_channels);
+    const LaneGroup groups(plan_.pooled.lane_bits, plan_.pooled.group_channels);
     const int first = groups.channel * plan_.group_channels;
     const bool exists = first < plan_.tiles.channels_in(tile_);
     const double2 own_sums =
@@ -78,7 +80,7 @@ class Worker {
           pooled()[groups.channel] = direction_.pooled(sums);
         });
     if (outcome != on_chip::kDone || part != own_part_) return outcome;
-    launch_dependents();  // any sooner, and later kernels would take the room unevenly
+    launch_dependents();
 
     if (const LaneGroup lanes = channel_lanes(); lanes.owns()) {
       const float2 of_group = pooled()[plan_.by_group_channels.divide(lanes.channel).quotient];
@@ -87,7 +89,11 @@ class Worker {
     }
     __syncthreads();
     if (direction_.result.data) map(traverser, cache);
-    if (!Direction::kIsBackward && own_part_ == 0) keep_pooled();
+    if constexpr (Direction::kIsBackward) {
+      if (plan_.share > 0 && sample_ == direction_.sizes.samples - 1) add_up_terms();
+    } else if (own_part_ == 0) {
+      keep_pooled();
+    }
     return outcome;
   }
 
@@ -105,7 +111,7 @@ class Worker {
   }
 
   __device__ LaneGroup channel_lanes() const {
-    return {plan_.tiles, plan_.tiles.channels_in(tile_)};
+    return {plan_.tiles.lane_bits, plan_.tiles.channels_in(tile_)};
   }
 
   __device__ Channel channel(int in_tile) const {
@@ -183,10 +189,44 @@ class Worker {
       if (lanes.owns()) {
         const Parameters parameters = entry<Parameters>(lanes.channel);
         weighted()[lanes.channel] = direction_.weighted(parameters, sums);
-        if (part == own_part_) direction_.keep_sums(channel(lanes.channel), part, parameters, sums);
+        if constexpr (Direction::kIsBackward) {
+          keep_terms(lanes.channel, part, direction_.parameter_terms(parameters.invstd, sums));
+        }
       }
     }
     __syncthreads();
+  }
+
+  // A channel's packets follow those of the cross-block reduction.
+  __device__ batch_norm::Packet* packets_of(int index) const {
+    const int before =
+        plan_.pooled.shape.channels + index * static_cast<int>(direction_.sizes.samples);
+    return workspace_.memory->partials + before * plan_.tiles.parts;
+  }
+
+  __device__ void keep_terms(int in_tile, int part, double2 terms) const {
+    const int index = channel(in_tile).index, place = sample_ * plan_.tiles.parts + part;
+    if (plan_.share == 0) return direction_.keep_terms(index, place, terms);
+    batch_norm::Transport(workspace_, state_.epoch).write(packets_of(index) + place, terms);
+  }
+
+  // The wait ends: other samples' blocks have started earlier, and send before they wait for
+  // anything. Each of this tile's parts has been summed, by its own block or by one that stole it.
+  __device__ void add_up_terms() const {
+    const int first = own_part_ * plan_.share;
+    const LaneGroup lanes(plan_.share_lane_bits,
+                          min(plan_.share, plan_.tiles.channels_in(tile_) - first));
+    if (!lanes.warp_in_use) return;
+    const int index = channel(first + lanes.channel).index;
+    const int packets = lanes.in_use ? direction_.sizes.samples * plan_.tiles.parts : 0;
+    const int count = (packets - lanes.index + lanes.size - 1) >> plan_.share_lane_bits;
+    const batch_norm::Transport transport(workspace_, state_.epoch);
+    double2 sums;
+    while (!transport.sum(packets_of(index) + lanes.index, lanes.size, count,
+                          plan_.pooled.max_polls, sums)) {
+    }
+    sums = on_chip::add_across(sums, lanes.size);
+    if (lanes.owns()) direction_.publish(index, sums);
   }
 
   __device__ void map(const Traverser& traverser, const Cache& cache) const {
@@ -254,9 +294,8 @@ void run_on_chip(const Direction& direction, const OnChipPlan& plan, const Queue
           : on_chip_kernel<Direction, on_chip::PlaneTraverser<kLanes, true, true>, kPlaneBlocks>;
   const int device = queue.limits.device;
   allow_shared_bytes(reinterpret_cast<const void*>(kernel), tiles.shared_bytes, device);
-  // Blocks that have whole tiles send each other nothing.
-  const batch_norm::Lease lease =
-      tiles.parts > 1 ? batch_norm::local_workspace(device, queue) : batch_norm::Lease{{{}, 0, 1}};
+  const batch_norm::Lease lease = plan.uses_workspace() ? batch_norm::local_workspace(device, queue)
+                                                        : batch_norm::Lease{{{}, 0, 1}};
   launch(kernel, plan.pooled.workers(), tiles.threads, tiles.shared_bytes, queue, direction, plan,
          lease.workspace);
 }

@@ -32,13 +32,27 @@ bool fits_workspace(const on_chip::CrossBlockPlan& pooled) {
          (pooled.all_gather || pooled.shape.channels <= batch_norm::kWorkspaceChannels);
 }
 
+// Unless the sums don't fit the workspace, or the last blocks would take longer than a launch.
+void share_parameter_gradients(OnChipPlan& plan, const Problem& problem) {
+  constexpr int kMostPacketsInThread = 2 * batch_norm::kPacketBatch;
+  const on_chip::Plan& tiles = plan.tiles;
+  const int64_t packets = problem.samples * tiles.parts;  // of one channel
+  if (plan.pooled.shape.channels * tiles.parts + problem.channels * packets >
+      batch_norm::kWorkspacePartials) {
+    return;
+  }
+  const int share = ceil_div(tiles.group_channels, tiles.parts);
+  plan.share_lane_bits = on_chip::lane_bits_for(packets, share, tiles.threads);
+  if (packets <= kMostPacketsInThread << plan.share_lane_bits) plan.share = share;
+}
+
 Plan with_scratch(Plan plan, bool backward, int64_t partial_sums) {
   const Problem& problem = plan.problem;
   const int64_t pair_bytes = backward ? 2 * sizeof(float) : 0;
   plan.pooled_offset = partial_sums * 2 * sizeof(double);
   plan.channel_sums_offset = plan.pooled_offset + problem.samples * problem.groups * pair_bytes;
-  plan.scratch_bytes =
-      plan.channel_sums_offset + problem.samples * problem.channels * plan.parts() * pair_bytes;
+  plan.scratch_bytes = plan.channel_sums_offset +
+                       problem.channels * plan.kept_samples * plan.kept_parts * pair_bytes;
   return plan;
 }
 
@@ -65,7 +79,9 @@ std::optional<OnChipPlan> plan_on_chip(const Problem& problem, bool backward, co
   if (!tiles || tiles->group_channels % problem.group_channels() != 0) return std::nullopt;
 
   OnChipPlan plan{*tiles};
-  plan.tiles.size_lane_groups(tiles->merge_items);  // a channel's sums stay within the block
+  // A channel's sums aren't added up over the parts.
+  plan.tiles.lane_bits =
+      on_chip::lane_bits_for(tiles->merge_items, tiles->group_channels, tiles->threads);
   plan.group_channels = problem.group_channels();
   plan.resident = resident_blocks(*tiles, limits);
   const int blocks = plan.resident * limits.multiprocessors;
@@ -90,6 +106,7 @@ std::optional<OnChipPlan> plan_on_chip(const Problem& problem, bool backward, co
                  choice.parts};
   plan.pooled.arrange(plan.group_channels, blocks);
   if (choice.parts > 1 && !fits_workspace(plan.pooled)) return std::nullopt;
+  if (backward && !problem.modulated) share_parameter_gradients(plan, problem);
   return plan;
 }
 
@@ -106,8 +123,19 @@ batch_norm::Problem staged_problem(const Problem& problem, bool whole_groups) {
   return staged;
 }
 
-Plan plan_of(const Problem& problem, bool backward, const std::optional<OnChipPlan>& on_chip) {
-  return with_scratch({problem, on_chip}, backward, 0);
+Plan plan_small_planes(const Problem& problem, bool backward, const DeviceLimits& limits) {
+  constexpr int64_t kLongestRun = 32, kBusyThreads = 4096;  // the latter on a multiprocessor
+  const int64_t filling =
+      problem.samples * problem.channels / (kBusyThreads * limits.multiprocessors);
+  // A run's samples share their parameters.
+  const int run = problem.modulated ? 1 : std::clamp<int64_t>(filling, 1, kLongestRun);
+  const int64_t runs = ceil_div(problem.samples, run);
+  return with_scratch({problem, {}, {}, run, run > 1 ? 1 : runs, run > 1 ? runs : 1}, backward, 0);
+}
+
+Plan plan_of(const Problem& problem, bool backward, const OnChipPlan& on_chip) {
+  const int64_t kept_samples = on_chip.share > 0 ? 0 : problem.samples;
+  return with_scratch({problem, on_chip, {}, 0, kept_samples, on_chip.tiles.parts}, backward, 0);
 }
 
 Plan plan_of(const Problem& problem, bool backward, const batch_norm::Plan& reduction,
@@ -116,7 +144,7 @@ Plan plan_of(const Problem& problem, bool backward, const batch_norm::Plan& redu
   const int64_t channels = reduction.samples * reduction.shape.channels;
   const StagedPlan staged{reduction, plan_map(mapped, choose_map(mapped, limits)),
                           channels / (problem.samples * problem.groups)};
-  return with_scratch({problem, std::nullopt, staged}, backward,
+  return with_scratch({problem, {}, staged, 0, problem.samples, 1}, backward,
                       channels * reduction.partials_per_channel());
 }
 

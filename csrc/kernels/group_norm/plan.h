@@ -38,6 +38,12 @@ struct OnChipPlan {
   int resident;       // blocks on a multiprocessor
   int tiles_at_once;  // on the GPU
   SmallDivisor by_sample_tiles, by_group_channels;
+
+  // In backward, the last sample's blocks may add up the parameters' gradients, which spares a
+  // launch. Each takes `share` of its tile's channels. With 0, a second kernel does it.
+  int share, share_lane_bits;
+
+  SYNCNORM_HOST_DEVICE bool uses_workspace() const { return tiles.parts > 1 || share > 0; }
 };
 
 struct StagedPlan {
@@ -50,12 +56,15 @@ struct Plan {
   // With neither, the planes are small.
   std::optional<OnChipPlan> on_chip;
   std::optional<StagedPlan> staged;
+  int run;  // with small planes, the samples that a thread maps
+
+  // Backward leaves each channel `kept_parts` sums for each of `kept_samples`, for the parameters'
+  // gradients. Runs of several samples count as the parts of one.
+  int64_t kept_samples, kept_parts;
 
   // The scratch memory begins with the reduction's partial sums. Backward then has two floats for
-  // each group, and two for each channel, sample and part.
+  // each group, and those sums.
   int64_t pooled_offset, channel_sums_offset, scratch_bytes;
-
-  int parts() const { return on_chip ? on_chip->tiles.parts : 1; }
 };
 
 SYNCNORM_API std::optional<OnChipPlan> plan_on_chip(const Problem& problem, bool backward,
@@ -78,8 +87,8 @@ std::optional<OnChipPlan> choose_on_chip(const Problem& problem, bool backward,
 // `whole_groups`, there is one for each group instead, if its elements lie together.
 batch_norm::Problem staged_problem(const Problem& problem, bool whole_groups = false);
 
-SYNCNORM_API Plan plan_of(const Problem& problem, bool backward,
-                          const std::optional<OnChipPlan>& on_chip);
+Plan plan_small_planes(const Problem& problem, bool backward, const DeviceLimits& limits);
+SYNCNORM_API Plan plan_of(const Problem& problem, bool backward, const OnChipPlan& on_chip);
 Plan plan_of(const Problem& problem, bool backward, const batch_norm::Plan& reduction,
              const DeviceLimits& limits);
 

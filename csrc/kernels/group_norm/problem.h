@@ -15,6 +15,7 @@ struct Problem {
   DType input_dtype;   // of the input's gradient too
   DType output_dtype;  // of the output's gradient too
   bool aligned;        // every array starts on a multiple of kVectorBytes
+  bool modulated;      // there is a scale or a shift
 
   int64_t group_channels() const { return channels / groups; }
 

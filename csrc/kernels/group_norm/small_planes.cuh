@@ -1,5 +1,6 @@
 // A direction in two launches, for planes too small for batch norm's traversals, as in a 2-D input.
-// A thread takes a channel of one sample. See direction.cuh.
+// A thread takes a channel of one sample, and in the map that of a run of samples. See
+// direction.cuh.
 #pragma once
 
 #include "group_norm/staged.cuh"
@@ -48,7 +49,7 @@ struct ElementPooling : Pooling<Direction> {
       single.add(term[0]);
       sums += single.totals(1.f);
     });
-    return Pooling<Direction>::term(group, member, loaded, sums);
+    return direction.weighted(loaded.get(), sums);
   }
 };
 
@@ -56,29 +57,48 @@ constexpr int kSmallPlaneThreads = 256;
 
 template <typename Direction>
 __global__ void __launch_bounds__(kSmallPlaneThreads)
-    map_small_planes_kernel(const __grid_constant__ Direction direction, const SmallPlanes planes) {
-  const int64_t number = int64_t{blockIdx.x} * kSmallPlaneThreads + threadIdx.x;
+    map_small_planes_kernel(const __grid_constant__ Direction direction, const SmallPlanes planes,
+                            const int run) {
+  using batch_norm::operator+=;
+  const Sizes& sizes = direction.sizes;
+  const auto [own_run, index] =
+      sizes.by_channels.divide(int64_t{blockIdx.x} * kSmallPlaneThreads + threadIdx.x);
+  Channel channel = sizes.channel(own_run * run * sizes.channels + index);
+  const int64_t end = min(channel.sample + run, sizes.samples);
   await_previous_kernel();
   launch_dependents();
-  if (number >= direction.sizes.samples * direction.sizes.channels) return;
-  const Channel channel = direction.sizes.channel(number);
-  const typename Direction::StagedConstants constants[1] = {direction.staged_constants(channel)};
-  planes.read(direction, channel, [&](int64_t offset, const auto& packs) {
-    float value[1];
-    direction.apply(packs, constants, value);
-    direction.result.store(value, offset);
-  });
+  if (channel.sample >= end) return;
+
+  const PendingGain gain(direction.options, channel);
+  double2 kept{};
+#pragma unroll 1
+  for (; channel.sample < end; ++channel.sample, channel.group += sizes.groups) {
+    const typename Direction::StagedConstants constants[1] = {
+        direction.staged_constants(gain, channel.group)};
+    const float invstd = direction.moments[sizes.moment(1, channel.group)];
+    planes.read(direction, channel, [&](int64_t offset, const auto& packs) {
+      float value[1];
+      direction.apply(packs, constants, value);
+      if (direction.result.data) direction.result.store(value, offset);
+      if constexpr (Direction::kIsBackward) {
+        float2 term[1];
+        direction.terms(packs, constants, term);
+        kept += direction.parameter_terms(invstd, {term[0].x, double{term[0].x} * term[0].y});
+      }
+    });
+  }
+  if constexpr (Direction::kIsBackward) direction.keep_terms(channel.index, own_run, kept);
 }
 
 template <typename Direction>
-void run_small_planes(const Direction& direction, const Problem& problem, const Queue& queue) {
+void run_small_planes(const Direction& direction, const Plan& plan, const Queue& queue) {
+  const Problem& problem = plan.problem;
   const SmallPlanes planes(problem);
   nested_sum(ElementPooling<Direction>{{direction, nullptr, problem.group_channels()}, planes},
              {problem.samples * problem.groups, problem.group_channels(), 0}, queue);
-  if (!direction.result.data) return;
-  launch(map_small_planes_kernel<Direction>,
-         ceil_div(problem.samples * problem.channels, kSmallPlaneThreads), kSmallPlaneThreads, 0,
-         queue, direction, planes);
+  const int64_t threads = ceil_div(problem.samples, plan.run) * problem.channels;
+  launch(map_small_planes_kernel<Direction>, ceil_div(threads, kSmallPlaneThreads),
+         kSmallPlaneThreads, 0, queue, direction, planes, plan.run);
 }
 
 }  // namespace syncnorm::kernels::group_norm

@@ -47,7 +47,10 @@ struct Pooling {
   template <typename Pending>
   __device__ double2 term(int64_t group, int64_t member, const Pending& loaded,
                           double2 sums) const {
-    direction.keep_sums(channel(group, member), 0, loaded.get(), sums);
+    if constexpr (Direction::kIsBackward) {
+      const Channel own = channel(group, member);
+      direction.keep_terms(own.index, own.sample, direction.parameter_terms(loaded.invstd, sums));
+    }
     return direction.weighted(loaded.get(), sums);
   }
 
@@ -90,7 +93,8 @@ struct MapPass : StagedPass<Direction> {
   using Constants = typename Direction::StagedConstants;
 
   __device__ Constants constants(const batch_norm::Shape&, int64_t number) const {
-    return direction.staged_constants(direction.sizes.channel(number));
+    const Channel channel = direction.sizes.channel(number);
+    return direction.staged_constants({direction.options, channel}, channel.group);
   }
 
   template <typename Loaded, int Lanes>

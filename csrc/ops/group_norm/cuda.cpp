@@ -49,7 +49,8 @@ native::Problem problem_of(const Call& call, const Tensor& output) {
           .channels_last = call.channels_last && plane > 1 && channels > 1,
           .input_dtype = dtype_of(input),
           .output_dtype = dtype_of(output),
-          .aligned = vector_aligned({input.const_data_ptr(), output.const_data_ptr()})};
+          .aligned = vector_aligned({input.const_data_ptr(), output.const_data_ptr()}),
+          .modulated = call.scale || call.shift};
 }
 
 at::DataPtr new_scratch(const native::Plan& plan) {

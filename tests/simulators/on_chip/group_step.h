@@ -64,7 +64,8 @@ class GroupStep {
   Tensor forward_scratch_{forward_plan_.scratch_bytes / 4, DType::kFloat32, kVectorBytes};
   Tensor backward_scratch_{backward_plan_.scratch_bytes / 4, DType::kFloat32, kVectorBytes};
   Matrix weight_ = per_channel(!one_in(4)), bias_ = per_channel(!one_in(4));
-  Matrix scale_ = per_sample(one_in(2)), shift_ = per_sample(one_in(2));
+  Matrix scale_ = per_sample(problem_.modulated && !one_in(3));
+  Matrix shift_ = per_sample(problem_.modulated && !one_in(3));
   Matrix grad_weight_ = per_channel(wants(weight_)), grad_bias_ = per_channel(wants(bias_));
   Matrix grad_scale_ = per_sample(wants(scale_)), grad_shift_ = per_sample(wants(shift_));
 

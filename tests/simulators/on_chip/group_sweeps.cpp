@@ -28,10 +28,12 @@ Problem random_problem(int64_t samples, int64_t groups, int64_t group_channels, 
           one_in(2),
           dtype,
           one_in(4) ? random_dtype() : dtype,
-          !one_in(8)};
+          !one_in(8),
+          one_in(2)};
 }
 
 Problem small_problem() {
+  if (one_in(25)) return random_problem(131 + random_below(99), 4, 16, one_of({1, 2}));
   while (true) {
     const Problem problem =
         random_problem(random_size(one_of({1, 2, 7})), one_of<int64_t>({1, 8, random_size(5)}),
@@ -92,6 +94,7 @@ void count_paths(const Plan& plan, const std::string& direction, size_t room) {
   count(problem.group_channels() == 1, "one channel a group");
   count(problem.group_channels() >= 40, "wide groups");
   count(!plan.on_chip && !plan.staged, "small planes");
+  count(plan.run > 1, "runs of samples");
   if (plan.staged) {
     count(true, plan.staged->reduction.lanes == 1 ? "scalar stages" : "vector stages");
     count(plan.staged->reduction.splits > 1, "split");
@@ -100,10 +103,13 @@ void count_paths(const Plan& plan, const std::string& direction, size_t room) {
   const auto& [tiles, pooled] = std::tie(plan.on_chip->tiles, plan.on_chip->pooled);
   count(true, tiles.parts == 1 ? "one part" : pooled.all_gather ? "all gather" : "two hops");
   count(size_t(tiles.parts) > room, "stolen parts");
+  count(plan.on_chip->share > 0, size_t(tiles.parts) > room ? "shares stolen parts" : "shares");
   count(pooled.groups > plan.on_chip->tiles_at_once, "waves");
   count(problem.channels % tiles.group_channels != 0, "partial last tile");
   count(problem.plane < batch_norm::kMinPlane, "tiny planes");
 }
+
+bool uses_workspace(const Plan& plan) { return plan.on_chip && plan.on_chip->uses_workspace(); }
 
 // `draw_plan(problem, backward)` may return nothing.
 template <typename DrawPlan>
@@ -128,7 +134,7 @@ void check_steps(int rounds, DrawPlan draw_plan) {
     count_paths(*forward, "forward", room), count_paths(*backward, "backward", room);
     run(room);
     step.require_correct();
-    if (forward->parts() == 1 && backward->parts() == 1) continue;
+    if (!uses_workspace(*forward) && !uses_workspace(*backward)) continue;
     const std::string with_little_room = step.take_results();
     run(kRoomForAll);
     REQUIRE(step.take_results() == with_little_room);
@@ -144,8 +150,10 @@ void check_limits_of(const OnChipPlan& plan, const Problem& problem) {
   const on_chip::CrossBlockPlan& pooled = plan.pooled;
   REQUIRE(pooled.groups == problem.samples * tiles.groups);
   REQUIRE(pooled.group_channels << pooled.lane_bits <= tiles.threads);
-  if (tiles.parts == 1) return;
-  REQUIRE(pooled.shape.channels * tiles.parts <= kWorkspacePartials);
+  if (!plan.uses_workspace()) return;
+  const int64_t shared = plan.share > 0 ? problem.samples * problem.channels : 0;
+  REQUIRE((pooled.shape.channels + shared) * tiles.parts <= kWorkspacePartials);
+  REQUIRE(plan.share << plan.share_lane_bits <= tiles.threads);
   REQUIRE(pooled.all_gather || pooled.shape.channels <= kWorkspaceChannels);
 }
 
@@ -157,7 +165,7 @@ namespace group = syncnorm::kernels::group_norm;
 void check_group_norm_on_chip() {
   group::check_steps(300, [](const group::Problem& problem, bool backward) {
     const auto on_chip = group::random_on_chip(problem, backward);
-    return on_chip ? std::optional(plan_of(problem, backward, on_chip)) : std::nullopt;
+    return on_chip ? std::optional(plan_of(problem, backward, *on_chip)) : std::nullopt;
   });
 }
 

@@ -57,12 +57,12 @@ struct LaneGroup {
   int index, size;  // this thread is number `index` of `size`
   bool in_use, warp_in_use;
 
-  __device__ LaneGroup(const CrossBlockPlan& plan, int channels) {
+  __device__ LaneGroup(int lane_bits, int channels) {
     const int thread = own_thread();
-    size = 1 << plan.lane_bits;
-    channel = thread >> plan.lane_bits, index = thread & (size - 1);
+    size = 1 << lane_bits;
+    channel = thread >> lane_bits, index = thread & (size - 1);
     in_use = channel < channels;
-    warp_in_use = (thread & -kWarpSize) >> plan.lane_bits < channels;
+    warp_in_use = (thread & -kWarpSize) >> lane_bits < channels;
   }
 
   __device__ bool owns() const { return in_use && index == 0; }

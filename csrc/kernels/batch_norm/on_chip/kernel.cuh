@@ -83,7 +83,7 @@ class Worker {
     const Parameters parameters = start(cache, must_arrive);
     const auto* const items = sum(traverser, cache);
 
-    const LaneGroup lanes(plan_, cross_block_.channels());
+    const LaneGroup lanes(plan_.lane_bits, cross_block_.channels());
     ChannelMeans means{};
     TagSums tags{};
     const int outcome = cross_block_.template reduce<SlowPath>(
@@ -118,7 +118,7 @@ class Worker {
   __device__ Parameters start(const Cache& cache, bool must_arrive) const {
     const bool arrives = must_arrive && own_thread() == plan_.threads - 1;
     const Epoch arrivals = arrives ? Transport::arrive(workspace_) : 0;
-    const LaneGroup lanes(plan_, cross_block_.channels());
+    const LaneGroup lanes(plan_.lane_bits, cross_block_.channels());
     const int index = cross_block_.first_channel() + lanes.channel;
     Parameters parameters{};
     if (lanes.owns()) parameters = direction_.parameters(plan_.shape, index, own_part_ == 0);

@@ -108,16 +108,17 @@ void arrange_prefetch(Plan& plan, int resident_blocks) {
 }  // namespace
 
 // Doubling a lane group adds a round of shuffles, which costs about as much as a batch of loads.
-void CrossBlockPlan::size_lane_groups(int values) {
-  lane_bits = 0;
-  while (kPacketBatch << lane_bits < values && 1 << lane_bits < kWarpSize &&
-         group_channels << (lane_bits + 1) <= threads) {
-    ++lane_bits;
+int lane_bits_for(int values, int channels, int threads) {
+  int bits = 0;
+  while (kPacketBatch << bits < values && 1 << bits < kWarpSize &&
+         channels << (bits + 1) <= threads) {
+    ++bits;
   }
+  return bits;
 }
 
 void CrossBlockPlan::arrange(int items, int resident_blocks) {
-  size_lane_groups(std::max(items, parts));
+  lane_bits = lane_bits_for(std::max(items, parts), group_channels, threads);
   all_gather = parts <= kPacketBatch << lane_bits;
   share = ceil_div(group_channels, parts);
   // A small group's last blocks start when an earlier group ends. A large one's may never do so.

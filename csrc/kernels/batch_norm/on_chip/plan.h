@@ -49,9 +49,7 @@ struct CrossBlockPlan {
   int share;        // otherwise, the channels that one block adds up, from the last block on
   int max_polls;    // of a missing packet, before a block takes the slow path
 
-  // Sets lane_bits, for lane groups that each add up this many values.
-  void size_lane_groups(int values);
-  // Sets all four, for lane groups that each add up `items` of their own block's sums too.
+  // Sets those four, for lane groups that each add up `items` of their own block's sums too.
   void arrange(int items, int resident_blocks);
 
   SYNCNORM_HOST_DEVICE int workers() const { return groups * parts; }
@@ -86,6 +84,9 @@ struct Plan : CrossBlockPlan {
   int scratch_offset, table_offset, shared_bytes;  // the cache comes first
   SmallDivisor by_parts, by_team, by_plane_vectors, by_plane, by_row, by_columns;
 };
+
+// For a block's lane groups, one for each of `channels`, that each add up this many values.
+int lane_bits_for(int values, int channels, int threads);
 
 // How many blocks that each take this much dynamic shared memory fit a multiprocessor.
 int blocks_with_room(int shared_bytes, const DeviceLimits& limits);
