@@ -277,6 +277,27 @@ def test_dropout_is_passed_while_its_rate_is_0(in_sequence):
         assert_same_function(model, original, lambda m: m(x))
 
 
+class TwoDropouts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.drop = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Dropout(0.0)
+        self.shortcut = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Dropout(0.5))
+
+    def forward(self, x):
+        out = self.conv(x)
+        out = self.norm(out)
+        out = self.drop(out)
+        x = self.shortcut(x)
+        return F.relu(out + x)
+
+
+def test_dropout_keeps_its_turn_when_its_rate_is_raised():
+    original, x = TwoDropouts().double(), images()
+    model = converted_copy(original, fuse=True)
+    model.drop.p = original.drop.p = 0.5
+    assert_same_function(model, original, lambda m: m(x))
+
+
 class Modulated(nn.Module):
     def __init__(self, norm):
         super().__init__()

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from tests.convert.fusing import group_calls, reason
-from tests.support.twins import convert_quietly, converted_copy
+from tests.support.twins import assert_same_function, convert_quietly, converted_copy
 
 NORMS = {"instance": lambda: nn.InstanceNorm2d(4), "group": lambda: nn.GroupNorm(2, 4)}
 FORWARDS = {}  # each with what the report says
@@ -145,6 +145,11 @@ def changed_through_an_alias(self, x):
     return self.conv(y)
 
 
+@saying("dropout() takes it")
+def into_dropouts_function(self, x):
+    return self.conv(F.dropout(self.norm(x), 0.5, training=False))
+
+
 def net(forward, norm="instance"):
     return type("Net", (Net,), {"forward": forward})(NORMS[norm]())
 
@@ -186,6 +191,7 @@ CHANGES = {
     "optional layer": lambda m: setattr(m, "optional", Viewing()),
     "hook": lambda m: m.norm.register_forward_hook(view_in_hook),
     "later hook": lambda m: m.conv.register_forward_pre_hook(view_in_hook),
+    "dropout": lambda m: m.drop.train(),
     "forward": lambda m: setattr(m, "forward", lambda x: m.norm(x).view(-1)),
     "class": lambda m: setattr(type(m), "forward", into_view),
 }
@@ -199,6 +205,17 @@ def test_each_call_notices_a_change(device, change, fuse):
     change(model)
     assert not keeps(model, x)
     assert "torch's layout: " in reason(model, "norm")
+
+
+@pytest.mark.parametrize("cls", [nn.Dropout, nn.AlphaDropout, nn.Dropout2d])
+def test_dropout_drops_the_same_elements(device, cls):
+    original, x = net(into_convolution).to(device), images(device)
+    original.drop = cls(0.0)
+    model = converted_copy(original, fuse=True)
+    assert keeps(model, x)
+    model.drop.p = original.drop.p = 0.5
+    assert_same_function(model, original, lambda m: m(x))
+    assert keeps(model.eval(), x)
 
 
 def test_an_optional_layer_that_goes():
@@ -239,6 +256,19 @@ def test_copies_pickles_and_parts():
         assert not keeps(part, x)
     finally:
         gc.enable()
+
+
+def test_a_copy_of_a_model_whose_layers_have_two_names():
+    class Aliased(nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            self.first, self.layers = layers[0][0], layers
+
+        def forward(self, x):
+            return self.layers(x)
+
+    model = convert_quietly(Aliased(stack()).to(memory_format=torch.channels_last))
+    assert keeps(model, images()) == keeps(copy.deepcopy(model), images())
 
 
 def test_a_public_method_may_be_called_by_itself():

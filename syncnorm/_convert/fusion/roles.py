@@ -148,9 +148,9 @@ def _role(layer: nn.Module | None, norms: set[nn.Module], is_shared: bool) -> Ro
         return "activation"
     if is_activation(layer):
         return "other activation"
-    if is_identity(layer):
+    if type(layer) is nn.Identity:
         return "identity"
-    if is_drop_path(layer):
+    if is_identity(layer) or is_drop_path(layer):  # dropout's rate may rise, so it keeps its turn
         return "drop path"
     return "convolution" if makes_new_tensor(layer) else "layer"
 

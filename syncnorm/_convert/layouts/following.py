@@ -21,7 +21,7 @@ from ..fusion.liveness import mentions
 from ..fusion.source import definition_of
 from ..refusal import UnconvertibleError
 from .frames import Frame
-from .operations import CONVOLUTIONS, COPYING_OR_NOT, ERASING, PASSING
+from .operations import CONVOLUTIONS, COPYING_OR_NOT, DROPOUTS, ERASING, PASSING
 from .routes import Method, Path, Route, Stop, at_path
 from .values import (
     ANY,
@@ -62,7 +62,7 @@ class Follower:
 
     def __init__(self, model: nn.Module, norms: Collection[nn.Module]) -> None:
         self._model, self._norm_ids = model, set(map(id, norms))
-        layers = list(model.modules())
+        self._names = layers = {layer: name for name, layer in model.named_modules()}
         self._holders = {id(m) for m in layers if self._norm_ids.intersection(map(id, m.modules()))}
         self._steps_left = _MOST_STEPS_A_LAYER * len(layers)
         self._stops: dict[nn.Module, dict[Path, Stop]] = {}  # of the norms whose calls were seen
@@ -81,7 +81,8 @@ class Follower:
         stops = self._stops[norm].values()
         if len(stops) > _MOST_STOPS:
             return Route("it meets too many layers to check in each call")
-        start = min((stop.path for stop in stops), key=len)
+        # On the way to its first name, since a copy of the model gets to the norm by that one.
+        start = (*filter(None, self._names[norm].split(".")),)
         while not (
             all(stop.path[: len(start)] == start for stop in stops)
             and isinstance(at_path(self._model, start), nn.Module)
@@ -243,10 +244,13 @@ class Follower:
             return UNKNOWN  # it stands for its items
         if known.path is None or "forward" in vars(layer) or cls.__call__ is not nn.Module.__call__:
             return self._unknown(given, where)
+        method = cls, "forward", cls.forward
         if cls in CONVOLUTIONS and library_forward(cls).is_unchanged():
-            method = cls, "forward", cls.forward
             self.need(given.norms, known, method, is_convolution=True)
             return UNKNOWN
+        if cls in DROPOUTS and library_forward(cls).is_unchanged():
+            self.need(given.norms, known, method, is_dropout=True)
+            return computed_from([given])
         return self.call(self._attribute(known, "forward", where), arguments, where)
 
     @contextlib.contextmanager

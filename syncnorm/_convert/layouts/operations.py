@@ -34,7 +34,7 @@ PASSING = (
         cat concat stack add sub mul div neg abs exp sqrt square pow clamp matmul bmm einsum
         sum mean amax softmax log_softmax sigmoid tanh softplus
         relu relu6 leaky_relu prelu elu selu celu gelu silu mish hardtanh hardswish hardsigmoid
-        dropout alpha_dropout pad interpolate pixel_shuffle pixel_unshuffle batch_norm group_norm
+        pad interpolate pixel_shuffle pixel_unshuffle batch_norm group_norm
         """
     )
     | _with_dimensions("conv conv_transpose dropout")
@@ -42,3 +42,5 @@ PASSING = (
 )
 # Their result is channels_last if either their input or their weight is.
 CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+# They draw a number for each element, in the order of memory.
+DROPOUTS = (nn.Dropout, nn.AlphaDropout)

@@ -30,6 +30,7 @@ class Stop(NamedTuple):
     length: int | None = None  # of a container
     is_crossed: bool = False  # whether its hooks would get the output
     is_convolution: bool = False  # whose weight must make its result channels_last in any case
+    is_dropout: bool = False  # which must draw nothing
 
 
 class Route:
@@ -51,7 +52,7 @@ class Route:
             return _APART
         if all_modules_have_hooks():
             return "there are global module hooks"
-        for path, expected, methods, length, is_crossed, is_convolution in self.stops:
+        for path, expected, methods, length, is_crossed, is_convolution, is_dropout in self.stops:
             found = at_path(start, path)
             if type(found) is not expected and found is not expected:
                 is_lazy = isinstance(found, LazyModuleMixin)
@@ -67,6 +68,8 @@ class Route:
                 return _CHANGED
             if is_convolution and not _is_channels_last(parameter(found, "weight")):
                 return f"the weight of the next {expected.__name__} isn't channels_last"
+            if is_dropout and found.training and found.p:
+                return f"{expected.__name__} would drop other elements in training"
         return None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Route":
