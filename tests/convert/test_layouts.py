@@ -271,6 +271,20 @@ def test_a_copy_of_a_model_whose_layers_have_two_names():
     assert keeps(model, images()) == keeps(copy.deepcopy(model), images())
 
 
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.GroupNorm(2, 4), nn.GroupNorm(2, 4)
+
+    def forward(self, x):
+        return self.second(self.first(x.mT).unflatten(2, (3, 5))).view(-1)
+
+
+def test_a_later_group_norm_may_hand_the_layout_on(device):
+    original, x = Tokens().to(device), torch.randn(2, 15, 4, device=device)
+    assert_close(converted_copy(original)(x), original(x))
+
+
 def test_a_public_method_may_be_called_by_itself():
     class Encoder(Net):
         def features(self, x):

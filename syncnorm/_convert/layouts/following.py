@@ -340,9 +340,8 @@ class Follower:
         return computed_from([given])
 
     def _normalised(self, function: str, input: Value) -> Value:
-        """Where torch's GroupNorm hands a layout on, as on the CPU, it keeps its own too."""
-        handed_on = (each for each in input.norms if not isinstance(each, nn.GroupNorm))
-        norms = set(handed_on if function == "group_norm" else ())
+        """On some devices, torch's GroupNorm hands its input's layout on."""
+        norms = set(input.norms if function == "group_norm" else ())
         if self._inside is not None:
             self._stops.setdefault(self._inside.thing, {})
             norms.add(self._inside.thing)
