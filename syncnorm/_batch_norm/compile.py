@@ -108,7 +108,20 @@ def _trace_exchange(mode: Any, operator: Any, types: Any, arguments: Any, keywor
         recompute_output(mode, by_name(operator, arguments, keywords))
     if latest := _follows(mode):
         keywords = {**keywords, "after": latest.result}
-    return _record(mode, mode.__torch_dispatch__(operator, types, arguments, keywords), True)
+    results = mode.__torch_dispatch__(operator, types, arguments, keywords)
+    if results is not NotImplemented:
+        _keep_in_backward(mode.tracer.graph, operator)
+    return _record(mode, results, True)
+
+
+def _keep_in_backward(graph: fx.Graph, exchange: Any) -> None:
+    """The partitioner would move it to forward if the gradient that it gets is a constant.
+
+    That may be so on an empty rank alone, as the gradient of an empty layer norm's input is.
+    """
+    node = graph.find_nodes(op="call_function", target=exchange)[-1]
+    if torch_compat.is_backward_node(node):
+        node.meta["partitioner_tag"] = "must_be_in_backward"
 
 
 def _trace_gradients(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:

@@ -80,6 +80,17 @@ def test_a_layer_is_one_operator_each_way_where_that_is_safe(alone_on, name):
     assert [" ".join(map(operator_of, nodes)) for nodes in graphs] == expected
 
 
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("then", [torch.round, lambda x: nn.functional.layer_norm(x, [4])])
+def test_an_empty_rank_s_backward_exchange_stays_in_backward(alone_on, then, affine):
+    """The norm's gradient is a constant here, so forward has all that this exchange needs."""
+    norm = syncnorm.SyncBatchNorm(3, affine=affine, device=alone_on, exchange="collective")
+    x = torch.randn(0, 3, 4, device=alone_on)
+    forward, backward = our_nodes(lambda norm, x: then(norm(x)), norm, x)
+    assert list(map(operator_of, forward)) == ["forward"]
+    assert operator_of(backward[0]) == ("backward" if affine else "joint_gradients")
+
+
 def test_a_partitioner_that_may_repeat_anything_repeats_no_exchange(alone_on):
     norm = syncnorm.SyncBatchNorm(3, device=alone_on, exchange="collective")
     with torch._functorch.config.patch(aggressive_recomputation=True):
