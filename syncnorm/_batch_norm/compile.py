@@ -76,11 +76,12 @@ def _trace_forward(mode: Any, operator: Any, types: Any, arguments: Any, keyword
     # The partitioner copies a node with a side effect into backward, if that has all its arguments.
     # It never has all the buffers.
     has_buffers = all(call[name] is not None for name in _BUFFERS)
-    if not has_buffers or _may_be_recomputed() or torch_compat.is_exporting():
+    proxy_mode = torch_compat.get_proxy_mode()
+    may_be_moved = not has_buffers or _may_be_recomputed() or _traces_backward(proxy_mode)
+    if may_be_moved or torch_compat.is_exporting():
         first = "batch_norm_statistics" if call["group"] is None else "batch_norm_joint_statistics"
         with mode:
             return call_with("batch_norm_output", call | {"message": call_with(first, call)})
-    proxy_mode = torch_compat.get_proxy_mode()
     is_ordered = proxy_mode and call["group"] is not None
     if is_ordered and (latest := _follows(proxy_mode)):
         call["after"] = torch_compat.as_functional(mode, latest.result)
@@ -109,19 +110,18 @@ def _trace_exchange(mode: Any, operator: Any, types: Any, arguments: Any, keywor
     if latest := _follows(mode):
         keywords = {**keywords, "after": latest.result}
     results = mode.__torch_dispatch__(operator, types, arguments, keywords)
-    if results is not NotImplemented:
-        _keep_in_backward(mode.tracer.graph, operator)
+    if results is not NotImplemented and _traces_backward(mode):
+        # The partitioner would move it to forward if the gradient that it gets is a constant.
+        # That may be so on an empty rank alone, as the gradient of an empty layer norm's input is.
+        node = mode.tracer.graph.find_nodes(op="call_function", target=operator)[-1]
+        node.meta["partitioner_tag"] = "must_be_in_backward"
     return _record(mode, results, True)
 
 
-def _keep_in_backward(graph: fx.Graph, exchange: Any) -> None:
-    """The partitioner would move it to forward if the gradient that it gets is a constant.
-
-    That may be so on an empty rank alone, as the gradient of an empty layer norm's input is.
-    """
-    node = graph.find_nodes(op="call_function", target=exchange)[-1]
-    if torch_compat.is_backward_node(node):
-        node.meta["partitioner_tag"] = "must_be_in_backward"
+def _traces_backward(mode: Any) -> bool:
+    """Not `in_backward`, which also holds if a checkpoint's second pass compiles a forward."""
+    placeholders = mode.tracer.graph.find_nodes(op="placeholder") if mode else ()
+    return any(map(torch_compat.is_backward_node, placeholders))  # marked once forward is traced
 
 
 def _trace_gradients(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
@@ -165,6 +165,9 @@ def _trace_output(mode: Any, operator: Any, types: Any, arguments: Any, keywords
 
     _keep_messages()
     tracks = call["message"] is not None and any(call[name] is not None for name in _BUFFERS)
+    if tracks and not call["tracks_repeats"] and _traces_backward(torch_compat.get_proxy_mode()):
+        # A reversible block's second pass. The kernel can't tell, if it is moved to forward.
+        return run(**dict.fromkeys(_BUFFERS))
     if not (tracks and _may_be_recomputed()):
         return run()
     # Backward would otherwise keep the buffers, and the next forward changes them.

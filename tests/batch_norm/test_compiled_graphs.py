@@ -61,6 +61,24 @@ def unused(norm, x):
     return x.sin() * norm.weight.sum() * norm.bias.sum()
 
 
+class Repeated(torch.autograd.Function):
+    """Calls the layer again in backward, as a reversible block does."""
+
+    @staticmethod
+    def forward(context, norm, x):
+        context.norm = norm
+        context.save_for_backward(x)
+        return norm(x)
+
+    @staticmethod
+    def backward(context, grad):
+        return None, grad * context.norm(*context.saved_tensors)
+
+
+def repeated(norm, x):
+    return Repeated.apply(norm, x).sin()
+
+
 STEPS = {
     "collective": (called, {}, "forward", "backward"),
     "auto": (called, {"exchange": "auto"}, "forward", "backward"),
@@ -69,6 +87,7 @@ STEPS = {
     "no_weight": (called, {"affine": False}, "forward", "joint_gradients data_gradient"),
     "no_buffers": (called, {"track_running_stats": False}, "joint_statistics output", "backward"),
     "checkpoint": (checkpointed, {}, "joint_statistics output output", "output backward"),
+    "repeated": (repeated, {}, "forward", "joint_statistics output"),
 }
 
 
