@@ -133,7 +133,11 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             added = self._normalise(input, residual, None, sample_scale, mask)
             return activate(added, *kind_and_slope(activation))
         training = self.training
-        if not training and torch.compiler.is_compiling() and self._torch_can_mask(input, mask):
+        if (
+            not training
+            and torch.compiler.is_compiling()
+            and self._torch_can(input, residual, mask)
+        ):
             return self._in_torch_operators(input, residual, activation, sample_scale, mask)
         if training and (self._tracks_repeats or not torch.is_grad_enabled()):
             self._note_which_pass_tracks()
@@ -178,10 +182,15 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             self._check_weight_for(output)
         return output
 
-    def _torch_can_mask(self, input: Tensor, mask: Tensor | None) -> bool:
+    def _torch_can(self, input: Tensor, residual: Tensor | None, mask: Tensor | None) -> bool:
         """Not if batch statistics must leave the padding out, or the operator has an error."""
-        if mask is None:
-            return True
+        # torch would broadcast a residual, and add a mask that was passed in its place.
+        if residual is not None and (
+            residual.shape != input.shape or not residual.is_floating_point()
+        ):
+            return False
+        if not isinstance(mask, Tensor):
+            return mask is None
         fits = mask.dtype == torch.bool and mask.shape == (input.size(0), *input.shape[2:])
         return fits and mask.device == input.device and self.running_mean is not None
 
@@ -196,10 +205,6 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         """Eval exchanges nothing, so a compiler or an exporter can have these."""
         state = [self.running_mean, self.running_var, self.weight, self.bias]
         if residual is not None:
-            if residual.shape != input.shape:
-                raise RuntimeError(
-                    f"residual has shape {residual.shape}, but the input has shape {input.shape}"
-                )
             input = input.to(torch.promote_types(input.dtype, residual.dtype))
         mean, variance, weight, bias = (as_kernel_parameter(each, input) for each in state)
         if mean is not None and torch.is_grad_enabled() and not torch_compat.is_exporting():

@@ -225,6 +225,7 @@ MASK = torch.ones(4, LENGTH, dtype=torch.bool)
         (MASK[:1], r"mask has shape \[1, 7\].*needs \[4, 7\]"),
         (MASK[:, None], r"mask has shape \[4, 1, 7\]"),
         (MASK.to("meta"), "mask is on meta"),
+        (MASK.tolist(), "argument 'mask' but instead found type '.*list'"),
     ],
 )
 def test_a_wrong_mask_is_refused(mask, error, is_compiled_eval):
@@ -232,6 +233,12 @@ def test_a_wrong_mask_is_refused(mask, error, is_compiled_eval):
     with pytest.raises(RuntimeError, match=error):
         (compiled(norm) if is_compiled_eval else norm)(batch()[0], mask=mask)
     assert norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("shape", [(4, 1, LENGTH), (4, CHANNELS, LENGTH)])
+def test_compiled_eval_refuses_a_mask_in_the_residual_s_place(shape):
+    with pytest.raises(RuntimeError, match=r"residual has (shape|dtype Bool)"):
+        compiled(syncnorm.SyncBatchNorm(CHANNELS).eval())(batch()[0], MASK[:, None].expand(shape))
 
 
 def test_a_mask_goes_with_no_sample_scale():
