@@ -61,6 +61,24 @@ def unused(norm, x):
     return x.sin() * norm.weight.sum() * norm.bias.sum()
 
 
+class Repeated(torch.autograd.Function):
+    """Calls the layer again in backward, as a reversible block does."""
+
+    @staticmethod
+    def forward(context, norm, x):
+        context.norm = norm
+        context.save_for_backward(x)
+        return norm(x)
+
+    @staticmethod
+    def backward(context, grad):
+        return None, grad * context.norm(*context.saved_tensors)
+
+
+def repeated(norm, x):
+    return Repeated.apply(norm, x).sin()
+
+
 STEPS = {
     "collective": (called, {}, "forward", "backward"),
     "auto": (called, {"exchange": "auto"}, "forward", "backward"),
@@ -69,6 +87,7 @@ STEPS = {
     "no_weight": (called, {"affine": False}, "forward", "joint_gradients data_gradient"),
     "no_buffers": (called, {"track_running_stats": False}, "joint_statistics output", "backward"),
     "checkpoint": (checkpointed, {}, "joint_statistics output output", "output backward"),
+    "repeated": (repeated, {}, "forward", "joint_statistics output"),
 }
 
 
@@ -78,6 +97,17 @@ def test_a_layer_is_one_operator_each_way_where_that_is_safe(alone_on, name):
     norm = syncnorm.SyncBatchNorm(3, device=alone_on, **{"exchange": "collective"} | options)
     graphs = our_nodes(function, norm, torch.randn(5, 3, 4, device=alone_on))
     assert [" ".join(map(operator_of, nodes)) for nodes in graphs] == expected
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("then", [torch.round, lambda x: nn.functional.layer_norm(x, [4])])
+def test_an_empty_rank_s_backward_exchange_stays_in_backward(alone_on, then, affine):
+    """The norm's gradient is a constant here, so forward has all that this exchange needs."""
+    norm = syncnorm.SyncBatchNorm(3, affine=affine, device=alone_on, exchange="collective")
+    x = torch.randn(0, 3, 4, device=alone_on)
+    forward, backward = our_nodes(lambda norm, x: then(norm(x)), norm, x)
+    assert list(map(operator_of, forward)) == ["forward"]
+    assert operator_of(backward[0]) == ("backward" if affine else "joint_gradients")
 
 
 def test_a_partitioner_that_may_repeat_anything_repeats_no_exchange(alone_on):
