@@ -57,7 +57,7 @@ std::optional<Choice> choose_columns(const Problem& problem, const DeviceLimits&
   // Tiles should end where sectors do. Short planes need wide ones, to have enough threads.
   int team = least;
   const auto is_narrow = [&] {
-    return team < (small ? kLineVectors / 2 : kLineVectors) ||
+    return team < (small && team % 2 == 0 ? kLineVectors / 2 : kLineVectors) ||
            team * std::max<int64_t>(lanes, problem.plane / steps) < kFewestThreads;
   };
   while (is_narrow() && 2 * team <= row && 2 * team * lanes <= kMaxThreads) team *= 2;

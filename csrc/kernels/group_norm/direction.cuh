@@ -89,8 +89,13 @@ struct PendingGain {
   __device__ PendingGain(const Options& options, const Channel& channel)
       : weight(options.weight, channel.index, 1.f),
         bias(options.bias, channel.index),
-        scale(flattened(options.scale), place_in(options.scale, channel)),
-        shift(flattened(options.shift), place_in(options.shift, channel)) {}
+        scale({}, 0),
+        shift({}, 0) {
+    // Finding their places takes longer than all the rest.
+    if (!options.scale.first_row.data && !options.shift.first_row.data) return;
+    scale = {flattened(options.scale), place_in(options.scale, channel)};
+    shift = {flattened(options.shift), place_in(options.shift, channel)};
+  }
 
   __device__ Gain get() const {
     const float modulation = 1.f + scale.get();

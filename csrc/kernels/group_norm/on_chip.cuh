@@ -25,6 +25,7 @@ class Worker {
   using Accumulator = typename Direction::Accumulator;
   using Cache = on_chip::SharedCache<Source, Direction::kMain, Traverser>;
   static constexpr int kLanes = Traverser::kLanes;
+  static constexpr bool kOverPlanes = !std::is_same_v<Traverser, on_chip::ColumnTraverser<kLanes>>;
   static_assert(sizeof(Parameters) == sizeof(float4) && sizeof(Constants) == sizeof(float4));
   static_assert(sizeof(float4) + sizeof(double2) + sizeof(float2) <= on_chip::kTableEntryBytes);
 
@@ -63,7 +64,7 @@ class Worker {
     if (!SlowPath) cache.prefetch_first_round();
     await_previous_kernel();
     // Over columns, or with parts, a next kernel that started now would take the room unevenly.
-    if (plan_.tiles.traversal == Traversal::kPlanes && plan_.tiles.parts == 1) launch_dependents();
+    if (kOverPlanes && plan_.tiles.parts == 1) launch_dependents();
     start(cache, !SlowPath && plan_.uses_workspace());
     pool_in_block(sum(traverser, cache), part);
 
@@ -145,11 +146,11 @@ class Worker {
     if (lanes.owns()) loaded = direction_.load(channel(lanes.channel));
     cache.start_first_pass();
     if (lanes.owns()) entry<Parameters>(lanes.channel) = loaded.get();
+    if (Direction::kIsBackward) __syncthreads();
     if (arrives) {
       state_.epoch = batch_norm::Transport::epoch_from(arrivals);
       cross_block_.claim_own_part();
     }
-    if (Direction::kIsBackward) __syncthreads();
   }
 
   // The elements from this tile to the one that will take its place on the GPU. None if there is no
@@ -221,9 +222,10 @@ class Worker {
     const int packets = lanes.in_use ? direction_.sizes.samples * plan_.tiles.parts : 0;
     const int count = (packets - lanes.index + lanes.size - 1) >> plan_.share_lane_bits;
     const batch_norm::Transport transport(workspace_, state_.epoch);
+    constexpr int kBatch = kMostPacketsInThread / (kOverPlanes ? 2 : 1);  // as registers allow
     double2 sums;
-    while (!transport.sum(packets_of(index) + lanes.index, lanes.size, count,
-                          plan_.pooled.max_polls, sums)) {
+    while (!transport.sum<kBatch>(packets_of(index) + lanes.index, lanes.size, count,
+                                  plan_.pooled.max_polls, sums)) {
     }
     sums = on_chip::add_across(sums, lanes.size);
     if (lanes.owns()) direction_.publish(index, sums);

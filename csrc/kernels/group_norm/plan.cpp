@@ -34,7 +34,6 @@ bool fits_workspace(const on_chip::CrossBlockPlan& pooled) {
 
 // Unless the sums don't fit the workspace, or the last blocks would take longer than a launch.
 void share_parameter_gradients(OnChipPlan& plan, const Problem& problem) {
-  constexpr int kMostPacketsInThread = 2 * batch_norm::kPacketBatch;
   const on_chip::Plan& tiles = plan.tiles;
   const int64_t packets = problem.samples * tiles.parts;  // of one channel
   if (plan.pooled.shape.channels * tiles.parts + problem.channels * packets >

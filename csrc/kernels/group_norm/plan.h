@@ -16,6 +16,7 @@ namespace on_chip = batch_norm::on_chip;
 using batch_norm::Traversal;
 
 constexpr int kMaxThreads = on_chip::kResidentThreads;
+constexpr int kMostPacketsInThread = 8;  // of the parameters' sums
 
 // Blocks of kMaxThreads that fit a multiprocessor's registers. Over columns, each lane of a thread
 // has sums and constants of its own.

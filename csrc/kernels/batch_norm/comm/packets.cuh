@@ -64,26 +64,26 @@ class Transport {
   }
 
   // Adds up `count` packets, `stride` apart, in order. False if one is missing after `tries` polls.
-  template <typename AnyPacket>
+  template <int Batch = kPacketBatch, typename AnyPacket>
   __device__ bool sum(const AnyPacket* packets, int stride, int count, int tries,
                       double2& total) const {
     total = {};
-    for (int first = 0; first < count; first += kPacketBatch) {
-      uint4 halves[kPacketBatch][2] = {};
+    for (int first = 0; first < count; first += Batch) {
+      uint4 halves[Batch][2] = {};
       for (bool arrived = false; !arrived;) {
-        unrolled<kPacketBatch>([&](int i) {
+        unrolled<Batch>([&](int i) {
           if (first + i >= count) return;
           const auto* const source = reinterpret_cast<const uint4*>(packets + (first + i) * stride);
           halves[i][0] = load_volatile(source);
           halves[i][1] = load_volatile(source + AnyPacket::kSecondHalf);
         });
         arrived = true;
-        unrolled<kPacketBatch>([&](int i) {
+        unrolled<Batch>([&](int i) {
           if (first + i < count) arrived &= is_current(halves[i][0]) & is_current(halves[i][1]);
         });
         if (!arrived && --tries <= 0) return false;
       }
-      unrolled<kPacketBatch>([&](int i) {
+      unrolled<Batch>([&](int i) {
         if (first + i >= count) return;
         const uint32_t words[4] = {halves[i][0].x, halves[i][0].z, halves[i][1].x, halves[i][1].z};
         double2 values;
