@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _native
 from .._common import operators
-from . import meta, reference
+from .._common.torch_compat import ProxyTorchDispatchMode
+from . import meta, recompute, reference
 
 
 def _general_call(name: str, input: Tensor, **arguments: Any) -> Any:
@@ -31,4 +33,6 @@ def _register(loaded: _native.Loaded) -> None:
         operators.add_kernel(library, name, "Meta", shapes)
     # torch.func.functionalize needs this of an operator that changes its arguments.
     library.impl("instance_norm", operators.overload("instance_norm").decompose, "Functionalize")
+    backward = operators.overload("group_norm_backward")
+    torch.library.register_torch_dispatch(backward, ProxyTorchDispatchMode, recompute.trace_backward)
     operators.COMPILED_STAGES += reference.STAGES

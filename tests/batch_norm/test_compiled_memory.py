@@ -52,7 +52,7 @@ def step(forward, model, x):
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         output = forward(x)
-    leaves = [x, *model.parameters()]
+    leaves = [x, *(each for each in model.parameters() if each.requires_grad)]
     return torch.autograd.grad((output - 0.25).square().mean(), leaves), sum(saved.values())
 
 
@@ -92,6 +92,8 @@ USES = {
     "gated": (gated, {"activation": "relu"}, 1),
     "also_returned": (lambda norm, x: torch.cat([(y := norm(x)), y * x]), {}, 1),
     "cast": (lambda norm, x: (norm(x).double() * x).float(), {"activation": "gelu"}, 1),
+    "kink": (lambda norm, x: F.prelu(norm(x), x[0, :, 0]), {}, 1),
+    "shortcut": (lambda norm, x: F.silu(norm(x) + x), {}, 1),
     "checkpointed": (lambda *both: checkpoint(gated, *both, use_reentrant=False), {}, 1),
     "masked": (lambda norm, x: norm(x, mask=x[:, 0] > 0) * x, {"activation": "silu"}, 1),
     "running_statistics": (gated_without_training, {"affine": False}, 1),
