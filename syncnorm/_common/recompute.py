@@ -5,21 +5,23 @@ a squeeze-and-excite block. It can't see into our stages, and would save the out
 input. Each family says how its output follows from what its backward keeps anyway.
 """
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from .precision import widened
-from .torch_compat import is_backward_node, traced_node
+from .torch_compat import is_backward_node, pytree, traced_inputs_without_grad, traced_node
 
 # Inductor fuses these, and they bear a recomputed value that differs by a rounding. A comparison of
 # two tensors doesn't: the gradient of amax would find no value that equals the maximum.
 _CONTINUOUS = {
-    *("add", "sub", "mul", "div", "neg", "reciprocal", "exp", "expm1", "log1p", "erf", "sigmoid"),
-    *("tanh", "sin", "cos", "relu", "clamp", "clamp_min", "clamp_max", "where"),
-    *("clone", "convert_element_type"),
-    *("alias", "view", "permute", "expand", "squeeze", "unsqueeze", "select", "slice"),
+    *("add", "sub", "mul", "div", "neg", "reciprocal", "pow", "exp", "expm1", "log1p", "erf"),
+    *("sigmoid", "tanh", "sin", "cos", "relu", "clamp", "clamp_min", "clamp_max"),
+    *("where", "clone", "convert_element_type", "alias", "view", "permute", "expand", "squeeze"),
+    *("unsqueeze", "select", "slice", "split", "split_with_sizes"),
 }
 # These find the side of an activation's kink. Within a rounding of it, either side will do.
 _KINKS = {
@@ -49,7 +51,7 @@ def recompute_output(mode: Any, stage: fx.Node, compute: Callable[[], Tensor]) -
     Call this as the norm's backward is traced, when that of the output's users has been.
     """
     output = next(each for each in stage.users if each.args[1] == 0)
-    uses = _replaceable_uses(output)
+    uses = _replaceable_uses(output, _changeable(mode))
     if not any(uses.values()):
         return
     with mode:
@@ -62,17 +64,29 @@ def recompute_output(mode: Any, stage: fx.Node, compute: Callable[[], Tensor]) -
             user.replace_input_with(value, copy)
 
 
-def _replaceable_uses(output: fx.Node) -> dict[fx.Node, list[fx.Node]]:
+def _changeable(mode: Any) -> set[fx.Node]:
+    """The graph's inputs that may be buffers, and what the partitioner may recompute from them.
+
+    If forward updates one in place after reading it, backward would get the new value.
+    """
+
+    def is_cheap(node: fx.Node, _: set[fx.Node]) -> bool:
+        return _is_pointwise(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+    return _reached(traced_inputs_without_grad(mode), is_cheap)
+
+
+def _replaceable_uses(output: fx.Node, changeable: set[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
     """The output and pointwise functions of it, in order, each with its users in backward.
 
     All that those compute must be pointwise until it meets a gradient. Until then it must not meet
     the other results that forward computed from the output as it was rounded, since a difference
     such as logsumexp's exp(value - result) would magnify that rounding.
     """
-    dependent = _reached([output])
+    unusable = _reached([output]) | changeable  # as the other operand of such a function
 
     def is_value(node: fx.Node, found: set[fx.Node]) -> bool:
-        is_function = dependent.intersection(node.all_input_nodes) <= found
+        is_function = unusable.intersection(node.all_input_nodes) <= found
         return is_function and not is_backward_node(node) and _is_pointwise(node)
 
     values = _reached([output], is_value)
@@ -111,11 +125,13 @@ def _move_before(node: fx.Node, user: fx.Node) -> None:
 
 
 def _is_pointwise(node: fx.Node) -> bool:
-    if str(node.target) in _KINKS:
+    if node.target is operator.getitem or str(node.target) in _KINKS:
         return True
     namespace, name, *_ = f"{node.target}.".split(".")
     is_listed = namespace in ("aten", "prims") and name in _CONTINUOUS
-    return is_listed and node.meta["val"].is_floating_point() and "rounding_mode" not in node.kwargs
+    if not is_listed or "rounding_mode" in node.kwargs:
+        return False
+    return all(each.is_floating_point() for each in pytree.tree_leaves(node.meta["val"]))
 
 
 def _reached(

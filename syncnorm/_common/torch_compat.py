@@ -222,6 +222,14 @@ def traced_node(mode: Any, tensor: Tensor | None) -> Any:
 
 
 @_checked
+def traced_inputs_without_grad(mode: Any) -> list[torch.fx.Node]:
+    """The nodes of the tensor inputs that take no gradient, which their `meta` doesn't tell."""
+    traced = mode.tracer.tensor_tracker.items()
+    nodes = (each.proxy.node for tensor, each in traced if not tensor.requires_grad)
+    return [node for node in nodes if node.op == "placeholder"]
+
+
+@_checked
 def as_functional(mode: Any, tensor: Any) -> Any:
     """As a functional mode's rule sees a tensor that the proxy mode below it has traced."""
     return torch._subclasses.functional_tensor.PythonFunctionalizeAPI(mode).wrap_tensors(tensor)

@@ -36,6 +36,7 @@ class _GroupedNorm(nn.Module):
         if not bias:
             self.register_parameter("bias", None)  # torch 2.11's classes have no such argument
         self.activation, self.out_dtype = activation, out_dtype
+        vars(self).update(FX_LEAF)
         operators.load()
 
     def reset_parameters(self) -> None:
@@ -160,7 +161,6 @@ class _InstanceNorm(_GroupedNorm, torch_compat.InstanceNormBase):
         factor: Any = momentum  # torch's layer takes None, though its annotation doesn't
         super().__init__(num_features, eps, factor, affine, track_running_stats, device, dtype)
         self._set_options(bias, activation, out_dtype)
-        vars(self).update(FX_LEAF)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()

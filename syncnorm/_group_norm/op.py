@@ -34,5 +34,7 @@ def _register(loaded: _native.Loaded) -> None:
     # torch.func.functionalize needs this of an operator that changes its arguments.
     library.impl("instance_norm", operators.overload("instance_norm").decompose, "Functionalize")
     backward = operators.overload("group_norm_backward")
-    torch.library.register_torch_dispatch(backward, ProxyTorchDispatchMode, recompute.trace_backward)
+    torch.library.register_torch_dispatch(
+        backward, ProxyTorchDispatchMode, recompute.trace_backward
+    )
     operators.COMPILED_STAGES += reference.STAGES

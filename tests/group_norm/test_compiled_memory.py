@@ -37,6 +37,7 @@ USES = {
     "several": lambda y, x, p: F.hardswish(y) + F.elu(y) + F.gelu(y) + F.relu6(y) + p[0],
     "modulated": lambda y, x, p: F.silu(y * (1 + x[:, :, :1]) + p[:, None]),
     "shortcut": lambda y, x, p: F.silu(y + x),
+    "halves": lambda y, x, p: torch.cat([(z := y.chunk(2, 1))[0] * z[1].square()] * 2, 1) + p[0],
     "gated": lambda y, x, p: (z := F.leaky_relu(y)) * z.mean(2, keepdim=True).sigmoid(),
 }
 NORMS = {
@@ -73,6 +74,20 @@ def test_a_float32_output_of_a_modulated_half_input_is_not_saved(device, bias):
     gradients, saved = step(compiled(forward), norm, x)
     assert_close(gradients, step(forward, norm, x)[0])
     assert saved == x.nbytes
+
+
+def test_a_buffer_that_forward_updates_is_not_read_again(device):
+    norm = syncnorm.GroupNorm(2, CHANNELS, device=device)
+    x, offset = torch.randn(5, CHANNELS, LENGTH, device=device), torch.ones(LENGTH, device=device)
+
+    def forward(x):
+        y = F.silu(norm(x) + offset.sqrt())
+        offset.add_(1)
+        return y
+
+    expected = step(forward, norm, x)[0]
+    offset.fill_(1)
+    assert_close(step(compiled(forward), norm, x)[0], expected)
 
 
 def test_sizes_may_all_be_symbols(device):

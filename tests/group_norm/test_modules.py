@@ -187,6 +187,15 @@ def test_only_a_converted_layer_follows_a_patch(name, patched, monkeypatch):
 
 
 @layers
+def test_torch_fx_keeps_a_layer_whole(name):
+    ours, _, x = twins(name)
+    traced = torch.fx.symbolic_trace(nn.Sequential(ours))
+    ours.eps = 1.0
+    assert list(traced.children()) == [ours]
+    assert_close(traced(x), ours(x))
+
+
+@layers
 def test_torchscript_is_refused(name):
     with pytest.raises(RuntimeError, match="revert"):
         scripted(twins(name)[0])
