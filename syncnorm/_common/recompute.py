@@ -41,7 +41,7 @@ def affine_map(input: Tensor, mean: Tensor, factor: Tensor, offset: Tensor | Non
 
 
 def stored(values: Tensor) -> Tensor:
-    """Makes Inductor store an operand of `affine_map`. With five to read, it would store z."""
+    """Makes Inductor store a computed operand of `affine_map`. With five to read, it stores z."""
     return values.flatten().as_strided([values.numel()], [1]).view(values.shape)
 
 

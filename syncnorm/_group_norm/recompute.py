@@ -36,5 +36,7 @@ def _output(call: Call) -> Tensor:
         offset = shift if offset is None else offset + shift
     if offset is not call.bias and call.bias is not None:
         offset = stored(offset)
-    z = affine_map(call.input, mean, stored(factor), offset)
+    if call.weight is not None or call.scale is not None:
+        factor = stored(factor)
+    z = affine_map(call.input, mean, factor, offset)
     return activate(z, call.activation, call.slope)
