@@ -114,7 +114,7 @@ def _trace_exchange(mode: Any, operator: Any, types: Any, arguments: Any, keywor
         # The partitioner would move it to forward if the gradient that it gets is a constant.
         # That may be so on an empty rank alone, as the gradient of an empty layer norm's input is.
         node = mode.tracer.graph.find_nodes(op="call_function", target=operator)[-1]
-        node.meta["partitioner_tag"] = "must_be_in_backward"
+        torch_compat.keep_in_backward(node)
     return _record(mode, results, True)
 
 

@@ -252,7 +252,9 @@ def as_fx_leaf(layer: torch.nn.Module, *arguments: Any, **keywords: Any) -> Tens
     tracer: Any = proxies[0].tracer
     path = tracer.path_of_module(layer)
     if not path:
-        raise TraceError("torch.fx can trace a model that holds a SyncBatchNorm, not one alone")
+        raise TraceError(
+            f"torch.fx can trace a model that holds this {type(layer).__name__}, but not it alone"
+        )
     if torch_compat.has_forward_hooks(layer):  # traced already, they would run twice
         raise TraceError(f"{path} has hooks, so the tracer must treat it as a leaf module")
     output: Tensor = tracer.create_proxy("call_module", path, arguments, keywords)

@@ -243,7 +243,11 @@ def inside_functional(mode: Any, tensor: Tensor) -> Any:
 
 def is_backward_node(node: torch.fx.Node) -> bool:
     """Of a joint graph. Among its placeholders, those are the outputs' gradients."""
-    return node.meta.get("partitioner_tag") == "is_backward"
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def keep_in_backward(node: torch.fx.Node) -> None:
+    node.meta["partitioner_tag"] = "must_be_in_backward"
 
 
 def default_group() -> dist.ProcessGroup | None:

@@ -7,10 +7,10 @@ from torch.fx.proxy import Proxy
 
 from .._batch_norm import modules
 from .._common.activations import activate, kind_and_slope
-from .._common.known_forward import KnownForward, library_forward, patched_function
+from .._common.known_forward import KnownForward, library_forward
 from .._common.torch_compat import BatchNormBase
 from .fusing_norms import PLAIN_NORMS
-from .patched_batch_norms import run_patched_torch_forward
+from .patched_batch_norms import refuse_mask, run_patched_torch_forward
 
 
 class ConvertedBatchNorm(modules.SyncBatchNorm):
@@ -22,9 +22,7 @@ class ConvertedBatchNorm(modules.SyncBatchNorm):
         known = self._torch_forward
         if known.is_unchanged() or isinstance(input, Proxy):
             return modules.SyncBatchNorm.forward(self, input, residual, mask=mask)
-        if mask is not None:
-            patched = patched_function(known.calls) or f"nn.{known.cls.__name__}.forward"
-            raise RuntimeError(f"{patched} has been patched, and the patch would ignore the mask")
+        refuse_mask(known, mask)
         if residual is None:
             output = run_patched_torch_forward(self, input)
         elif known.has_same_code():

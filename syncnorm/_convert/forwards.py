@@ -18,7 +18,7 @@ from .batch_norms import TorchSyncBatchNorm
 from .fused_calls import activate_within
 from .group_norms import GroupRerouting
 from .out_dtypes import in_dtype
-from .patched_batch_norms import run_patched_torch_forward
+from .patched_batch_norms import refuse_mask, run_patched_torch_forward
 
 Permutations = tuple[tuple[int, ...] | None, tuple[int, ...] | None]
 
@@ -138,9 +138,10 @@ class InnerBatchNorm(SyncBatchNorm):
 
     _torch_forward: KnownForward
 
-    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, input: Tensor, *, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
         if self._torch_forward.is_unchanged():
-            return self._normalise(input, None, None)
+            return self._normalise(input, None, None, mask=mask)
+        refuse_mask(self._torch_forward, mask)
         return run_patched_torch_forward(self, input)
 
     def extra_repr(self) -> str:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._batch_norm.functional import sync_batch_norm
 from .._common import operators
-from .._common.known_forward import is_patched
+from .._common.known_forward import KnownForward, is_patched, patched_function
 from .._common.torch_compat import run_while_tracing
 from .._exchange.groups import group_name
 
@@ -114,3 +114,9 @@ def _skips_function(layer: Any, input: Tensor) -> bool:
         return True
     group = layer.process_group
     return group_name(group, "auto") is not None and dist.get_world_size(group) > 1
+
+
+def refuse_mask(known: KnownForward, mask: Tensor | None) -> None:
+    if mask is not None:
+        patched = patched_function(known.calls) or f"nn.{known.cls.__name__}.forward"
+        raise RuntimeError(f"{patched} has been patched, and the patch would ignore the mask")

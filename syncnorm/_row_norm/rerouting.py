@@ -81,7 +81,7 @@ def run_with_options(
     # torch.compile may take the patch for torch's function, and hand it to the mode unrun.
     if not torch.compiler.is_dynamo_compiling():
         with _BeneathPatch(layer, options) as mode:
-            output = forward()
+            output = torch.compiler.disable(forward)()  # or it compiles the patch by itself
         if mode.is_reached:
             return output
     refuse_patch(patched, layer)

@@ -199,3 +199,10 @@ def test_torch_fx_keeps_a_layer_whole(name):
 def test_torchscript_is_refused(name):
     with pytest.raises(RuntimeError, match="revert"):
         scripted(twins(name)[0])
+
+
+def test_an_infinite_running_variance_stays_so(device):
+    layer = syncnorm.InstanceNorm1d(3, track_running_stats=True, device=device)
+    layer.running_var.fill_(torch.inf)
+    layer(torch.randn(2, 3, 5, device=device))
+    assert layer.running_var.tolist() == [torch.inf] * 3

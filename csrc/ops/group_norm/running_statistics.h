@@ -13,12 +13,9 @@ inline void update_running_statistics(const Call& call) {
   const at::NoGradGuard no_grad;
   const Tensor averages = call.moments.detach().mean(1);
   const auto update = [&](const Tensor& running, const Tensor& average) {
-    if (running.dtype() == average.dtype()) {
-      running.lerp_(average, call.momentum);
-    } else {
-      const ScalarType wide = c10::promoteTypes(running.scalar_type(), average.scalar_type());
-      running.copy_(running.to(wide).lerp(average.to(wide), call.momentum));
-    }
+    // Not lerp, which would turn an infinite variance into NaN.
+    const ScalarType wide = c10::promoteTypes(running.scalar_type(), average.scalar_type());
+    running.copy_(running.to(wide).mul(1 - call.momentum).add(average, call.momentum));
   };
   update(*call.running_mean, averages.select(0, 0));
   const Tensor biased = averages.select(0, 2);
