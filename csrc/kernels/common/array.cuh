@@ -21,8 +21,9 @@ struct Array {
     prefetch_to_l2(data + offset, wanted);
   }
 
-  __device__ void start_copy(uint4* shared_target, int64_t offset, bool wanted) const {
-    start_last_copy(shared_target, data + offset, wanted);
+  __device__ void start_copy(uint4* shared_target, int64_t offset, bool wanted,
+                             bool evict_first) const {
+    start_vector_copy(shared_target, data + offset, wanted, evict_first);
   }
 
   template <int Lanes, typename... Hint>
@@ -65,8 +66,9 @@ struct AnyArray {
     prefetch_to_l2(at(offset), wanted);
   }
 
-  __device__ void start_copy(uint4* shared_target, int64_t offset, bool wanted) const {
-    start_last_copy(shared_target, at(offset), wanted && is_wide());
+  __device__ void start_copy(uint4* shared_target, int64_t offset, bool wanted,
+                             bool evict_first) const {
+    start_vector_copy(shared_target, at(offset), wanted && is_wide(), evict_first);
     if (wanted && !is_wide()) kernels::start_copy<kVectorBytes / 2>(shared_target, at(offset));
   }
 

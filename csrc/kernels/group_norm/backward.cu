@@ -111,6 +111,17 @@ struct Backward : ParameterTargets {
                                                   static_cast<float>(terms.y)};
   }
 
+  __device__ void add_up_kept_terms(int channel) const {
+    if (!channel_sums) return;
+    double2 sums{};
+#pragma unroll 4
+    for (int place = 0; place < kept_terms; ++place) {
+      const float2 terms = channel_sums[channel * kept_terms + place];
+      sums.x += terms.x, sums.y += terms.y;
+    }
+    publish(channel, sums);
+  }
+
   __device__ double2 weighted(const SavedChannel& saved, double2 sums) const {
     const double scale = saved.affine.scale, invstd = saved.invstd;
     return {sums.x * scale, sums.y * scale * invstd * invstd};
@@ -183,7 +194,7 @@ Plan plan_backward(const Problem& problem, const DeviceLimits& limits) {
 void backward(const BackwardArgs& args, const Plan& plan, const Queue& queue) {
   run_direction<Backward>(args, plan, queue);
   const float2* const channel_sums = channel_sums_in(args, plan);
-  if (!channel_sums) return;
+  if (!channel_sums || (plan.staged && plan.staged->adds_samples && args.grad_input)) return;
   nested_sum(ParameterGradients{{args.grad_weight, args.grad_bias},
                                 channel_sums,
                                 args.options,

@@ -33,13 +33,14 @@ std::optional<Choice> choose_planes(const Problem& problem, bool backward,
   const auto fits_twice = [&] { return 2 * choice.team * choice.teams <= kMaxThreads; };
   const int steps = is_small(problem, limits) ? kStepsWorthAPart : kStepsWorthAThread;
   // A narrower team than this reads and writes parts of lines.
-  const int narrowest =
-      vectors >= 3 * kLineVectors ? kLineVectors : std::min<int64_t>(vectors, kLineVectors / 2);
+  const int narrowest = vectors >= 3 * kLineVectors
+                            ? kLineVectors
+                            : std::min<int64_t>(vectors, kLineVectors / 2) / (backward ? 1 : 2);
   while (fits_twice() &&
          (2 * choice.team <= narrowest || vectors > (2 * steps - 4) * choice.team)) {
     choice.team *= 2;
   }
-  if (choice.team < std::min<int64_t>(vectors, kLineVectors) / 2) return {};
+  if (choice.team < std::min(narrowest, kLineVectors / 2)) return {};
   while (choice.team * choice.teams < kFewestThreads &&
          problem.channels % (2 * choice.teams) == 0) {
     choice.teams *= 2;

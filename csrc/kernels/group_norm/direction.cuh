@@ -18,6 +18,7 @@
 //
 //   parameter_terms(invstd, sums)
 //   keep_terms(channel, place, terms)    for a later kernel to add up
+//   add_up_kept_terms(channel)           as one thread of that kernel
 //   publish(channel, sums)               or else, with all of them added up
 #pragma once
 

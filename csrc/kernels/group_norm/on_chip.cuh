@@ -105,7 +105,7 @@ class Worker {
   __device__ on_chip::Sources<Source, Direction::kMain> sources() const {
     const auto own = [&](int i) { return direction_.sources[i].from(first_element(sample_)); };
     if constexpr (Direction::kMain == 1) {
-      return {{own(0)}, {nullptr, {}}};
+      return {{own(0)}, {nullptr, {}}, !plan_.input_fits_l2};
     } else {
       return {{own(0), own(1)}, {nullptr, {}}};
     }

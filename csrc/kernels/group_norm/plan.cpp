@@ -87,9 +87,10 @@ std::optional<OnChipPlan> plan_on_chip(const Problem& problem, bool backward, co
   plan.tiles_at_once = blocks / choice.parts;
   plan.by_sample_tiles = SmallDivisor(tiles->groups);
   plan.by_group_channels = SmallDivisor(plan.group_channels);
-  const int64_t elements = problem.samples * problem.channels * problem.plane;
-  plan.tiles.evict_result =
-      on_chip::outgrows_l2(elements * element_bytes(problem.kernel_dtype()), limits);
+  const int64_t bytes =
+      problem.samples * problem.channels * problem.plane * element_bytes(problem.kernel_dtype());
+  plan.tiles.evict_result = on_chip::outgrows_l2(bytes, limits);
+  plan.input_fits_l2 = 3 * bytes <= limits.l2_bytes;
 
   const int tile_groups = tiles->group_channels / plan.group_channels;
   const int64_t all_tiles = problem.samples * tiles->groups;
@@ -139,10 +140,13 @@ Plan plan_of(const Problem& problem, bool backward, const OnChipPlan& on_chip) {
 
 Plan plan_of(const Problem& problem, bool backward, const batch_norm::Plan& reduction,
              const DeviceLimits& limits) {
+  constexpr int kMostSamplesInThread = 16;
   const batch_norm::Problem mapped = staged_problem(problem);
   const int64_t channels = reduction.samples * reduction.shape.channels;
-  const StagedPlan staged{reduction, plan_map(mapped, choose_map(mapped, limits)),
-                          channels / (problem.samples * problem.groups)};
+  const StagedPlan staged{
+      reduction, plan_map(mapped, choose_map(mapped, limits)),
+      channels / (problem.samples * problem.groups),
+      backward && !problem.modulated && problem.samples <= kMostSamplesInThread};
   return with_scratch({problem, {}, staged, 0, problem.samples, 1}, backward,
                       channels * reduction.partials_per_channel());
 }

@@ -36,8 +36,9 @@ struct OnChipPlan {
   // Its channels are the norm's groups, and its groups are all samples' tiles.
   on_chip::CrossBlockPlan pooled;
   int group_channels;
-  int resident;       // blocks on a multiprocessor
-  int tiles_at_once;  // on the GPU
+  int resident;        // blocks on a multiprocessor
+  int tiles_at_once;   // on the GPU
+  bool input_fits_l2;  // beside the output. Forward then leaves it there, as for a shortcut.
   SmallDivisor by_sample_tiles, by_group_channels;
 
   // In backward, the last sample's blocks may add up the parameters' gradients, which spares a
@@ -49,7 +50,8 @@ struct OnChipPlan {
 
 struct StagedPlan {
   batch_norm::Plan reduction, map;
-  int64_t pooled;  // the reduction's channels in one group
+  int64_t pooled;     // the reduction's channels in one group
+  bool adds_samples;  // in backward, the map's tail blocks add up the parameters' gradients
 };
 
 struct Plan {

@@ -91,6 +91,7 @@ template <typename Direction>
 struct MapPass : StagedPass<Direction> {
   using StagedPass<Direction>::direction;
   using Constants = typename Direction::StagedConstants;
+  bool adds_samples;
 
   __device__ Constants constants(const batch_norm::Shape&, int64_t number) const {
     const Channel channel = direction.sizes.channel(number);
@@ -105,8 +106,15 @@ struct MapPass : StagedPass<Direction> {
     direction.result.store(values, offset);
   }
 
-  int64_t record_threads(const batch_norm::Shape&) const { return 0; }
-  __device__ void record(const batch_norm::Shape&, int, int) const {}
+  int64_t record_threads(const batch_norm::Shape&) const {
+    return adds_samples ? direction.sizes.channels : 0;
+  }
+
+  __device__ void record(const batch_norm::Shape&, int channel, int) const {
+    if constexpr (Direction::kIsBackward) {
+      if (channel < direction.sizes.channels) direction.add_up_kept_terms(channel);
+    }
+  }
 };
 
 template <typename Direction>
@@ -131,7 +139,8 @@ void run_stages(const Direction& direction, const StagedPlan& plan, void* scratc
     nested_sum(Pooling<Direction>{direction, partials, plan.pooled},
                {groups, plan.pooled, plan.reduction.partials_per_channel()}, queue);
   }
-  if (direction.result.data) batch_norm::map(MapPass<Direction>{{{}, direction}}, plan.map, queue);
+  if (!direction.result.data) return;
+  batch_norm::map(MapPass<Direction>{{{}, direction}, plan.adds_samples}, plan.map, queue);
 }
 
 }  // namespace syncnorm::kernels::group_norm

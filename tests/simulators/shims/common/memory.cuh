@@ -42,7 +42,8 @@ void start_copy(void* shared_target, const void* source) {
   simulate_copy(shared_target, source, Bytes);
 }
 
-inline void start_last_copy(void* shared_target, const void* source, int wanted) {
+inline void start_vector_copy(void* shared_target, const void* source, int wanted,
+                              bool /*evict_first*/) {
   if (wanted) simulate_copy(shared_target, source, kVectorBytes);
 }
 
