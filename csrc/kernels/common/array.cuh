@@ -21,9 +21,8 @@ struct Array {
     prefetch_to_l2(data + offset, wanted);
   }
 
-  __device__ void start_copy(uint4* shared_target, int64_t offset, bool wanted,
-                             bool evict_first) const {
-    start_vector_copy(shared_target, data + offset, wanted, evict_first);
+  __device__ void start_copy(uint4* shared_target, int64_t offset, bool wanted) const {
+    start_last_copy(shared_target, data + offset, wanted);
   }
 
   template <int Lanes, typename... Hint>
@@ -66,9 +65,8 @@ struct AnyArray {
     prefetch_to_l2(at(offset), wanted);
   }
 
-  __device__ void start_copy(uint4* shared_target, int64_t offset, bool wanted,
-                             bool evict_first) const {
-    start_vector_copy(shared_target, at(offset), wanted && is_wide(), evict_first);
+  __device__ void start_copy(uint4* shared_target, int64_t offset, bool wanted) const {
+    start_last_copy(shared_target, at(offset), wanted && is_wide());
     if (wanted && !is_wide()) kernels::start_copy<kVectorBytes / 2>(shared_target, at(offset));
   }
 

@@ -85,18 +85,17 @@ __device__ void start_copy(void* shared_target, const void* source) {
   }
 }
 
-// The same for 16 bytes. With `evict_first`, L2 gives them up before other lines.
+// The same for 16 bytes that won't be read again soon, so that L2 gives them up first.
 //
 // ptxas 13.0 turns this into an illegal instruction if it can move a part of the shared address
 // into a uniform register. So the address is mixed with a zero that it can't know of.
-__device__ inline void start_vector_copy(void* shared_target, const void* source, int wanted,
-                                         bool evict_first) {
+__device__ inline void start_last_copy(void* shared_target, const void* source, int wanted) {
   uint32_t shared_bytes;  // the launch's, which must be whole vectors
   asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(shared_bytes));
   const uint32_t target = shared_address(shared_target) ^ (shared_bytes % 16 * 16);
   asm volatile(
       SYNCNORM_IF("%0", "cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, %3")::"r"(wanted),
-      "r"(target), "l"(source), "l"(l2_policy(evict_first))
+      "r"(target), "l"(source), "l"(l2_policy(true))
       : "memory");
 }
 

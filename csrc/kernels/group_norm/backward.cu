@@ -74,20 +74,21 @@ struct Backward : ParameterTargets {
 
   // dz and x.
   template <int Lanes, typename HasAffine>
-  __device__ void unpack(const Pack<T, Lanes> (&packs)[kMain], const HasAffine (&channels)[Lanes],
-                         float (&grad)[Lanes], float (&x)[Lanes]) const {
+  __device__ void unpack(Activation activation, const Pack<T, Lanes> (&packs)[kMain],
+                         const HasAffine (&channels)[Lanes], float (&grad)[Lanes],
+                         float (&x)[Lanes]) const {
     sources[0].unpack(packs[0], grad);
     sources[1].unpack(packs[1], x);
     float z[Lanes];
     unrolled<Lanes>([&](int i) { z[i] = channels[i].affine(x[i]); });
-    backpropagate_any(options.activation, z, grad);
+    backpropagate_any(activation, z, grad);
   }
 
   template <int Lanes, typename HasAffine>
-  __device__ void terms(const Pack<T, Lanes> (&packs)[kMain], const HasAffine (&saved)[Lanes],
-                        float2 (&out)[Lanes]) const {
+  __device__ void terms(Activation activation, const Pack<T, Lanes> (&packs)[kMain],
+                        const HasAffine (&saved)[Lanes], float2 (&out)[Lanes]) const {
     float grad[Lanes], x[Lanes];
-    unpack(packs, saved, grad, x);
+    unpack(activation, packs, saved, grad, x);
     unrolled<Lanes>([&](int i) { out[i] = {grad[i], x[i] - saved[i].affine.mean}; });
   }
 
@@ -146,17 +147,17 @@ struct Backward : ParameterTargets {
   }
 
   template <int Lanes>
-  __device__ void apply(const Pack<T, Lanes> (&cached)[kMain], const Constants (&constants)[Lanes],
-                        float (&values)[Lanes]) const {
+  __device__ void apply(Activation, const Pack<T, Lanes> (&cached)[kMain],
+                        const Constants (&constants)[Lanes], float (&values)[Lanes]) const {
     sources[1].unpack(cached[1], values);
     unrolled<Lanes>([&](int i) { values[i] = constants[i](cached[0][i], values[i]); });
   }
 
   template <int Lanes>
-  __device__ void apply(const Pack<T, Lanes> (&packs)[kMain],
+  __device__ void apply(Activation activation, const Pack<T, Lanes> (&packs)[kMain],
                         const StagedConstants (&constants)[Lanes], float (&values)[Lanes]) const {
     float grad[Lanes];
-    unpack(packs, constants, grad, values);
+    unpack(activation, packs, constants, grad, values);
     unrolled<Lanes>([&](int i) {
       const auto& [affine, grad_mean, slope] = constants[i];
       values[i] = Constants{affine.mean, affine.scale, {grad_mean, slope}}(grad[i], values[i]);

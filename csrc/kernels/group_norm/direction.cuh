@@ -5,14 +5,14 @@
 //   Element, Accumulator, kIsBackward, kMain
 //   sources[kMain], result, sizes        the result's data may be null
 //   Parameters, load(channel)            issues the loads; its `get()` gives the Parameters
-//   terms(packs, parameters, out)        each lane's term of the sums; forward's need no parameters
+//   terms(activation, packs, parameters, out)   each lane's term; forward's need only the packs
 //   weighted(parameters, sums)           a channel's share of its group's sums
 //   pooled(sums)                         two floats, which the map needs of a group
 //   keep_pooled(group, sums)             writes those to global memory
 //   Constants, constants(parameters, pooled)     in one launch
 //   cache_terms(terms, packs)                    in one launch; true if it changed the first pack
 //   StagedConstants, staged_constants(gain, group)   otherwise, from what was kept
-//   apply(packs, either constants, values)
+//   apply(activation, packs, either constants, values)
 //
 // Backward also has a channel's sums go into the parameters' gradients:
 //

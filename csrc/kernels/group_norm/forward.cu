@@ -30,7 +30,7 @@ struct Forward {
   __device__ PendingGain load(const Channel& channel) const { return {options, channel}; }
 
   template <int Lanes>
-  __device__ void terms(const Pack<T, Lanes> (&packs)[kMain], const Gain (&)[Lanes],
+  __device__ void terms(Activation, const Pack<T, Lanes> (&packs)[kMain], const Gain (&)[Lanes],
                         float (&out)[Lanes]) const {
     sources[0].unpack(packs[0], out);
   }
@@ -68,11 +68,11 @@ struct Forward {
   }
 
   template <int Lanes, typename AnyAffine>
-  __device__ void apply(const Pack<T, Lanes> (&packs)[kMain], const AnyAffine (&affine)[Lanes],
-                        float (&values)[Lanes]) const {
+  __device__ void apply(Activation activation, const Pack<T, Lanes> (&packs)[kMain],
+                        const AnyAffine (&affine)[Lanes], float (&values)[Lanes]) const {
     sources[0].unpack(packs[0], values);
     unrolled<Lanes>([&](int i) { values[i] = affine[i](values[i]); });
-    activate_any(options.activation, values);
+    activate_any(activation, values);
   }
 };
 

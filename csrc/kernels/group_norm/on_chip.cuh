@@ -105,7 +105,7 @@ class Worker {
   __device__ on_chip::Sources<Source, Direction::kMain> sources() const {
     const auto own = [&](int i) { return direction_.sources[i].from(first_element(sample_)); };
     if constexpr (Direction::kMain == 1) {
-      return {{own(0)}, {nullptr, {}}, !plan_.input_fits_l2};
+      return {{own(0)}, {nullptr, {}}};
     } else {
       return {{own(0), own(1)}, {nullptr, {}}};
     }
@@ -166,18 +166,29 @@ class Worker {
            (tile - tile_) * tiles.group_channels * tiles.shape.plane;
   }
 
+  // A pass that activates is compiled twice. Most group norms have SiLU, and its loop is faster
+  // with no other kind's code in the way.
+  template <bool Activates, typename Pass>
+  __device__ void with_activation(Pass pass) const {
+    constexpr auto kSilu = Activation::Kind::kSilu;
+    if (Activates && direction_.options.activation.kind == kSilu) return pass({kSilu});
+    pass(direction_.options.activation);
+  }
+
   __device__ const auto* sum(const Traverser& traverser, const Cache& cache) const {
     typename Traverser::template Sums<Accumulator> sums;
     Parameters own[kLanes];
     if constexpr (Direction::kIsBackward) traverser.look_up(table<Parameters>(), own);
     const uint32_t distance = to_successor();
-    cache.first_pass(false, distance > 0, distance,
-                     [&](int step, const auto& access, auto& loaded) {
-                       typename Accumulator::Term terms[kLanes];
-                       direction_.terms(loaded.main, own, terms);
-                       sums.add(step, terms, access.mask);
-                       return direction_.cache_terms(terms, loaded.main);
-                     });
+    with_activation<Direction::kIsBackward>([&](Activation activation) {
+      cache.first_pass(false, distance > 0, distance,
+                       [&](int step, const auto& access, auto& loaded) {
+                         typename Accumulator::Term terms[kLanes];
+                         direction_.terms(activation, loaded.main, own, terms);
+                         sums.add(step, terms, access.mask);
+                         return direction_.cache_terms(terms, loaded.main);
+                       });
+    });
     return sums.merge(traverser, shared_ + plan_.tiles.scratch_offset);
   }
 
@@ -235,10 +246,12 @@ class Worker {
     Constants own[kLanes];
     traverser.look_up(table<Constants>(), own);
     const Source result = direction_.result.from(first_element(sample_));
-    cache.second_pass(false, [&](const auto& access, const auto& loaded) {
-      float values[kLanes];
-      direction_.apply(loaded.main, own, values);
-      result.store(values, access.offset, access.mask, plan_.tiles.evict_result);
+    with_activation<!Direction::kIsBackward>([&](Activation activation) {
+      cache.second_pass(false, [&](const auto& access, const auto& loaded) {
+        float values[kLanes];
+        direction_.apply(activation, loaded.main, own, values);
+        result.store(values, access.offset, access.mask, plan_.tiles.evict_result);
+      });
     });
   }
 
@@ -256,7 +269,7 @@ class Worker {
   BlockState& state_;
   const int number_;  // of the tile, over all samples
   const int own_part_, sample_, tile_;
-  on_chip::CrossBlockSum cross_block_;
+  on_chip::CrossBlockSum</*MayHavePeers=*/false> cross_block_;
 };
 
 // Not inlined, or its loops would raise the fast path's register count.

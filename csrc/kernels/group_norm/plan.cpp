@@ -90,7 +90,6 @@ std::optional<OnChipPlan> plan_on_chip(const Problem& problem, bool backward, co
   const int64_t bytes =
       problem.samples * problem.channels * problem.plane * element_bytes(problem.kernel_dtype());
   plan.tiles.evict_result = on_chip::outgrows_l2(bytes, limits);
-  plan.input_fits_l2 = 3 * bytes <= limits.l2_bytes;
 
   const int tile_groups = tiles->group_channels / plan.group_channels;
   const int64_t all_tiles = problem.samples * tiles->groups;

@@ -36,9 +36,8 @@ struct OnChipPlan {
   // Its channels are the norm's groups, and its groups are all samples' tiles.
   on_chip::CrossBlockPlan pooled;
   int group_channels;
-  int resident;        // blocks on a multiprocessor
-  int tiles_at_once;   // on the GPU
-  bool input_fits_l2;  // beside the output. Forward then leaves it there, as for a shortcut.
+  int resident;       // blocks on a multiprocessor
+  int tiles_at_once;  // on the GPU
   SmallDivisor by_sample_tiles, by_group_channels;
 
   // In backward, the last sample's blocks may add up the parameters' gradients, which spares a

@@ -43,7 +43,7 @@ struct ElementPooling : Pooling<Direction> {
     planes.read(direction, this->channel(group, member), [&](int64_t, const auto& packs) {
       const typename Direction::Parameters parameters[1] = {loaded.get()};
       typename Accumulator::Term term[1];
-      direction.terms(packs, parameters, term);
+      direction.terms(direction.options.activation, packs, parameters, term);
       Accumulator single;
       single.seed(term[0]);
       single.add(term[0]);
@@ -78,11 +78,11 @@ __global__ void __launch_bounds__(kSmallPlaneThreads)
     const float invstd = direction.moments[sizes.moment(1, channel.group)];
     planes.read(direction, channel, [&](int64_t offset, const auto& packs) {
       float value[1];
-      direction.apply(packs, constants, value);
+      direction.apply(direction.options.activation, packs, constants, value);
       if (direction.result.data) direction.result.store(value, offset);
       if constexpr (Direction::kIsBackward) {
         float2 term[1];
-        direction.terms(packs, constants, term);
+        direction.terms(direction.options.activation, packs, constants, term);
         kept += direction.parameter_terms(invstd, {term[0].x, double{term[0].x} * term[0].y});
       }
     });

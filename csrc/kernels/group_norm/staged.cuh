@@ -76,7 +76,7 @@ struct ReductionPass : StagedPass<Direction> {
   template <typename Loaded, int Lanes>
   __device__ void terms(const Loaded& loaded, const Constants (&constants)[Lanes], int64_t,
                         LaneMask, typename Accumulator::Term (&out)[Lanes]) const {
-    direction.terms(loaded.main, constants, out);
+    direction.terms(direction.options.activation, loaded.main, constants, out);
   }
 
   // Only where each channel is a group.
@@ -102,7 +102,7 @@ struct MapPass : StagedPass<Direction> {
   __device__ void apply(const Loaded& loaded, const Constants (&constants)[Lanes],
                         int64_t offset) const {
     float values[Lanes];
-    direction.apply(loaded.main, constants, values);
+    direction.apply(direction.options.activation, loaded.main, constants, values);
     direction.result.store(values, offset);
   }
 

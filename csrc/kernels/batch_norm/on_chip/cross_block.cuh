@@ -94,6 +94,7 @@ struct BlockState {
 constexpr int kDone = -1, kFallBack = -2, kStalled = -3;
 
 // One block's side of the reduction. Channels count within the group, and every thread makes calls.
+template <bool MayHavePeers>
 class CrossBlockSum {
  public:
   __device__ CrossBlockSum(const CrossBlockPlan& plan, const Workspace& workspace,
@@ -121,7 +122,7 @@ class CrossBlockSum {
   __device__ int reduce(const LaneGroup& lanes, int part, double2 sums, int tag, Publish publish,
                         Accept accept) {
     const HeaderSums alone{plan_.count, {}};
-    if (!SlowPath && plan_.parts == 1 && workspace_.ranks == 1) {  // no other block has sums
+    if (!SlowPath && plan_.parts == 1 && !has_peers()) {  // no other block has sums
       if (lanes.owns()) accept(sums, alone);
       __syncthreads();
       if (lanes.owns()) publish(lanes.channel, sums);
@@ -147,19 +148,20 @@ class CrossBlockSum {
             transport().gives_up(waited, tag, plan_.shape.channels, first, first + channels()));
       } else if (const int stolen_part = steal_part(); stolen_part >= 0) {
         return stolen_part;
-      } else if (workspace_.ranks > 1 && __syncthreads_and(published)) {
+      } else if (has_peers() && __syncthreads_and(published)) {
         if (__syncthreads_or(own_thread() == 0 && falls_back(waited))) return kFallBack;
       }
     }
   }
 
  private:
+  __device__ bool has_peers() const { return MayHavePeers && workspace_.ranks > 1; }
   __device__ Transport transport() const { return {workspace_, state_.epoch}; }
   __device__ uint32_t* claims() const { return workspace_.memory->claims + group_ * plan_.parts; }
   __device__ Packet* partials(int channel) const {
     return workspace_.memory->partials + (first_channel() + channel) * plan_.parts;
   }
-  __device__ bool uses_receive_buffer() const { return workspace_.ranks > 1 || !plan_.all_gather; }
+  __device__ bool uses_receive_buffer() const { return has_peers() || !plan_.all_gather; }
 
   // Without all_gather, a whole warp adds up a channel, and `sums` go through the receive buffer.
   template <typename Publish>
@@ -167,8 +169,7 @@ class CrossBlockSum {
                                      Publish publish) const {
     // A block that has stolen a part publishes every channel, since the absent block can't.
     const int from_last = has_stolen_ ? 0 : plan_.parts - 1 - part_;
-    if (workspace_.ranks > 1 && group_ == 0 && from_last == 0 &&
-        own_thread() == plan_.threads - 1) {
+    if (has_peers() && group_ == 0 && from_last == 0 && own_thread() == plan_.threads - 1) {
       transport().send_header(plan_.count, tag, plan_.shape.channels);
     }
     int channel = lanes.channel, lane = lanes.index, shift = plan_.lane_bits, end = channels();
@@ -200,7 +201,7 @@ class CrossBlockSum {
                           HeaderSums& headers) const {
     if (!lanes.warp_in_use) return true;
     const Transport transport = this->transport();
-    if (workspace_.ranks > 1 &&
+    if (has_peers() &&
         !transport.receive_headers(tag, plan_.shape.channels, plan_.max_polls, headers)) {
       return false;
     }

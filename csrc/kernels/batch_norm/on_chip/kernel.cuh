@@ -204,7 +204,7 @@ class Worker {
   BlockState& state_;
   const int group_, own_part_;
   const bool is_finalizer_;
-  CrossBlockSum cross_block_;
+  CrossBlockSum</*MayHavePeers=*/true> cross_block_;
 };
 
 // Not inlined, or its loops would raise the fast path's register count.

@@ -15,8 +15,7 @@ namespace syncnorm::kernels::batch_norm::on_chip {
 template <typename Source, int Main>
 struct Sources {
   Source main[Main];
-  Source side;              // its data may be null
-  bool evict_first = true;  // they won't be read again soon
+  Source side;  // its data may be null
 };
 
 template <typename T, int Main>
@@ -98,8 +97,8 @@ class SharedCache {
 
   __device__ void fetch_round(int first) const {
     if (first < plan_.steps) {
-      for_sources(first, [&](uint4* target, const Source& source, const VectorAccess& access) {
-        source.start_copy(target, access.offset, access.wanted, sources_.evict_first);
+      for_sources(first, [](uint4* target, const Source& source, const VectorAccess& access) {
+        source.start_copy(target, access.offset, access.wanted);
       });
     }
     close_copy_group();

@@ -42,8 +42,7 @@ void start_copy(void* shared_target, const void* source) {
   simulate_copy(shared_target, source, Bytes);
 }
 
-inline void start_vector_copy(void* shared_target, const void* source, int wanted,
-                              bool /*evict_first*/) {
+inline void start_last_copy(void* shared_target, const void* source, int wanted) {
   if (wanted) simulate_copy(shared_target, source, kVectorBytes);
 }
 
