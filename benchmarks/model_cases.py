@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
@@ -33,6 +34,7 @@ class Case:
     architecture: Architecture
     variants: list[str]
     data_parallel: bool = False
+    ddp_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     by_default: bool = True
 
 
@@ -80,7 +82,9 @@ class Contest:
     def _warm_step(self, variant: str) -> TrainingStep:
         build = functools.partial(new_model, self.case.architecture, VARIANTS[variant], self.inputs)
         model = self.memory.add(variant, build)
-        step = new_step(model, self.inputs, data_parallel=self.case.data_parallel)
+        step = new_step(
+            model, self.inputs, data_parallel=self.case.data_parallel, **self.case.ddp_options
+        )
         step.run(WARM_UP_STEPS)
         return step
 

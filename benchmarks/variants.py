@@ -94,8 +94,12 @@ def mean_square(output: object) -> Tensor:
     return functools.reduce(torch.add, losses)
 
 
-def new_step(model: nn.Module, inputs: tuple[Tensor, ...], *, data_parallel: bool) -> TrainingStep:
+def new_step(
+    model: nn.Module, inputs: tuple[Tensor, ...], *, data_parallel: bool, **ddp_options: Any
+) -> TrainingStep:
     if not data_parallel:
         return TrainingStep(model, inputs, mean_square)
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    return TrainingStep(DistributedDataParallel(model), inputs, mean_square, optimiser)
+    return TrainingStep(
+        DistributedDataParallel(model, **ddp_options), inputs, mean_square, optimiser
+    )

@@ -22,6 +22,14 @@ graphed:
   models:
     resnet50_b32_ddp: {library: torchvision, name: resnet50, inputs: [[32, 3, 224, 224]]}
 
+# The same, with the options that spare DDP's host time.
+graphed_lean:
+  data_parallel: true
+  ddp_options: {broadcast_buffers: false, gradient_as_bucket_view: true}
+  variants: [torch_sync, torch_sync_graphed, collective_graphed]
+  models:
+    resnet50_b32_lean_ddp: {library: torchvision, name: resnet50, inputs: [[32, 3, 224, 224]]}
+
 group_norms:
   variants: [no_norm, torch, collective, autocast, torch_compiled, autocast_compiled]
   models:

@@ -92,7 +92,8 @@ struct Backward : ParameterTargets {
     unrolled<Lanes>([&](int i) { out[i] = {grad[i], x[i] - saved[i].affine.mean}; });
   }
 
-  // dz takes the place of the output's gradient, rounded as a separate activation's would be.
+  // dz takes the place of the output's gradient. In 16 bits it is rounded, as a separate
+  // activation's would be.
   template <int Lanes>
   __device__ bool cache_terms(const float2 (&terms)[Lanes], Pack<T, Lanes> (&packs)[kMain]) const {
     float grad[Lanes];

@@ -1,9 +1,10 @@
 // What forward and backward have in common. Each sums over a sample's channels, pools those sums
-// into its groups', and maps. on_chip.cuh and staged.cuh move the data, and a Direction says what
-// to compute:
+// into its groups', and maps. on_chip.cuh, staged.cuh and small_planes.cuh move the data, and a
+// Direction says what to compute:
 //
 //   Element, Accumulator, kIsBackward, kMain
-//   sources[kMain], result, sizes        the result's data may be null
+//   sources[kMain], result              the result's data may be null
+//   sizes, options, moments
 //   Parameters, load(channel)            issues the loads; its `get()` gives the Parameters
 //   terms(activation, packs, parameters, out)   each lane's term; forward's need only the packs
 //   weighted(parameters, sums)           a channel's share of its group's sums

@@ -21,7 +21,6 @@ on_chip::Choice for_one_sample(const Problem& problem, const Choice& choice, int
 }
 
 int resident_blocks(const on_chip::Plan& tiles, const DeviceLimits& limits) {
-  // Registers are handed out in each of a multiprocessor's four partitions.
   const int warps = resident_full_blocks(tiles.traversal) * kMaxThreads / kWarpSize;
   return std::min({warps / (tiles.threads / kWarpSize),
                    on_chip::blocks_with_room(tiles.shared_bytes, limits), kMostResidentBlocks});
@@ -49,7 +48,8 @@ Plan with_scratch(Plan plan, bool backward, int64_t partial_sums) {
   const Problem& problem = plan.problem;
   const int64_t pair_bytes = backward ? 2 * sizeof(float) : 0;
   plan.pooled_offset = partial_sums * 2 * sizeof(double);
-  plan.channel_sums_offset = plan.pooled_offset + problem.samples * problem.groups * pair_bytes;
+  const int64_t kept_groups = plan.on_chip ? 0 : problem.samples * problem.groups;
+  plan.channel_sums_offset = plan.pooled_offset + kept_groups * pair_bytes;
   plan.scratch_bytes = plan.channel_sums_offset +
                        problem.channels * plan.kept_samples * plan.kept_parts * pair_bytes;
   return plan;

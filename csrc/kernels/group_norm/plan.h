@@ -65,7 +65,7 @@ struct Plan {
   int64_t kept_samples, kept_parts;
 
   // The scratch memory begins with the reduction's partial sums. Backward then has two floats for
-  // each group, and those sums.
+  // each group, except in one launch, and those sums.
   int64_t pooled_offset, channel_sums_offset, scratch_bytes;
 };
 

@@ -1,5 +1,5 @@
-// A direction in three launches, on batch norm's staged traversals: sums for each channel, their
-// pooling into groups, and a map. direction.cuh says what a Direction provides.
+// A direction in two or three launches, on batch norm's staged traversals: sums for each channel,
+// their pooling into groups, and a map. direction.cuh says what a Direction provides.
 #pragma once
 
 #include "batch_norm/staged/map.cuh"
