@@ -132,6 +132,8 @@ def group_norm_cases():
         yield fused((2, 40, 8, 8), 4, frozen=("input",))
         yield fused((2, 40, 8, 8), 4, without=OPERANDS[1:])
         yield fused((300, 64, 4, 4), 32, without=PLAIN)  # many samples for the parameters' sums
+        yield fused((2, 16, 96, 96), 2, without=PLAIN)  # the last sample's blocks add those up
+        yield fused((3, 15, 9, 9), 3, without=PLAIN)  # and here the map's tail blocks do
         yield fused((2, 8, 6, 6))
         yield fused((0, 8, 6, 6), 2)
     yield GroupCase((7, 24), 3)
