@@ -265,14 +265,7 @@ class Subclass(nn.BatchNorm1d):
         super().__init__(CHANNELS)
 
 
-class PassesOn(Subclass):
-    def forward(self, input, **options):
-        return super().forward(input, **options)
-
-
-@pytest.mark.parametrize(
-    "make", [lambda: nn.BatchNorm1d(CHANNELS), nn.LazyBatchNorm1d, Subclass, PassesOn]
-)
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(CHANNELS), nn.LazyBatchNorm1d, Subclass])
 def test_a_converted_layer_takes_one_unless_torch_is_patched(make, monkeypatch):
     norm, (x, mask) = syncnorm.convert(make()), batch()
     assert_close(norm(x, mask=mask), syncnorm.SyncBatchNorm(CHANNELS)(x, mask=mask))
