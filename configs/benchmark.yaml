@@ -64,6 +64,7 @@ group_norm:
 group_norm_forms:
   - [16, 320, 64, 64]
 
-# Planes that are no multiple of a vector. They are reported apart too.
+# Planes that are no multiple of a vector, the last as in a 2-D input. They are reported apart too.
 group_norm_awkward:
   - [32, 2048, 7, 7]
+  - [8192, 2048, 1, 1]

@@ -1,7 +1,5 @@
 """What a compiled graph saves for backward, and its gradients where it recomputes an output."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,9 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import syncnorm
 from tests.batch_norm.compiling import forget_compiled_graphs
-
-CHANNELS, LENGTH = 4, 6
-PARTITION_ONLY = "aot_eager_decomp_partition"  # Inductor's partitioner, without its slow codegen
+from tests.support.saved_bytes import CHANNELS, LENGTH, check_against_torch, compiled, step
 
 
 class Excited(nn.Module):
@@ -32,40 +28,9 @@ class Excited(nn.Module):
         return self.last(y * self.gate(y.mean(2)).sigmoid().unsqueeze(2))
 
 
-def compiled(model, backend=PARTITION_ONLY, dynamic=False):
-    return torch.compile(model, backend=backend, dynamic=dynamic, fullgraph=True)
-
-
 @pytest.fixture(autouse=True)
 def _compile_afresh():
     forget_compiled_graphs()
-
-
-def step(forward, model, x):
-    """The gradients, and the bytes saved in tensors that have as many values as `x`."""
-    x, saved = x.clone().requires_grad_(), {}
-
-    def pack(tensor):
-        if tensor.numel() == x.numel():
-            saved[tensor.data_ptr()] = tensor.nbytes
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        output = forward(x)
-    leaves = [x, *(each for each in model.parameters() if each.requires_grad)]
-    return torch.autograd.grad((output - 0.25).square().mean(), leaves), sum(saved.values())
-
-
-def check_against_torch(model, device, *, backend=PARTITION_ONLY, batches=(5,), **options):
-    model.to(device)
-    ours = syncnorm.convert(copy.deepcopy(model), **options)
-    dynamic = len(batches) > 1
-    forward, theirs = compiled(ours, backend, dynamic), compiled(model, dynamic=dynamic)
-    for batch in batches:
-        x = torch.randn(batch, CHANNELS, LENGTH, device=device)
-        gradients, saved = step(forward, ours, x)
-        assert_close(gradients, step(model, model, x)[0])
-        assert 0 < saved <= step(theirs, model, x)[1]
 
 
 def test_a_squeeze_and_excite_block_saves_no_more_than_torchs(alone_on):

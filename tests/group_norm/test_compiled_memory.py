@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import syncnorm
 from tests.batch_norm.compiling import forget_compiled_graphs
-from tests.batch_norm.test_compiled_memory import CHANNELS, LENGTH, compiled, step
-from tests.batch_norm.test_compiled_memory import check_against_torch as check
+from tests.support.saved_bytes import CHANNELS, LENGTH, compiled, step
+from tests.support.saved_bytes import check_against_torch as check
 from tests.support.twins import perturb_vectors
 
 

@@ -45,9 +45,12 @@ def batch_norm_means(*columns):
     return [Source("batch_norm_kernels/resnet", "geometric mean", each) for each in columns]
 
 
-def row_norm_means(norm, *columns):
+def unet_step_times(*columns):
+    return [Source("model_steps/group_norms", "unet_b32", each) for each in columns]
+
+
+def kernel_means(table, *columns):
     """Of forward plus backward, which follows forward alone in each cell."""
-    table = f"row_norm_kernels/{norm}"
     return [Source(table, "geometric mean", each, position=1) for each in columns]
 
 
@@ -65,6 +68,10 @@ SOURCES = {
         "syncnorm": ddp_step_times("collective", "collective_graphed"),
         "torch": ddp_step_times("torch_sync", "torch_sync_graphed"),
     },
+    'a diffusion UNet step, fused, with `out_dtype="autocast"`': {
+        "syncnorm": unet_step_times("autocast", "autocast_compiled"),
+        "torch": unet_step_times("torch", "torch_compiled"),
+    },
     "peak memory at batch 256, with leaky ReLU and `memory_efficient`": {
         "syncnorm": peak_memory("memory_efficient collective"),
         "torch": peak_memory("nn.BatchNorm2d"),
@@ -73,13 +80,17 @@ SOURCES = {
         "syncnorm": batch_norm_means("syncnorm collective", "syncnorm peer"),
         "torch": batch_norm_means("nn.SyncBatchNorm", "compiled nn.BatchNorm2d"),
     },
+    "GroupNorm with SiLU, kernels": {
+        "syncnorm": kernel_means("group_norm_kernels/silu", "syncnorm"),
+        "torch": kernel_means("group_norm_kernels/silu", "torch", "torch.compile"),
+    },
     "RMSNorm kernels": {
-        "syncnorm": row_norm_means("RMSNorm", "syncnorm"),
-        "torch": row_norm_means("RMSNorm", "torch", "torch.compile"),
+        "syncnorm": kernel_means("row_norm_kernels/RMSNorm", "syncnorm"),
+        "torch": kernel_means("row_norm_kernels/RMSNorm", "torch", "torch.compile"),
     },
     "LayerNorm kernels": {
-        "syncnorm": row_norm_means("LayerNorm", "syncnorm"),
-        "torch": row_norm_means("LayerNorm", "torch", "torch.compile"),
+        "syncnorm": kernel_means("row_norm_kernels/LayerNorm", "syncnorm"),
+        "torch": kernel_means("row_norm_kernels/LayerNorm", "torch", "torch.compile"),
     },
 }
 

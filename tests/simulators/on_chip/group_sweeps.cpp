@@ -172,7 +172,9 @@ void check_group_norm_on_chip() {
 // Mostly on GPUs with no shared memory to spare, which leaves the other kernels.
 void check_group_norm_as_planned() {
   group::check_steps(600, [](const group::Problem& problem, bool backward) {
-    const DeviceLimits limits{one_of({1, 6, 32}), false, one_in(5) ? 100 * 1024 : 0};
+    // Runs of samples need more of them than fill the GPU.
+    const DeviceLimits limits{problem.samples > 128 ? 1 : one_of({1, 6, 32}), false,
+                              one_in(5) ? 100 * 1024 : 0};
     return std::optional((backward ? group::plan_backward : group::plan_forward)(problem, limits));
   });
 }
