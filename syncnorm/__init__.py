@@ -7,11 +7,12 @@ from ._cluster.groups import init_distributed, new_sync_group
 from ._convert import convert, register, report, revert
 from ._graphed import graphed
 from ._group_norm.modules import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
-from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
+from ._row_norm.modules import AddLayerNorm, AddRMSNorm, GatedRMSNorm, LayerNorm, RMSNorm
 
 __all__ = [
     "AddLayerNorm",
     "AddRMSNorm",
+    "GatedRMSNorm",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",

@@ -8,6 +8,7 @@ from ._row_norm.functional import (
     add_rms_norm,
     add_rms_norm_,
     dual_layer_norm,
+    gated_rms_norm,
     layer_norm,
     rms_norm,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "add_rms_norm",
     "add_rms_norm_",
     "dual_layer_norm",
+    "gated_rms_norm",
     "group_norm",
     "instance_norm",
     "layer_norm",

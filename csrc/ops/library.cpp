@@ -96,21 +96,30 @@ TORCH_LIBRARY(syncnorm, m) {
 }
 
 TORCH_LIBRARY_FRAGMENT(syncnorm, m) {
-  // These four check their arguments, and are all that Python calls.
+  // These five check their arguments, and are all that Python calls.
   m.def(
       "row_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, "
       "float? eps, bool centred, ScalarType? out_dtype=None, bool zero_centered_weight=False, "
-      "bool round_before_weight=False, bool memory_efficient=False) -> Tensor");
+      "bool round_before_weight=False, bool memory_efficient=False, bool to_autocast=False, "
+      "Tensor? scale=None, Tensor? shift=None, int? group_size=None, float variance_floor=0.) -> "
+      "Tensor");
   m.def(
       "add_row_norm(Tensor input, Tensor? residual, Tensor? input_bias, "
       "SymInt[]? normalized_shape=None, Tensor? weight=None, Tensor? bias=None, float? eps=None, "
       "bool centred=False, float alpha=1., bool post_norm=False, ScalarType? residual_dtype=None, "
       "ScalarType? out_dtype=None, bool zero_centered_weight=False, "
-      "bool round_before_weight=False, bool memory_efficient=False) -> (Tensor, Tensor)");
+      "bool round_before_weight=False, bool memory_efficient=False, bool to_autocast=False, "
+      "Tensor? scale=None, Tensor? shift=None, Tensor? input_scale=None) -> (Tensor, Tensor)");
+  m.def(
+      "gated_row_norm(Tensor input, Tensor gate, SymInt[]? normalized_shape=None, "
+      "Tensor? weight=None, Tensor? bias=None, float? eps=None, ScalarType? out_dtype=None, "
+      "bool to_autocast=False, bool zero_centered_weight=False, bool round_before_weight=False, "
+      "int? group_size=None, bool gate_first=False, bool sigmoid_gate=False, "
+      "bool round_before_gate=False) -> Tensor");
   m.def(
       "dual_layer_norm(Tensor input, Tensor? weight1, Tensor? bias1, Tensor? weight2, "
-      "Tensor? bias2, float eps, ScalarType? out_dtype, bool zero_centered_weight) "
-      "-> (Tensor, Tensor)");
+      "Tensor? bias2, float eps, ScalarType? out_dtype, bool zero_centered_weight, "
+      "bool to_autocast=False) -> (Tensor, Tensor)");
   // Returns the results for which no buffer was given. `memory_efficient` has no effect.
   m.def(
       "row_norm_into(Tensor input, Tensor? residual=None, Tensor? input_bias=None, "
@@ -118,27 +127,37 @@ TORCH_LIBRARY_FRAGMENT(syncnorm, m) {
       "bool centred=False, bool add=False, float alpha=1., bool post_norm=False, "
       "ScalarType? residual_dtype=None, ScalarType? out_dtype=None, "
       "bool zero_centered_weight=False, bool round_before_weight=False, Tensor(a!)? out=None, "
-      "Tensor(b!)? residual_out=None, bool memory_efficient=False) -> Tensor[]");
+      "Tensor(b!)? residual_out=None, bool memory_efficient=False, bool to_autocast=False, "
+      "Tensor? scale=None, Tensor? shift=None, Tensor? input_scale=None, int? group_size=None) -> "
+      "Tensor[]");
 
+  const std::string scales =
+      "Tensor? input_scale=None, Tensor? scale=None, Tensor? shift=None, int? group_size=None";
+  const std::string shared = scales +
+                             ", Tensor? gate=None, bool gate_first=False, "
+                             "bool sigmoid_gate=False, float variance_floor=0.";
   const std::string forward =
       "(Tensor input, Tensor? residual, Tensor? input_bias, Tensor? weight, Tensor? bias, "
       "Tensor? second_weight, Tensor? second_bias, int dims, bool centred, float eps, float alpha, "
       "bool zero_centered, ScalarType? rounding, ScalarType sum_dtype, ScalarType output_dtype, "
-      "ScalarType? second_dtype, bool keep_sum, bool keep_statistics) -> Tensor[]";
+      "ScalarType? second_dtype, bool keep_sum, bool keep_statistics, " +
+      shared + ", bool round_before_gate=False) -> Tensor[]";
   const std::string backward =
       "(Tensor grad_output, Tensor? grad_second, Tensor? grad_sum, Tensor? grad_statistics, "
       "Tensor source, Tensor statistics, Tensor? weight, Tensor? bias, Tensor? second_weight, "
       "int dims, bool centred, float alpha, bool zero_centered, bool from_output, bool dual, "
-      "int[] gradient_dtypes) -> Tensor[]";
+      "int[] gradient_dtypes, " +
+      shared + ", float? eps=None, Tensor? unscaled=None, Tensor? input_bias=None) -> Tensor[]";
   for (const std::string suffix : {"", "_plain"}) {
     m.def(("row_norm_forward" + suffix + forward).c_str());
     m.def(("row_norm_backward" + suffix + backward).c_str());
   }
-  m.def(
-      "row_norm_write(Tensor input, Tensor? residual, Tensor? input_bias, Tensor? weight, "
-      "Tensor? bias, int dims, bool centred, float eps, float alpha, bool zero_centered, "
-      "ScalarType? rounding, ScalarType sum_dtype, bool post_norm, Tensor(a!) out, "
-      "Tensor(b!)? residual_out) -> ()");
+  m.def(("row_norm_write(Tensor input, Tensor? residual, Tensor? input_bias, Tensor? weight, "
+         "Tensor? bias, int dims, bool centred, float eps, float alpha, bool zero_centered, "
+         "ScalarType? rounding, ScalarType sum_dtype, bool post_norm, Tensor(a!) out, "
+         "Tensor(b!)? residual_out, " +
+         scales + ") -> ()")
+            .c_str());
 }
 
 TORCH_LIBRARY_FRAGMENT(syncnorm, m) {

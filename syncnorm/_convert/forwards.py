@@ -9,7 +9,7 @@ from torch.fx.proxy import Proxy
 
 from .._batch_norm.modules import SyncBatchNorm
 from .._common.known_forward import KnownForward, is_patched
-from .._common.precision import as_kernel_parameter
+from .._common.precision import OutDType, split_out_dtype
 from .._common.torch_compat import BatchNormBase, children_of, parameter
 from .._common.weight_check import Affine, ChecksWeight
 from .._row_norm.op import operator
@@ -42,7 +42,8 @@ class HasFormula(ChecksWeight):
     _formula: Formula
 
     def _affine(self) -> Affine:
-        return Affine(*_parameters_of(self), self._formula.zero_centered, _out_dtype_of(self))
+        dtype, _ = split_out_dtype(_out_dtype_of(self))
+        return Affine(*_parameters_of(self), self._formula.zero_centered, dtype)
 
 
 def _parameters_of(layer: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -50,7 +51,7 @@ def _parameters_of(layer: Any) -> tuple[Tensor | None, Tensor | None]:
     return parameter(layer, weight) if weight else None, parameter(layer, bias) if bias else None
 
 
-def _out_dtype_of(layer: Any) -> torch.dtype | None:
+def _out_dtype_of(layer: Any) -> OutDType:
     """A class may have an attribute of that name for a purpose of its own."""
     return layer.out_dtype if layer._own_options else None
 
@@ -60,37 +61,49 @@ def _run_own_forward(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return in_dtype(output, _out_dtype_of(layer))
 
 
-def run_formula(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+def formula_arguments(layer: Any, dtype: torch.dtype) -> dict[str, Any] | None:
+    """The operator's for an input of that dtype, or None if the layer's own forward must run."""
     assumptions = layer._assumptions
-    if assumptions is None or assumptions.broken_for(layer) or len(arguments) + len(keywords) != 1:
-        return _run_own_forward(layer, *arguments, **keywords)
+    if assumptions is None or assumptions.broken_for(layer):
+        return None
     formula: Formula = layer._formula
-    input: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
     weight, bias = _parameters_of(layer)
     weight_dtype = None if weight is None else weight.dtype
-    dtypes = (input.dtype, weight_dtype) if isinstance(input, Tensor) else None
     eps = getattr(layer, formula.eps_attribute) if formula.eps_attribute else formula.eps
-    if dtypes not in formula.roundings or not isinstance(eps, (float, int)):
-        return _run_own_forward(layer, input)  # float64, above all
+    if (dtype, weight_dtype) not in formula.roundings or not isinstance(eps, (float, int)):
+        return None  # float64, above all
+    out_dtype, round_before_weight = formula.roundings[dtype, weight_dtype]
+    chosen, to_autocast = split_out_dtype(_out_dtype_of(layer))
+    out_dtype = chosen or out_dtype
+    keeps_weight = weight_dtype == dtype or (weight_dtype == out_dtype and not to_autocast)
+    return {
+        "weight": weight if keeps_weight else _widened(weight),
+        "bias": bias if bias is None or bias.dtype == dtype else _widened(bias),
+        "eps": eps,
+        "centred": formula.centred,
+        "out_dtype": out_dtype,
+        "to_autocast": to_autocast,
+        "zero_centered_weight": formula.zero_centered,
+        "round_before_weight": round_before_weight,
+        "memory_efficient": layer.memory_efficient,
+    }
+
+
+def _widened(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.float()
+
+
+def run_formula(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if len(arguments) + len(keywords) != 1:
+        return _run_own_forward(layer, *arguments, **keywords)
+    input: Any = arguments[0] if arguments else next(iter(keywords.values()))
+    options = formula_arguments(layer, input.dtype) if isinstance(input, Tensor) else None
+    if options is None:
+        return _run_own_forward(layer, *arguments, **keywords)
     shape = input.shape[-1:]
     if shape and type(shape[0]) is Tensor:  # under torch.jit.trace
         return _run_own_forward(layer, input)
-    out_dtype, round_before_weight = formula.roundings[dtypes]
-    out_dtype = _out_dtype_of(layer) or out_dtype
-    if weight_dtype != out_dtype:
-        weight = as_kernel_parameter(weight, input)
-    output = operator("row_norm")(
-        input,
-        normalized_shape=shape,
-        weight=weight,
-        bias=as_kernel_parameter(bias, input),
-        eps=eps,
-        centred=formula.centred,
-        out_dtype=out_dtype,
-        zero_centered_weight=formula.zero_centered,
-        round_before_weight=round_before_weight,
-        memory_efficient=layer.memory_efficient,
-    )
+    output = operator("row_norm")(input, normalized_shape=shape, **options)
     if layer.memory_efficient:
         layer._check_weight_for(output)
     return output
@@ -101,7 +114,7 @@ class IsRerouted(ChecksWeight):
 
     def _affine(self) -> Affine:
         weight, bias = getattr(self, "weight", None), getattr(self, "bias", None)
-        return Affine(weight, bias, False, _out_dtype_of(self))
+        return Affine(weight, bias, False, split_out_dtype(_out_dtype_of(self))[0])
 
 
 def run_rerouted(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -11,7 +11,7 @@ from .._common.torch_compat import BatchNormBase, InstanceNormBase
 from .._exchange.groups import MissingGroup
 from .._exchange.layer_tags import LayerName
 from .._group_norm import modules as groups
-from .._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm
+from .._row_norm.modules import AddLayerNorm, AddRMSNorm, GatedRMSNorm, LayerNorm, RMSNorm
 from . import group_norms
 from .batch_norms import BATCH_NORMS, ConvertedBatchNorm
 from .forwards import InnerBatchNorm, InnerSyncBatchNorm
@@ -78,6 +78,12 @@ def _row_norm_names(layer: nn.Module, new_class: type) -> list[str]:
     return sorted(name for name in added if not name.startswith("__"))
 
 
+def _row_partner(layer: Any) -> object:
+    if isinstance(layer, GatedRMSNorm):
+        return "the gate"
+    return isinstance(layer, AddLayerNorm | AddRMSNorm) and "the residual add"
+
+
 def _frozen_names(layer: nn.Module, new_class: type) -> list[str]:
     return ["_assumptions", *sorted(set(dir(FrozenNorm)) - set(dir(nn.Module)))]
 
@@ -120,7 +126,7 @@ LAYER = Kind(
     torch_classes=(nn.LayerNorm,),
     bases={nn.LayerNorm: LayerNorm},
     reserved=_row_norm_names,
-    fused_with=lambda layer: isinstance(layer, AddLayerNorm | AddRMSNorm) and "the residual add",
+    fused_with=_row_partner,
     is_recognised=True,
 )
 RMS = dataclasses.replace(

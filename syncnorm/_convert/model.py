@@ -25,7 +25,7 @@ from .group_norms import ConvertedGroupNorm
 from .kinds import BATCH, FROZEN, KINDS, Kind
 from .layouts.following import find_routes
 from .layouts.routes import ROUTE, Route
-from .out_dtypes import GIVEN_OUT_DTYPE, check_out_dtype, is_given, set_out_dtype
+from .out_dtypes import GIVEN_OUT_DTYPE, check_out_dtype, give_out_dtype, is_given
 from .plans import Plan, Planner, is_ours
 from .refusal import CLASS_HAS_CHANGED, UnconvertibleError, a_few
 from .registry import is_frozen, kind_of
@@ -147,11 +147,13 @@ def convert(
     for (name, layer), kind in itertools.product(layers.items(), chosen):
         if isinstance(layer, kind.ours):
             kind.finish(layer, name, options[kind])
-        if out_dtype and kind.takes_out_dtype and is_ours(layer) and kind_of(layer) is kind:
-            set_out_dtype(layer, out_dtype)
     if fusion:
         apply_fusion(fusion)
         keep_inputs(keeping_input)
+    if out_dtype:
+        taking = [kind for kind in chosen if kind.takes_out_dtype]
+        ours = [layer for layer in layers.values() if is_ours(layer) and kind_of(layer) in taking]
+        give_out_dtype(model, ours, out_dtype)
     _set_routes(model)
     if fuse and not (fusion and fusion.norms):
         vars(model)[FUSE_ASKED] = True

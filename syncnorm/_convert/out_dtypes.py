@@ -19,8 +19,10 @@ def check_out_dtype(out_dtype: OutDType) -> None:
         raise ValueError(f"out_dtype must be float16, bfloat16, float32 or float64, but is {dtype}")
 
 
-def set_out_dtype(layer: nn.Module, out_dtype: OutDType) -> None:
-    vars(layer).update({"out_dtype": out_dtype, GIVEN_OUT_DTYPE: out_dtype})
+def give_out_dtype(model: nn.Module, layers: list[nn.Module], out_dtype: OutDType) -> None:
+    """`layers` are those that `convert` selected, and whose kind takes the option."""
+    for layer in layers:
+        vars(layer).update({"out_dtype": out_dtype, GIVEN_OUT_DTYPE: out_dtype})
 
 
 def is_given(layer: nn.Module, option: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.precision import OutDType, split_out_dtype
 from .op import operator
 
 Pair = tuple[Tensor, Tensor]
@@ -21,12 +22,15 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: OutDType = None,
     memory_efficient: bool = False,
     zero_centered_weight: bool = False,
 ) -> Tensor:
     """(input - mean) / sqrt(var + eps) * weight + bias, over the last dimensions"""
+    dtype, to_autocast = split_out_dtype(out_dtype)
     shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
     norm = operator("row_norm") if out is None else partial(operator("row_norm_into"), out=out)
     output: Tensor = norm(
@@ -36,7 +40,10 @@ def layer_norm(
         bias=bias,
         eps=eps,
         centred=True,
-        out_dtype=out_dtype,
+        scale=scale,
+        shift=shift,
+        out_dtype=dtype,
+        to_autocast=to_autocast,
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
     )
@@ -49,28 +56,68 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
+    bias: Tensor | None = None,
+    group_size: int | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: OutDType = None,
     memory_efficient: bool = False,
     zero_centered_weight: bool = False,
     round_before_weight: bool = False,
 ) -> Tensor:
     """input / sqrt(mean(input^2) + eps) * weight, over the last dimensions"""
+    dtype, to_autocast = split_out_dtype(out_dtype)
     shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
     norm = operator("row_norm") if out is None else partial(operator("row_norm_into"), out=out)
     output: Tensor = norm(
         input,
         normalized_shape=shape,
         weight=weight,
-        bias=None,
+        bias=bias,
         eps=eps,
         centred=False,
-        out_dtype=out_dtype,
+        group_size=group_size,
+        scale=scale,
+        shift=shift,
+        out_dtype=dtype,
+        to_autocast=to_autocast,
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
         round_before_weight=round_before_weight,
     )
     return output if out is None else out
+
+
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    gate_first: bool = False,
+    group_size: int | None = None,
+    bias: Tensor | None = None,
+    out_dtype: OutDType = None,
+    zero_centered_weight: bool = False,
+    round_before_weight: bool = False,
+) -> Tensor:
+    """rms_norm(input) * silu(gate), or rms_norm(input * silu(gate)) with `gate_first`"""
+    dtype, to_autocast = split_out_dtype(out_dtype)
+    output: Tensor = operator("gated_row_norm")(
+        input,
+        gate=required_gate(gate),
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        gate_first=gate_first,
+        group_size=group_size,
+        out_dtype=dtype,
+        to_autocast=to_autocast,
+        zero_centered_weight=zero_centered_weight,
+        round_before_weight=round_before_weight,
+    )
+    return output
 
 
 def add_layer_norm(
@@ -80,21 +127,25 @@ def add_layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
+    input_scale: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     input_bias: Tensor | None = None,
     alpha: float = 1.0,
     post_norm: bool = False,
     residual_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     residual_out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: OutDType = None,
     memory_efficient: bool = False,
     zero_centered_weight: bool = False,
 ) -> Pair:
-    """s = input + input_bias + alpha * residual;  output = layer_norm(s)
+    """s = input_scale * (input + input_bias) + alpha * residual;  output = layer_norm(s)
 
     Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
     or the bias, and without those is the last dimension.
     """
+    dtype, to_autocast = split_out_dtype(out_dtype)
     return _add_norm(out, residual_out)(
         input,
         residual=residual,
@@ -106,7 +157,11 @@ def add_layer_norm(
         alpha=as_number(alpha),
         post_norm=post_norm,
         residual_dtype=residual_dtype,
-        out_dtype=out_dtype,
+        input_scale=input_scale,
+        scale=scale,
+        shift=shift,
+        out_dtype=dtype,
+        to_autocast=to_autocast,
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
     )
@@ -118,22 +173,26 @@ def add_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
+    input_scale: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     input_bias: Tensor | None = None,
     alpha: float = 1.0,
     post_norm: bool = False,
     residual_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     residual_out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: OutDType = None,
     memory_efficient: bool = False,
     zero_centered_weight: bool = False,
     round_before_weight: bool = False,
 ) -> Pair:
-    """s = input + input_bias + alpha * residual;  output = rms_norm(s)
+    """s = input_scale * (input + input_bias) + alpha * residual;  output = rms_norm(s)
 
     Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
     or the bias, and without those is the last dimension.
     """
+    dtype, to_autocast = split_out_dtype(out_dtype)
     return _add_norm(out, residual_out)(
         input,
         residual=residual,
@@ -144,7 +203,11 @@ def add_rms_norm(
         alpha=as_number(alpha),
         post_norm=post_norm,
         residual_dtype=residual_dtype,
-        out_dtype=out_dtype,
+        input_scale=input_scale,
+        scale=scale,
+        shift=shift,
+        out_dtype=dtype,
+        to_autocast=to_autocast,
         memory_efficient=memory_efficient,
         zero_centered_weight=zero_centered_weight,
         round_before_weight=round_before_weight,
@@ -162,11 +225,12 @@ def add_layer_norm_(
     alpha: float = 1.0,
     post_norm: bool = False,
     residual_dtype: torch.dtype | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: OutDType = None,
     memory_efficient: bool = False,
     zero_centered_weight: bool = False,
 ) -> Pair:
     """`add_layer_norm` for inference: `input` becomes the output, `residual` the next residual."""
+    dtype, to_autocast = split_out_dtype(out_dtype)
     operator("row_norm_into")(
         input,
         residual=residual,
@@ -178,7 +242,8 @@ def add_layer_norm_(
         alpha=as_number(alpha),
         post_norm=post_norm,
         residual_dtype=residual_dtype,
-        out_dtype=out_dtype,
+        out_dtype=dtype,
+        to_autocast=to_autocast,
         zero_centered_weight=zero_centered_weight,
         add=True,
         out=input,
@@ -197,12 +262,13 @@ def add_rms_norm_(
     alpha: float = 1.0,
     post_norm: bool = False,
     residual_dtype: torch.dtype | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: OutDType = None,
     memory_efficient: bool = False,
     zero_centered_weight: bool = False,
     round_before_weight: bool = False,
 ) -> Pair:
     """`add_rms_norm` for inference: `input` becomes the output, `residual` the next residual."""
+    dtype, to_autocast = split_out_dtype(out_dtype)
     operator("row_norm_into")(
         input,
         residual=residual,
@@ -213,7 +279,8 @@ def add_rms_norm_(
         alpha=as_number(alpha),
         post_norm=post_norm,
         residual_dtype=residual_dtype,
-        out_dtype=out_dtype,
+        out_dtype=dtype,
+        to_autocast=to_autocast,
         zero_centered_weight=zero_centered_weight,
         round_before_weight=round_before_weight,
         add=True,
@@ -231,10 +298,11 @@ def dual_layer_norm(
     bias2: Tensor | None,
     eps: float = 1e-5,
     *,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: OutDType = None,
     zero_centered_weight: bool = False,
 ) -> Pair:
     """n = (input - mean) / sqrt(var + eps);  returns (n * weight1 + bias1, n * weight2 + bias2)"""
+    dtype, to_autocast = split_out_dtype(out_dtype)
     first, second = operator("dual_layer_norm")(
         input,
         weight1=weight1,
@@ -242,7 +310,8 @@ def dual_layer_norm(
         weight2=weight2,
         bias2=bias2,
         eps=eps,
-        out_dtype=out_dtype,
+        out_dtype=dtype,
+        to_autocast=to_autocast,
         zero_centered_weight=zero_centered_weight,
     )
     return first, second
@@ -252,6 +321,12 @@ def _required(residual: Tensor | None) -> Tensor:
     if residual is None:
         raise TypeError("residual is None, but the in-place forms write the next residual into it")
     return residual
+
+
+def required_gate(gate: Tensor | None) -> Tensor:
+    if gate is None:
+        raise TypeError("gate is None; a norm without a gate is rms_norm")
+    return gate
 
 
 def as_number(alpha: float) -> float:

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm as modules, alone and with the residual add."""
+"""LayerNorm and RMSNorm as modules, alone, with the residual add and with a gate."""
 
 import functools
 import inspect
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from .._common import operators
 from .._common.exporters import refuse_scripting
 from .._common.known_forward import KnownForward, library_forward
-from .._common.precision import as_kernel_parameter
+from .._common.precision import OutDType, as_kernel_parameter, cast_output, split_out_dtype
 from .._common.torch_compat import forward_pre_hooks_of, parameter
 from .._common.weight_check import Affine, ChecksWeight
-from .functional import Pair, as_number
+from .functional import Pair, as_number, required_gate
 from .op import operator
 from .rerouting import refuse_patch, run_with_options
 
@@ -28,14 +28,14 @@ def _keep_forward(module: nn.Module, arguments: object) -> None:
 
 
 class _RowNorm(ChecksWeight):
-    """What the four modules add to their torch.nn base, whose constructor they call first."""
+    """What the modules add to their torch.nn base, whose constructor they call first."""
 
     _centred: bool
     normalized_shape: tuple[int, ...]
     weight: Any
     eps: Any
     # Also the values that torch's constructors see, when they reset the parameters.
-    out_dtype: torch.dtype | None = None
+    out_dtype: OutDType = None
     zero_centered_weight = False
     round_before_weight = False
     _takes_any_weight = False  # as nn.RMSNorm does, and so a layer converted from one
@@ -52,6 +52,7 @@ class _RowNorm(ChecksWeight):
     def _set_options(self, **options: object) -> None:
         for name, value in options.items():
             setattr(self, name, value)
+        split_out_dtype(self.out_dtype)  # raises for an unknown one
         self.reset_parameters()
         operators.load()
 
@@ -61,7 +62,8 @@ class _RowNorm(ChecksWeight):
             hooks = forward_pre_hooks_of(self)
             for key in [key for key, hook in hooks.items() if hook is _keep_forward]:
                 del hooks[key]
-            if self.zero_centered_weight or self.out_dtype:
+            # That path isn't taken under autocast.
+            if self.zero_centered_weight or isinstance(self.out_dtype, torch.dtype):
                 self.register_forward_pre_hook(_keep_forward)
 
     def reset_parameters(self) -> None:
@@ -73,7 +75,14 @@ class _RowNorm(ChecksWeight):
     def _bias(self) -> Any:
         return parameter(self, "bias") if self._centred else None
 
-    def _run_operator(self, input: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    def _run_operator(
+        self,
+        input: Tensor,
+        out_dtype: OutDType,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+    ) -> Tensor:
+        dtype, to_autocast = split_out_dtype(out_dtype or self.out_dtype)
         weight = parameter(self, "weight")
         if self._takes_any_weight:
             weight = as_kernel_parameter(weight, input)
@@ -84,7 +93,10 @@ class _RowNorm(ChecksWeight):
             bias=parameter(self, "bias") if self._centred else None,
             eps=self.eps,
             centred=self._centred,
-            out_dtype=out_dtype or self.out_dtype,
+            scale=scale,
+            shift=shift,
+            out_dtype=dtype,
+            to_autocast=to_autocast,
             zero_centered_weight=self.zero_centered_weight,
             round_before_weight=self.round_before_weight,
             memory_efficient=self.memory_efficient,
@@ -94,11 +106,16 @@ class _RowNorm(ChecksWeight):
         return output
 
     def _run_patched(
-        self, known: KnownForward, input: Tensor, out_dtype: torch.dtype | None
+        self,
+        known: KnownForward,
+        input: Tensor,
+        out_dtype: OutDType,
+        scale: Tensor | None,
+        shift: Tensor | None,
     ) -> Tensor:
         """torch's forward or its function has been patched, which a converted layer follows."""
         if "_converted_from" not in vars(self):
-            return self._run_operator(input, out_dtype)
+            return self._run_operator(input, out_dtype, scale, shift)
         forward = functools.partial(known.cls.forward, self, input)
         dtype = out_dtype or self.out_dtype
         if not (self.zero_centered_weight or self.round_before_weight):
@@ -112,10 +129,13 @@ class _RowNorm(ChecksWeight):
             output = run_with_options(forward, self, options, patched=f"F.{known.calls[0]}")
         else:
             refuse_patch(f"nn.{known.cls.__name__}.forward", self)
-        return output.to(dtype) if dtype else output
+        modulated = output if scale is None else output * (1 + scale)
+        modulated = modulated if shift is None else modulated + shift
+        return cast_output(modulated if modulated is output else modulated.to(output.dtype), dtype)
 
     def _affine(self) -> Affine:
-        return Affine(self.weight, self._bias(), self.zero_centered_weight, self.out_dtype)
+        dtype, _ = split_out_dtype(self.out_dtype)
+        return Affine(self.weight, self._bias(), self.zero_centered_weight, dtype)
 
     def extra_repr(self) -> str:
         changed = [
@@ -133,8 +153,16 @@ class _AddRowNorm(_RowNorm):
     _OPTIONS = (*_RowNorm._OPTIONS, "alpha", "post_norm", "residual_dtype")
 
     def forward(
-        self, input: Tensor, residual: Tensor | None, *, input_bias: Tensor | None = None
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        *,
+        input_bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
     ) -> Pair:
+        dtype, to_autocast = split_out_dtype(self.out_dtype)
         results: Pair = operator("add_row_norm")(
             input,
             residual=residual,
@@ -147,7 +175,11 @@ class _AddRowNorm(_RowNorm):
             alpha=as_number(self.alpha),
             post_norm=self.post_norm,
             residual_dtype=self.residual_dtype,
-            out_dtype=self.out_dtype,
+            input_scale=input_scale,
+            scale=scale,
+            shift=shift,
+            out_dtype=dtype,
+            to_autocast=to_autocast,
             zero_centered_weight=self.zero_centered_weight,
             round_before_weight=self.round_before_weight,
             memory_efficient=self.memory_efficient,
@@ -177,7 +209,7 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        out_dtype: torch.dtype | None = None,
+        out_dtype: OutDType = None,
         memory_efficient: bool = False,
         zero_centered_weight: bool = False,
     ) -> None:
@@ -189,10 +221,17 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
             zero_centered_weight=zero_centered_weight,
         )
 
-    def forward(self, input: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        out_dtype: OutDType = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+    ) -> Tensor:
         if _TORCH_LAYER_NORM.is_unchanged():
-            return self._run_operator(input, out_dtype)
-        return self._run_patched(_TORCH_LAYER_NORM, input, out_dtype)
+            return self._run_operator(input, out_dtype, scale, shift)
+        return self._run_patched(_TORCH_LAYER_NORM, input, out_dtype, scale, shift)
 
 
 class RMSNorm(_RowNorm, nn.RMSNorm):
@@ -213,7 +252,7 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        out_dtype: torch.dtype | None = None,
+        out_dtype: OutDType = None,
         memory_efficient: bool = False,
         zero_centered_weight: bool = False,
         round_before_weight: bool = False,
@@ -228,14 +267,22 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         )
 
     def forward(  # type: ignore[override]
-        self, input: Any = None, *, out_dtype: torch.dtype | None = None, x: Any = None
+        self,
+        input: Any = None,
+        *,
+        out_dtype: OutDType = None,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        x: Any = None,
     ) -> Tensor:
         """`x` is torch's name for the input."""
         if (input is None) is (x is None):
             raise TypeError("RMSNorm.forward takes one input: by position, as input= or as x=")
         if _TORCH_RMS_NORM.is_unchanged():
-            return self._run_operator(input if x is None else x, out_dtype)
-        return self._run_patched(_TORCH_RMS_NORM, input if x is None else x, out_dtype)
+            return self._run_operator(input if x is None else x, out_dtype, scale, shift)
+        return self._run_patched(
+            _TORCH_RMS_NORM, input if x is None else x, out_dtype, scale, shift
+        )
 
     # Tracers and exporters must see that the input is required.
     forward.__signature__ = inspect.signature(LayerNorm.forward)  # type: ignore[attr-defined]
@@ -289,3 +336,63 @@ class AddRMSNorm(_AddRowNorm, RMSNorm):  # type: ignore[misc]
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype, **options)
         self.alpha, self.post_norm, self.residual_dtype = alpha, post_norm, residual_dtype
+
+
+class GatedRMSNorm(RMSNorm):
+    """`RMSNorm` times silu(gate), in one kernel, as Mamba2 and Qwen3-Next use it.
+
+    It is called as `forward(input, gate)`. The arguments are `RMSNorm`'s, without
+    `memory_efficient`, and:
+
+    Args:
+        gate_first: normalise input * silu(gate), and not the input.
+        group_size: take the statistics over each run of that many columns.
+    """
+
+    gate_first = False
+    group_size: int | None = None
+
+    _OPTIONS = (*_RowNorm._OPTIONS, "gate_first", "group_size")
+
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        gate_first: bool = False,
+        group_size: int | None = None,
+        out_dtype: OutDType = None,
+        zero_centered_weight: bool = False,
+        round_before_weight: bool = False,
+    ) -> None:
+        super().__init__(
+            normalized_shape,
+            eps,
+            elementwise_affine,
+            device,
+            dtype,
+            out_dtype=out_dtype,
+            zero_centered_weight=zero_centered_weight,
+            round_before_weight=round_before_weight,
+        )
+        self.gate_first, self.group_size = gate_first, group_size
+
+    def forward(self, input: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
+        dtype, to_autocast = split_out_dtype(self.out_dtype)
+        output: Tensor = operator("gated_row_norm")(
+            input,
+            gate=required_gate(gate),
+            normalized_shape=self.normalized_shape,
+            weight=parameter(self, "weight"),
+            eps=self.eps,
+            gate_first=self.gate_first,
+            group_size=self.group_size,
+            out_dtype=dtype,
+            to_autocast=to_autocast,
+            zero_centered_weight=self.zero_centered_weight,
+            round_before_weight=self.round_before_weight,
+        )
+        return output

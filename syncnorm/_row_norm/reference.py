@@ -2,10 +2,10 @@
 
 They are differentiable, so they also serve second derivatives and torch.func. Each returns a list
 of just the results that were asked for, all contiguous. A row is the last `dims` dimensions, and
-its `statistics` are its mean, if `centred`, and its inverse deviation.
+its `statistics` are its mean, if `centred`, and its inverse deviation. With `group_size`, each
+group has its own.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,88 +21,130 @@ DTYPES = {5: torch.float16, 6: torch.float32, 7: torch.float64, 15: torch.bfloat
 
 def forward(call: Call) -> list[Tensor]:
     """[output, second output, sum, statistics]"""
-    total, dims = widened(call.input), call.dims
-    if call.residual is not None:
-        total = total.add(widened(call.residual), alpha=call.alpha)
+    total = widened(call.input)
     if call.input_bias is not None:
         total = total + call.input_bias
+    if call.input_scale is not None:
+        total = total * call.input_scale
+    if call.residual is not None:
+        total = total.add(widened(call.residual), alpha=call.alpha)
     total = total.to(call.sum_dtype)
 
-    x, means = widened(total), []
+    x, means = (
+        _groups(widened(total) * _gate(call) if call.gate_first else widened(total), call),
+        [],
+    )
     if call.centred:  # the deviations correct a first estimate, which keeps a large mean's digits
-        shift = _row_mean(x, dims)
-        x = x - shift
-        correction = _row_mean(x, dims)
-        x, means = x - correction, [shift + correction]
-    scale = (_row_mean(x.square(), dims) + call.eps).rsqrt()
-    normalised = x * scale
+        estimate = _mean(x)
+        x = x - estimate
+        correction = _mean(x)
+        x, means = x - correction, [estimate + correction]
+    variance = _mean(x.square())
+    if call.variance_floor:
+        variance = variance.clamp_min(call.variance_floor)
+    inverse = (variance + call.eps).rsqrt()
+    normalised = (x * inverse).reshape(total.shape)
     if call.rounding is not None:
         normalised = widened(normalised.to(call.rounding))
 
-    def affine(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        output: Tensor = normalised * _gain(weight, call.zero_centered)
-        return (output if bias is None else output + bias).to(dtype).contiguous()
+    def result(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        output = _affine(normalised, _gain(weight, call.zero_centered), bias)
+        if call.scale is not None or call.shift is not None:
+            output = _affine(output, _gain(call.scale, zero_centered=True), call.shift)
+        if call.gate is not None and not call.gate_first:
+            output = (output.to(total.dtype) if call.round_before_gate else output) * _gate(call)
+        return output.to(dtype).contiguous()
 
-    results = [affine(call.weight, call.bias, call.output_dtype)]
+    results = [result(call.weight, call.bias, call.output_dtype)]
     if call.second_dtype is not None:
-        results.append(affine(call.second_weight, call.second_bias, call.second_dtype))
+        results.append(result(call.second_weight, call.second_bias, call.second_dtype))
     if call.keep_sum:
         results.append(total.clone(memory_format=torch.contiguous_format))
     if call.keep_statistics:
-        results.append(torch.cat([*means, scale], dim=-1).flatten(-dims).contiguous())
+        results.append(torch.cat([*means, inverse], dim=-1).contiguous())
     return results
 
 
 def backward(call: Call) -> list[Tensor]:
-    """The gradients of [input, residual, input bias, weight, bias, second weight, second bias].
+    """The gradients of the operands, in the order of `Operand` in csrc/ops/row_norm/call.h.
 
-    `source` is what was normalised, or the output if `from_output`. Unless `dual`, the second
-    output has the first's parameters. Only a second derivative sends a `grad_statistics`.
+    `source` is the sum, or the output if `from_output`. Unless `dual`, the second output has the
+    first's parameters. Only a second derivative sends a `grad_statistics`.
     """
-    source, dims = widened(call.source), call.dims
-    width = math.prod(source.shape[-dims:])
+    source, gain = widened(call.source), _gain(call.weight, call.zero_centered)
+    normalised = _normalised(source, gain, call)
 
-    def per_row(columns: Tensor, index: int) -> Tensor:
-        return columns.select(-1, index)[(..., *[None] * dims)]
-
-    scale, gain = per_row(call.statistics, -1), _gain(call.weight, call.zero_centered)
-    if call.from_output:
-        normalised = _recover(source, gain, call.bias, bound=width**0.5)
-    else:
-        normalised = (source - (per_row(call.statistics, 0) if call.centred else 0)) * scale
-
-    grad = widened(call.grad_output)
+    incoming = widened(call.grad_output)
     second = None if call.grad_second is None else widened(call.grad_second)
     if second is not None and not call.dual:
-        grad = grad + second
+        incoming = incoming + second
+    grad = incoming  # of normalised * weight + bias
+    if call.scale is not None:
+        grad = grad * _gain(call.scale, zero_centered=True)
+    if call.gate is not None and not call.gate_first:
+        grad = grad * _gate(call)
     weighted = grad * gain
     if second is not None and call.dual:
         weighted = weighted + second * _gain(call.second_weight, call.zero_centered)
 
-    total = weighted - normalised * _row_mean(weighted * normalised, dims)
-    total = (total - _row_mean(weighted, dims) if call.centred else total) * scale
+    inner = _through_normalisation(weighted, normalised, call)
+    total = inner * _gate(call) if call.gate_first else inner
     if call.grad_sum is not None:
         total = total + call.grad_sum
-    if call.grad_statistics is not None:
-        total = total - per_row(call.grad_statistics, -1) * scale.square() * normalised / width
-        if call.centred:
-            total = total + per_row(call.grad_statistics, 0) / width
+    grad_input = total if call.input_scale is None else total * call.input_scale
 
     def column_sum(terms: Any) -> Tensor:
-        summed: Tensor = terms.unsqueeze(0).sum(list(range(terms.dim() - dims + 1)))
+        summed: Tensor = terms.unsqueeze(0).sum(list(range(terms.dim() - call.dims + 1)))
         return summed
 
+    def by_factor() -> Tensor:
+        """The gradient of 1 + scale, or of the gate's activation."""
+        if call.gate_first:
+            return inner * source
+        return incoming * _affine(normalised, gain, call.bias)
+
+    def by_input_scale() -> Tensor:
+        return total * _affine(widened(call.unscaled), 1.0, call.input_bias)
+
     gradients: list[Callable[[], Tensor]] = [
-        lambda: total,
+        lambda: grad_input,
         lambda: total * call.alpha,
-        lambda: column_sum(total),
+        lambda: column_sum(grad_input),
         lambda: column_sum(grad * normalised),
         lambda: column_sum(grad),
         lambda: column_sum(normalised.mul(second)),  # type: ignore[arg-type]
         lambda: column_sum(second),
+        lambda: by_input_scale().sum_to_size(call.input_scale.shape),
+        lambda: by_factor().sum_to_size(call.scale.shape),
+        lambda: incoming.sum_to_size(call.shift.shape).clone(),
+        lambda: by_factor() * _gate_derivative(call),
     ]
-    wanted = zip(gradients, call.gradient_dtypes, strict=True)
+    wanted = zip(gradients, call.gradient_dtypes, strict=False)
     return [make().to(DTYPES[dtype]).contiguous() for make, dtype in wanted if dtype >= 0]
+
+
+def _normalised(source: Tensor, gain: Tensor | float, call: Call) -> Tensor:
+    x = _groups(source * _gate(call) if call.gate_first else source, call)
+    if call.from_output:
+        return _recover(source, gain, call.bias, bound=x.size(-1) ** 0.5)
+    mean = call.statistics[..., :1] if call.centred else 0
+    normalised: Tensor = (x - mean) * call.statistics[..., -1:]
+    return normalised.reshape(source.shape)
+
+
+def _through_normalisation(grad: Tensor, normalised: Tensor, call: Call) -> Tensor:
+    """Turns the gradient of the normalised values into that of the values before."""
+    g, n, inverse = _groups(grad, call), _groups(normalised, call), call.statistics[..., -1:]
+    along = _mean(g * n)
+    across = _mean(g) if call.centred else 0
+    if call.grad_statistics is not None:
+        along = along + call.grad_statistics[..., -1:] * inverse / n.size(-1)
+    if call.variance_floor:  # the margin is for the rounding of the inverse deviation
+        along = along * (inverse < (1 - 1e-6) * (call.variance_floor + call.eps) ** -0.5)
+    total: Tensor = (g - n * along - across) * inverse
+    if call.grad_statistics is not None and call.centred:
+        total = total + call.grad_statistics[..., :1] / n.size(-1)
+    return total.reshape(grad.shape)
 
 
 def _recover(output: Tensor, gain: Tensor | float, bias: Tensor | None, bound: float) -> Tensor:
@@ -120,8 +162,29 @@ def _gain(weight: Tensor | None, zero_centered: bool) -> Tensor | float:
     return widened(weight) + 1 if zero_centered else widened(weight)
 
 
-def _row_mean(x: Tensor, dims: int) -> Tensor:
-    return x.mean(list(range(-dims, 0)), keepdim=True)
+def _affine(x: Tensor, gain: Tensor | float, bias: Tensor | None) -> Tensor:
+    return x * gain if bias is None else x * gain + bias
+
+
+def _gate(call: Call) -> Tensor:
+    gate = widened(call.gate)
+    return gate.sigmoid() if call.sigmoid_gate else gate * gate.sigmoid()
+
+
+def _gate_derivative(call: Call) -> Tensor:
+    gate = widened(call.gate)
+    sigmoid = gate.sigmoid()
+    return sigmoid * (1 - sigmoid if call.sigmoid_gate else 1 + gate * (1 - sigmoid))
+
+
+def _groups(x: Tensor, call: Call) -> Tensor:
+    """With the values that share their statistics in the last dimension."""
+    rows, size = x.flatten(-call.dims), call.group_size
+    return rows if size is None else rows.reshape(*rows.shape[:-1], rows.size(-1) // size, size)
+
+
+def _mean(x: Tensor) -> Tensor:
+    return x.mean(-1, keepdim=True)
 
 
 STAGES: dict[str, Kernel] = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._common.precision import as_kernel_parameter
+from .._common.precision import as_kernel_parameter, split_out_dtype
 from .op import operator
 
 LAYER_NORMS = (nn.functional.layer_norm, torch.layer_norm)
@@ -19,7 +19,8 @@ class Rerouting(TorchFunctionMode):
 
     def __init__(self, layer: Any, options: dict[str, Any]) -> None:
         super().__init__()
-        self.layer, self.options = layer, options
+        dtype, to_autocast = split_out_dtype(options.get("out_dtype"))
+        self.layer, self.options = layer, options | {"out_dtype": dtype, "to_autocast": to_autocast}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -24,14 +24,15 @@ struct BoxedArguments {
   }
 };
 
-// For an operator that takes out_dtype="autocast" as `to_autocast`. Autocast leaves float64 alone.
+// For an operator that takes out_dtype="autocast" as `to_autocast`. With both, `out_dtype` is the
+// dtype outside autocast. Autocast leaves float64 alone.
 inline void choose_out_dtype(const BoxedArguments& argument, bool torch_widens) {
   const Tensor& input = argument("input")->toTensor();
   IValue& out_dtype = *argument("out_dtype");
-  if (!out_dtype.isNone() || input.scalar_type() == at::kDouble) return;
+  if (input.scalar_type() == at::kDouble) return;
   if (argument("to_autocast")->toBool()) {
     out_dtype = at::autocast::get_autocast_dtype(input.device().type());
-  } else if (torch_widens) {
+  } else if (torch_widens && out_dtype.isNone()) {
     out_dtype = at::kFloat;
   }
 }

@@ -20,10 +20,10 @@ void with_autocast(const c10::OperatorHandle& op, Stack* stack) {
   const torch_compat::ExcludeKeyGuard no_autocast(Key);
   const IValue *const centred = argument("centred"), *const out = argument("out");
   const ScalarType dtype = argument("input")->toTensor().scalar_type();
+  const bool widens = torch_widens<Key>(centred ? centred->toBool() : !argument("gate"));
 
-  if (dtype != at::kDouble && torch_widens<Key>(!centred || centred->toBool())) {
-    IValue& out_dtype = *argument("out_dtype");
-    if (out_dtype.isNone() && (!out || out->isNone())) out_dtype = at::kFloat;
+  if (!out || out->isNone()) choose_out_dtype(argument, widens);
+  if (dtype != at::kDouble && widens) {
     // Autocast allows parameters of any precision, but the kernels the input's or float32.
     for (const char* name :
          {"input_bias", "weight", "bias", "weight1", "bias1", "weight2", "bias2"}) {
@@ -40,7 +40,8 @@ void with_autocast(const c10::OperatorHandle& op, Stack* stack) {
 
 template <c10::DispatchKey Key>
 void add_autocast(torch::Library& m) {
-  for (const char* name : {"row_norm", "add_row_norm", "dual_layer_norm", "row_norm_into"}) {
+  for (const char* name :
+       {"row_norm", "add_row_norm", "gated_row_norm", "dual_layer_norm", "row_norm_into"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&with_autocast<Key>>());
   }
 }

@@ -1,8 +1,6 @@
 // The row norms' autograd node, for every form and device.
 #pragma once
 
-#include <bit>
-
 #include "ops/common/overwrite_guard.h"
 #include "ops/row_norm/call.h"
 
@@ -31,35 +29,41 @@ inline Tensors run_forward(Call& call, bool for_backward, bool by_reference) {
 // from, since each output costs a small call about a microsecond.
 struct RowNorm : torch::autograd::Function<RowNorm> {
   using Context = torch::autograd::AutogradContext;
-  using DTypeBytes = std::array<int8_t, sizeof(int64_t)>;
+  using Maybe = const MaybeTensor&;
+  static constexpr int kDTypeBits = 4;  // in `operand_dtypes`, where 0 is an absent operand
+  static_assert(static_cast<int>(at::kBFloat16) < 1 << kDTypeBits);
   static constexpr bool is_traceable = true;
 
   static const SavedFields<Call>& saved_fields() {
     static const auto& fields =
-        *new SavedFields<Call>({"source", "statistics", "weight", "bias", "second_weight"},
+        *new SavedFields<Call>({"source", "statistics", "weight", "bias", "second_weight",
+                                "input_scale", "scale", "shift", "gate", "unscaled", "input_bias"},
                                {"operand_dtypes", "post_norm", "dual", "keep_sum", "dims",
-                                "centred", "alpha", "zero_centered", "from_output", "eps"});
+                                "centred", "alpha", "zero_centered", "from_output", "eps",
+                                "group_size", "gate_first", "sigmoid_gate", "variance_floor"});
     return fields;
   }
 
   static Tensors start(Call& call) {
     return apply(call.input, call.residual, call.input_bias, call.weight, call.bias,
-                 call.second_weight, call.second_bias, call);
+                 call.second_weight, call.second_bias, call.input_scale, call.scale, call.shift,
+                 call.gate, call);
   }
 
   // Before the call come its operands, which autograd must see.
-  static Tensors forward(Context* context, const Tensor&, const MaybeTensor&, const MaybeTensor&,
-                         const MaybeTensor&, const MaybeTensor&, const MaybeTensor&,
-                         const MaybeTensor&, Call& call) {
+  static Tensors forward(Context* context, const Tensor&, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe,
+                         Maybe, Maybe, Maybe, Maybe, Call& call) {
     const auto operands = call.operands();
-    DTypeBytes dtypes{};
-    std::ranges::transform(operands, dtypes.begin(), [](const Tensor* each) {
-      return each ? static_cast<int64_t>(each->scalar_type()) : kUnwanted;
-    });
-    call.operand_dtypes = std::bit_cast<int64_t>(dtypes);
+    for (int operand = 0; operand < kOperands; ++operand) {
+      if (!operands[operand]) continue;
+      const auto dtype = static_cast<int64_t>(operands[operand]->scalar_type());
+      call.operand_dtypes |= dtype << operand * kDTypeBits;
+    }
+    const auto needs_grad = [&](int operand) {
+      return operands[operand] && operands[operand]->requires_grad();
+    };
     const bool sum_needs_grad =
-        std::any_of(operands.begin(), operands.begin() + kWeight,
-                    [](const Tensor* each) { return each && each->requires_grad(); });
+        std::ranges::any_of(std::array{kInput, kResidual, kInputBias, kInputScale}, needs_grad);
     Tensors results = run_forward(call, /*for_backward=*/true, /*by_reference=*/false);
 
     context->set_materialize_grads(false);
@@ -69,10 +73,15 @@ struct RowNorm : torch::autograd::Function<RowNorm> {
                                    : call.input;
     call.statistics = results.back();
     if (!call.dual) call.second_weight.reset();
+    if (needs_grad(kInputScale)) {
+      call.unscaled = call.input;
+    } else {
+      call.input_bias.reset();
+    }
     if (call.from_output) {
       guard_against_overwrites(context, "output", call.source);
     } else {
-      call.bias.reset();
+      if (!call.scale && !call.gate) call.bias.reset();
       results.pop_back();
     }
     saved_fields().save(context, call);
@@ -93,23 +102,23 @@ struct RowNorm : torch::autograd::Function<RowNorm> {
     if (call.from_output) call.grad_statistics = if_defined(grads.back());
 
     auto& wanted = call.gradient_dtypes;
-    const auto dtypes = std::bit_cast<DTypeBytes>(call.operand_dtypes);
+    wanted.resize(kOperands);
     for (int operand = 0, edge = 0; operand < kOperands; ++operand) {
+      const int64_t dtype = (call.operand_dtypes >> operand * kDTypeBits) % (1 << kDTypeBits);
       // An absent operand has no edge.
-      const bool is_wanted = dtypes[operand] != kUnwanted && context->needs_input_grad(edge++);
-      wanted[operand] = is_wanted ? dtypes[operand] : kUnwanted;
+      wanted[operand] = dtype && context->needs_input_grad(edge++) ? dtype : kUnwanted;
     }
     // The parameters of an output that nothing used get no gradient, as in torch.
     if (!call.grad_output.defined()) {
-      wanted[kWeight] = wanted[kBias] = kUnwanted;
+      wanted[kWeight] = wanted[kBias] = wanted[kScale] = wanted[kShift] = kUnwanted;
       call.grad_output = zero_rows(call.source, call.dims);
     }
     if (call.dual && !call.grad_second) {
       wanted[kSecondWeight] = wanted[kSecondBias] = kUnwanted;
       call.grad_second = zero_rows(call.source, call.dims);
     }
-    const bool shared =
-        call.alpha == 1. && wanted[kResidual] != kUnwanted && wanted[kResidual] == wanted[kInput];
+    const bool shared = call.alpha == 1. && !call.input_scale && wanted[kResidual] != kUnwanted &&
+                        wanted[kResidual] == wanted[kInput];
     if (shared) wanted[kResidual] = kUnwanted;
 
     const bool recording = at::GradMode::is_enabled();
@@ -135,8 +144,13 @@ struct RowNorm : torch::autograd::Function<RowNorm> {
 
   static Tensor differentiable_statistics(const Call& call) {
     return ops::reference_forward({.input = call.source,
+                                   .gate = call.gate_first ? call.gate : std::nullopt,
+                                   .group_size = call.group_size,
                                    .centred = call.centred,
                                    .eps = call.eps,
+                                   .variance_floor = call.variance_floor,
+                                   .gate_first = call.gate_first,
+                                   .sigmoid_gate = call.sigmoid_gate,
                                    .dims = call.dims,
                                    .sum_dtype = call.source.scalar_type(),
                                    .output_dtype = call.source.scalar_type(),

@@ -18,22 +18,30 @@ enum Operand {
   kBias,
   kSecondWeight,
   kSecondBias,
+  kInputScale,
+  kScale,
+  kShift,
+  kGate,
   kOperands
 };
 
-// In `gradient_dtypes`, which holds a ScalarType for each Operand.
+// In `gradient_dtypes`, which holds a ScalarType for each Operand. A graph that an earlier release
+// compiled ends the list sooner.
 constexpr int64_t kUnwanted = -1;
 
 struct Call {
   // What the caller asks for. Without a shape, a row is a parameter's, or else the last dimension.
   Tensor input;
   MaybeTensor residual, input_bias, weight, bias, second_weight, second_bias, out, residual_out;
+  MaybeTensor input_scale, scale, shift, gate;
   std::optional<std::vector<c10::SymInt>> normalized_shape;
+  std::optional<int64_t> group_size;
   bool centred = false, add = false, post_norm = false, dual = false;
   std::optional<double> eps;
-  double alpha = 1.;
+  double alpha = 1., variance_floor = 0.;
   MaybeDType residual_dtype, out_dtype;
   bool zero_centered = false, round_before_weight = false, memory_efficient = false;
+  bool to_autocast = false, gate_first = false, sigmoid_gate = false, round_before_gate = false;
 
   // What checks.h and autograd.h derive from that. syncnorm/_row_norm/reference.py shows their use.
   int64_t dims = 1;
@@ -44,15 +52,18 @@ struct Call {
   // Backward's.
   Tensor grad_output, source, statistics;
   MaybeTensor grad_second, grad_sum, grad_statistics;
-  int64_t operand_dtypes = 0;  // a byte each, since compiled autograd can't hash a saved list
-  std::array<int64_t, kOperands> gradient_dtypes{};
+  MaybeTensor unscaled;        // the input, where its scale needs a gradient
+  int64_t operand_dtypes = 0;  // four bits each, since compiled autograd can't hash a saved list
+  std::vector<int64_t> gradient_dtypes;
 
   SYNCNORM_FIELDS(input, residual, input_bias, weight, bias, second_weight, second_bias, out,
                   residual_out, normalized_shape, centred, add, post_norm, dual, eps, alpha,
                   residual_dtype, out_dtype, zero_centered, round_before_weight, memory_efficient,
                   dims, rounding, second_dtype, sum_dtype, output_dtype, from_output, keep_sum,
                   keep_statistics, grad_output, source, statistics, grad_second, grad_sum,
-                  grad_statistics, operand_dtypes, gradient_dtypes)
+                  grad_statistics, operand_dtypes, gradient_dtypes, input_scale, scale, shift, gate,
+                  group_size, variance_floor, to_autocast, gate_first, sigmoid_gate,
+                  round_before_gate, unscaled)
 
   // Exported programs hold these arguments' names, so the schemas keep them.
   static std::map<std::string, std::string> field_aliases() {
@@ -66,10 +77,12 @@ struct Call {
   // By Operand; null where there is none.
   std::array<const Tensor*, kOperands> operands() const {
     const auto at = [](const MaybeTensor& tensor) { return tensor ? &*tensor : nullptr; };
-    return {&input,   at(residual),      at(input_bias), at(weight),
-            at(bias), at(second_weight), at(second_bias)};
+    return {&input,    at(residual),      at(input_bias),  at(weight),
+            at(bias),  at(second_weight), at(second_bias), at(input_scale),
+            at(scale), at(shift),         at(gate)};
   }
 
+  bool is_scaled() const { return input_scale || scale || shift; }
   bool has_second_output() const { return post_norm || dual; }
 
   // For post-norm's second output.
@@ -77,12 +90,15 @@ struct Call {
 
   const char* function() const {
     if (dual) return "dual_layer_norm";
+    if (gate) return "gated_rms_norm";
     if (add) return centred ? "add_layer_norm" : "add_rms_norm";
     return centred ? "layer_norm" : "rms_norm";
   }
 
   const char* name_of(int operand) const {
-    static constexpr const char* kNames[] = {"input", "residual", "input_bias", "weight", "bias"};
+    static constexpr const char* kNames[] = {"input", "residual", "input_bias", "weight",
+                                             "bias",  "",         "",           "input_scale",
+                                             "scale", "shift",    "gate"};
     static constexpr const char* kDualNames[] = {"weight1", "bias1", "weight2", "bias2"};
     return dual && operand >= kWeight ? kDualNames[operand - kWeight] : kNames[operand];
   }

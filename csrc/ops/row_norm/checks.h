@@ -9,7 +9,7 @@
 
 namespace syncnorm::row_norm {
 
-// A residual or a buffer for a result.
+// A residual, a gate or a buffer for a result.
 inline void check_like_input(const Call& call, const char* name, const Tensor& tensor) {
   check_device(call, name, tensor);
   const c10::SymIntArrayRef sizes = tensor.sym_sizes(), expected = call.input.sym_sizes();
@@ -61,6 +61,30 @@ inline void check_parameter(const Call& call, int operand, c10::SymIntArrayRef s
               input_dtype, " needs the same", call.input.element_size() == 2 ? " or Float" : "");
 }
 
+inline void check_broadcasts(const Call& call, int operand) {
+  const Tensor& tensor = *call.operands()[operand];
+  const char* const name = call.name_of(operand);
+  check_device(call, name, tensor);
+  const c10::SymIntArrayRef sizes = tensor.sym_sizes(), expected = call.input.sym_sizes();
+  c10::SymBool fits = sizes.size() <= expected.size();
+  for (size_t back = 1; back <= std::min(sizes.size(), expected.size()); ++back) {
+    const c10::SymInt& size = sizes[sizes.size() - back];
+    if (TORCH_GUARD_OR_FALSE(size.sym_eq(1))) continue;
+    fits = fits & size.sym_eq(expected[expected.size() - back]);
+  }
+  TORCH_SYM_CHECK(fits, call.function(), ": ", name, " has shape ", sizes,
+                  ", which doesn't broadcast to the input's shape ", expected);
+  check_dtype(call, name, tensor.scalar_type());
+}
+
+inline void check_group_size(const Call& call, c10::SymIntArrayRef shape) {
+  c10::SymInt width = 1;
+  for (const c10::SymInt& size : shape) width *= size;
+  TORCH_CHECK_VALUE(*call.group_size > 0 && width % *call.group_size == 0, call.function(),
+                    ": group_size must be a positive divisor of the rows' width, ", width,
+                    ", but got ", *call.group_size);
+}
+
 // Also fills in the fields that follow from what was asked for.
 inline void check_and_complete(Call& call) {
   const Tensor& input = call.input;
@@ -78,9 +102,14 @@ inline void check_and_complete(Call& call) {
   call.output_dtype = call.out_dtype.value_or(dtype);
   check_dtype(call, "residual_dtype", call.sum_dtype);
   check_dtype(call, "out_dtype", call.output_dtype);
-  for (int operand = kInputBias; operand < kOperands; ++operand) {
+  for (int operand = kInputBias; operand <= kSecondBias; ++operand) {
     if (call.operands()[operand]) check_parameter(call, operand, shape);
   }
+  for (const int operand : {kInputScale, kScale, kShift}) {
+    if (call.operands()[operand]) check_broadcasts(call, operand);
+  }
+  if (call.gate) check_like_input(call, "gate", *call.gate);
+  if (call.group_size) check_group_size(call, shape);
   call.eps = call.eps.value_or(dtype == at::kDouble ? std::numeric_limits<double>::epsilon()
                                                     : std::numeric_limits<float>::epsilon());
   TORCH_CHECK_VALUE(*call.eps >= 0, call.function(), ": eps must be non-negative, but got ",
@@ -91,7 +120,8 @@ inline void check_and_complete(Call& call) {
     call.next_dtype = c10::promoteTypes(call.sum_dtype, call.output_dtype);
   }
   // An output that is wider than the input, as under autocast, would be the larger one to keep.
-  call.from_output = call.memory_efficient &&
+  // A scale may be zero at any step, and so can't be inverted.
+  call.from_output = call.memory_efficient && !call.is_scaled() &&
                      c10::elementSize(call.output_dtype) <= c10::elementSize(call.sum_dtype);
   if (call.round_before_weight)
     call.rounding = input.element_size() == 2 ? dtype : call.output_dtype;

@@ -65,6 +65,7 @@ Tensors row_norm_into(Call& call) {
 
 void register_differentiable(torch::Library& m) {
   m.impl("row_norm", by_name(single_row_norm));
+  m.impl("gated_row_norm", by_name(single_row_norm));
   m.impl("add_row_norm", by_name(add_row_norm));
   m.impl("dual_layer_norm", by_name(dual_layer_norm));
 }
