@@ -1,9 +1,12 @@
 // Times the row norms' kernels under many launch plans, to tune csrc/kernels/row_norm/plan.cpp.
 //
-//   sweep_row_norm [--chosen] [--add | --dual] ROWS,WIDTH ...
+//   sweep_row_norm [--chosen] [--add | --dual | --gated | --modulated=SAMPLES] ROWS,WIDTH ...
 //
 // Prints CSV: for each direction, the plan that the library chooses, then (unless --chosen) others.
 // bfloat16. A flag applies to the shapes after it.
+#include <cmath>
+#include <map>
+
 #include "row_norm/stages.h"
 #include "sweep.cuh"
 
@@ -14,14 +17,16 @@ namespace {
 
 constexpr int64_t kPartialFloats = 1 << 25;
 
-enum class Form { kPlain, kAdd, kDual };
+enum class Form { kPlain, kAdd, kDual, kGated, kModulated };
 
 class Bench : public GraphTimer {
  public:
   Form form = Form::kPlain;
+  int64_t samples = 1;  // each has its own modulation
 
   // Backward reads the statistics that the last forward left.
   float time(const Plan& plan, bool is_backward, bool centred) {
+    if (centred && form == Form::kGated) return NAN;
     const int64_t floats = backward_partial_floats(backward_args(plan.shape, centred, 0), plan);
     if (is_backward && floats > kPartialFloats) throw std::runtime_error("the shape is too large");
     return microseconds(plan.shape.rows * plan.shape.width, [&](int64_t offset) {
@@ -45,6 +50,14 @@ class Bench : public GraphTimer {
     } else if (form == Form::kDual) {
       args.second = args.output;
       args.second.rows = rows(3, shape, offset);
+      args.dual = true;
+    } else if (form == Form::kGated) {
+      args.gate.rows = rows(1, shape, offset);
+    } else if (form == Form::kModulated) {
+      args.output.weight = args.output.bias = {};
+      args.scale = {by_sample(1, shape).data, DType::kBFloat16, samples > 1, 0, shape.width};
+      args.shift = args.scale;
+      args.shift.data = by_sample(0, shape).data;
     }
     return args;
   }
@@ -67,6 +80,14 @@ class Bench : public GraphTimer {
       args.second_weight = args.weight;
       args.grad_second_weight = args.grad_weight;
       args.grad_second_bias = args.grad_bias;
+    } else if (form == Form::kGated) {
+      args.gate.rows = rows(2, shape, offset);
+      args.grad_gate = rows(3, shape, offset + kArenaElements / 2);
+    } else if (form == Form::kModulated) {
+      args.weight = args.grad_weight = args.grad_bias = {};
+      args.scale = by_sample(1, shape);
+      args.grad_scale = by_sample(2, shape);
+      args.grad_shift = by_sample(3, shape);
     }
     return args;
   }
@@ -76,8 +97,12 @@ class Bench : public GraphTimer {
     return {arenas_[arena] + offset, DType::kBFloat16, false, shape.width};
   }
 
-  ChannelVector vector(int arena, const Shape& shape) const {
-    return {arenas_[arena] + kArenaElements - shape.width, 1, DType::kBFloat16};
+  SegmentVectors vector(int arena, const Shape& shape) const {
+    return {{arenas_[arena] + kArenaElements - samples * shape.width, 1, DType::kBFloat16}};
+  }
+
+  SegmentVectors by_sample(int arena, const Shape& shape) const {
+    return {{vector(arena, shape)}, shape.width};
   }
 
   float* statistics_ = allocate<float>(kArenaElements);
@@ -111,26 +136,35 @@ void for_each_division(const Problem& problem, int most_chunks, int most_threads
 }
 
 void sweep(Bench& bench, const std::string& argument) {
-  if (argument == "--add" || argument == "--dual") {
-    bench.form = argument == "--add" ? Form::kAdd : Form::kDual;
+  const std::map<std::string, Form> forms{{"--add", Form::kAdd},
+                                          {"--dual", Form::kDual},
+                                          {"--gated", Form::kGated},
+                                          {"--modulated", Form::kModulated}};
+  if (const auto form = forms.find(argument.substr(0, argument.find('='))); form != forms.end()) {
+    bench.form = form->second;
+    bench.samples = 1;
+    std::sscanf(argument.c_str(), "--modulated=%ld", &bench.samples);
     return;
   }
   int64_t rows = 0, width = 0;
-  if (std::sscanf(argument.c_str(), "%ld,%ld", &rows, &width) != 2 || rows <= 0 || width <= 0) {
-    throw std::runtime_error("expected ROWS,WIDTH, but got " + argument);
+  if (std::sscanf(argument.c_str(), "%ld,%ld", &rows, &width) != 2 || rows <= 0 || width <= 0 ||
+      bench.samples <= 0 || rows % bench.samples != 0) {
+    throw std::runtime_error("expected ROWS,WIDTH, with whole samples, but got " + argument);
   }
-  const Shape shape{rows, width};
+  const Shape shape{rows, width, rows / bench.samples, bench.samples};
+  Shape segmented = shape;
+  segmented.segments = bench.samples;
   const DeviceLimits& limits = bench.limits();
-  const Problem ahead = problem_of(bench.forward_args(shape, true, 0), shape);
-  const Problem back = problem_of(bench.backward_args(shape, true, 0), shape);
+  const Problem ahead = problem_of(bench.forward_args(shape, bench.form != Form::kGated, 0), shape);
+  const Problem back = problem_of(bench.backward_args(shape, true, 0), segmented);
   const Choice first = choose_forward(ahead, limits), second = choose_backward(back, limits);
   report(bench, false, "chosen", first, plan_forward(ahead, first));
   report(bench, true, "chosen", second, plan_backward(back, second, limits));
   if (bench.chosen_only) return;
 
   for_each_division(
-      ahead, forward_chunks(ahead.format),
-      ahead.two_outputs ? kMaxTwoOutputThreads : kMaxForwardThreads, limits,
+      ahead, forward_chunks(ahead.format), ahead.greedy ? kMaxGreedyThreads : kMaxForwardThreads,
+      limits,
       [&](Choice choice) { report(bench, false, "other", choice, plan_forward(ahead, choice)); });
   for_each_division(
       back, backward_chunks(back.format), kMaxBackwardThreads, limits, [&](Choice choice) {

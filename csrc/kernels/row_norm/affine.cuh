@@ -1,4 +1,4 @@
-// The weight and the bias of the forward pass.
+// The weight, the bias, the scale and the shift of the forward pass.
 #pragma once
 
 #include "row_norm/share.cuh"
@@ -59,6 +59,36 @@ __device__ void store_affine(const Output& output, float weight_offset,
     });
   } else {
     store_with<float, false, false>(output, weight_offset, share, x, target);
+  }
+}
+
+// The same in place, with the parameters of the row's group. It takes more instructions.
+template <Format F, int Chunks>
+__device__ void apply_affine(const Output& output, float weight_offset,
+                             const Share<F, Chunks>& share, typename Share<F, Chunks>::Values& x) {
+  const Plan& plan = share.plan;
+  const int64_t start =
+      plan.shape.segments > 1 ? plan.by_segments.divide(share.row).remainder * plan.shape.width : 0;
+  const auto for_each_value = [&](const ChannelVector& vector, auto use) {
+    if (!vector.data) return;
+    share.template for_each_value<false, false>(skip(vector, start * vector.stride), use);
+  };
+  for_each_value(output.weight,
+                 [&](int c, int l, float value) { x[c][l] *= value + weight_offset; });
+  for_each_value(output.bias, [&](int c, int l, float value) { x[c][l] += value; });
+}
+
+template <Format F, int Chunks>
+__device__ void modulate(const ForwardArgs& args, const Share<F, Chunks>& share,
+                         typename Share<F, Chunks>::Values& x) {
+  if (args.scale.data) {
+    share.for_each_value(share.vector_of(args.scale), [&](int c, int l, float value) {
+      x[c][l] = fmaf(x[c][l], value, x[c][l]);
+    });
+  }
+  if (args.shift.data) {
+    share.for_each_value(share.vector_of(args.shift),
+                         [&](int c, int l, float value) { x[c][l] += value; });
   }
 }
 

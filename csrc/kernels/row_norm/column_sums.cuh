@@ -8,10 +8,19 @@
 
 namespace syncnorm::kernels::row_norm {
 
-constexpr int kMaxColumnSums = 4;
+// The dual form's second weight and second bias take the places of the input's bias and scale.
+enum ColumnSum {
+  kOfWeight,
+  kOfBias,
+  kOfInputBias,
+  kOfInputScale,
+  kOfScale,
+  kOfShift,
+  kMaxColumnSums
+};
 
 struct ColumnSums {
-  ChannelVector totals[kMaxColumnSums];
+  SegmentVectors totals[kMaxColumnSums];
   float* partials[kMaxColumnSums];  // [groups][width], or null where the total isn't wanted
 };
 
@@ -90,14 +99,24 @@ __global__ void __launch_bounds__(kFinishThreads)
   write_if_present(sums.totals[which], column, total);
 }
 
-// For the first `count` of `wanted`.
-inline void finish(const ColumnSums& wanted, int count, const Plan& plan, const Queue& queue) {
+// Finishes the totals that each segment has its own of, or those that all share. The groups of
+// blocks take the segments in turn, so for the former the segments' rows make one longer row.
+inline void finish(const ColumnSums& sums, bool by_segment, const Plan& plan, const Queue& queue) {
+  ColumnSums wanted{};
+  int count = 0;
+  for (int i = 0; i < kMaxColumnSums; ++i) {
+    if (!sums.partials[i] || (sums.totals[i].step != 0) != by_segment) continue;
+    wanted.totals[count] = sums.totals[i];
+    wanted.partials[count++] = sums.partials[i];
+  }
   if (count == 0) return;
+  const int64_t joined = by_segment ? plan.shape.segments : 1;
+  const int64_t groups = plan.groups / joined, width = plan.shape.width * joined;
   int depth = 1;
-  while (depth * kFinishBatch < plan.groups && depth < kFinishThreads / kWarpSize) depth *= 2;
-  const int64_t tiles = ceil_div(plan.shape.width, kFinishThreads / depth);
+  while (depth * kFinishBatch < groups && depth < kFinishThreads / kWarpSize) depth *= 2;
+  const int64_t tiles = ceil_div(width, kFinishThreads / depth);
   launch(finish_kernel, tiles * count, dim3(kFinishThreads / depth, depth), 0, queue, wanted,
-         static_cast<unsigned>(plan.groups), plan.shape.width, static_cast<unsigned>(tiles));
+         static_cast<unsigned>(groups), width, static_cast<unsigned>(tiles));
 }
 
 }  // namespace syncnorm::kernels::row_norm

@@ -1,6 +1,7 @@
 // The forward pass of both norms and every fusion: a row is read once and kept in registers.
 #include "common/launch.cuh"
 #include "row_norm/affine.cuh"
+#include "row_norm/gate.cuh"
 #include "row_norm/team_sum.cuh"
 
 namespace syncnorm::kernels::row_norm {
@@ -10,39 +11,63 @@ enum class Variant {
   kPlain,
   kFused,       // with the add, the sum stored, or LayerNorm's weight offset
   kTwoOutputs,  // fused, with the second output
+  kScaled,      // fused, with the scales, the groups and RMSNorm's bias
+  kGated,       // RMSNorm with the gate, the groups and the bias
   kLooping,     // everything, for a row that doesn't fit on the chip
 };
 
 // A lower bound leaves each thread more registers.
 template <Variant V>
 constexpr int kThreadBound = V == Variant::kLooping      ? kMaxLoopingThreads
-                             : V == Variant::kTwoOutputs ? kMaxTwoOutputThreads
+                             : V >= Variant::kTwoOutputs ? kMaxGreedyThreads
                                                          : kMaxForwardThreads;
 
-// The values to normalise.
-template <bool Fused, Format F, int Chunks>
-__device__ void load_sum(const ForwardArgs& args, const Share<F, Chunks>& share,
-                         typename Share<F, Chunks>::Values& x) {
-  typename Share<F, Chunks>::Loaded input, residual;
+template <Variant V>
+constexpr bool kAdds = V != Variant::kPlain && V != Variant::kGated;
+
+template <Variant V>
+constexpr bool kScales = V == Variant::kScaled || V == Variant::kLooping;
+
+template <bool Centred, Variant V>
+__device__ bool has_gate(const ForwardArgs& args) {
+  return V == Variant::kGated || (!Centred && V == Variant::kLooping && args.gate.rows.data);
+}
+
+template <typename Share>
+__device__ void apply_gate(const Gate& gate, const typename Share::Loaded& loaded,
+                           typename Share::Values& x) {
+  Share::unpack(loaded, gate.rows.dtype,
+                [&](int c, int l, float z) { x[c][l] *= GateValue(z, gate.sigmoid).factor; });
+}
+
+// The values to normalise, and the gate as it was loaded.
+template <bool Centred, Variant V, typename Share>
+__device__ void load_sum(const ForwardArgs& args, const Share& share, typename Share::Values& x,
+                         typename Share::Loaded& gate) {
+  typename Share::Loaded input, residual;
   share.load(args.input, input);
-  if (Fused && args.residual.data) share.load(args.residual, residual);
+  if (kAdds<V> && args.residual.data) share.load(args.residual, residual);
+  if (has_gate<Centred, V>(args)) share.load(args.gate.rows, gate);
   share.unpack(input, args.input.dtype, [&](int c, int l, float value) { x[c][l] = value; });
-  if constexpr (Fused) {
+  if constexpr (kAdds<V>) {
+    const auto add_bias = [&] {
+      if (!args.input_bias.data) return;
+      share.template for_each_value<false, false>(
+          args.input_bias, [&](int c, int l, float value) { x[c][l] += value; });
+    };
+    if (kScales<V>) add_bias();
+    if (kScales<V> && args.input_scale.data) {
+      share.for_each_value(share.vector_of(args.input_scale),
+                           [&](int c, int l, float value) { x[c][l] *= value; });
+    }
     if (args.residual.data) {
       share.unpack(residual, args.residual.dtype,
                    [&](int c, int l, float value) { x[c][l] = fmaf(args.alpha, value, x[c][l]); });
     }
-    if (args.input_bias.data) {
-      with_parameter_type<F>(args.input_bias.dtype, [&](auto element) {
-        using T = decltype(element);
-        unrolled<Chunks>([&](int c) {
-          const auto bias = share.template read<T>(args.input_bias, c);
-          unrolled<kLanesOf<F>>([&](int l) { x[c][l] += bias.template get<T>(l); });
-        });
-      });
-    }
+    if (!kScales<V>) add_bias();  // once the residual's registers are free
     share.round_to(args.sum_dtype, x);
   }
+  if (has_gate<Centred, V>(args) && args.gate.first) apply_gate<Share>(args.gate, gate, x);
 }
 
 // A first estimate of the mean, from the first chunks of a team's threads in one warp. Those are a
@@ -86,7 +111,8 @@ struct OwnSums {
 // `x` holds the deviations from the first estimate of the mean.
 template <bool Centred, Variant V, Format F, int Chunks>
 __device__ void write_outputs(const ForwardArgs& args, const Share<F, Chunks>& share,
-                              float correction, float scale, typename Share<F, Chunks>::Values& x) {
+                              float correction, float scale, typename Share<F, Chunks>::Values& x,
+                              const typename Share<F, Chunks>::Loaded& gate) {
   const float offset = -correction * scale;
   if (Centred || args.normalised_dtype == DType::kFloat32) {
     share.for_each_register(
@@ -95,6 +121,18 @@ __device__ void write_outputs(const ForwardArgs& args, const Share<F, Chunks>& s
     asm volatile("" : "+f"(scale));  // products that both branches share would be spilled
     share.for_each_register([&](int c, int l) { x[c][l] *= scale; });
     share.round_to(args.normalised_dtype, x);
+  }
+
+  if (V >= Variant::kScaled && !(Centred && V == Variant::kLooping && args.dual)) {
+    apply_affine(args.output, args.weight_offset, share, x);
+    if constexpr (kScales<V>) modulate(args, share, x);
+    if (has_gate<Centred, V>(args) && !args.gate.first) {
+      share.round_to(args.gated_dtype, x);
+      apply_gate<Share<F, Chunks>>(args.gate, gate, x);
+    }
+    share.store(x, args.output.rows);
+    if (kScales<V> && args.second.rows.data) share.store(x, args.second.rows);
+    return;
   }
 
   // LayerNorm has few instructions to spare, and adding -0 compiles to none.
@@ -111,7 +149,7 @@ using ForwardShare = Share<F, forward_chunks(F)>;
 template <Format F, bool Centred, Variant V>
 __global__ void __launch_bounds__(kThreadBound<V>, 1)
     forward_kernel(const __grid_constant__ ForwardArgs args, const __grid_constant__ Plan plan) {
-  constexpr bool kFused = V != Variant::kPlain, kLooping = V == Variant::kLooping;
+  constexpr bool kLooping = V == Variant::kLooping;
   extern __shared__ uint4 shared[];
   TeamSum team_sum(plan, shared);
 
@@ -125,8 +163,9 @@ __global__ void __launch_bounds__(kThreadBound<V>, 1)
   await_previous_kernel();
   launch_dependents();
   typename ForwardShare<F>::Values x;
-  load_sum<kFused>(args, share, x);
-  if (kFused && !kLooping && args.sum.data) share.store(x, args.sum);
+  typename ForwardShare<F>::Loaded gate;
+  load_sum<Centred, V>(args, share, x, gate);
+  if (kAdds<V> && !kLooping && args.sum.data) share.store(x, args.sum);
 
   // The variance is taken about a first estimate of the mean, which the deviations then correct.
   const float shift = Centred ? first_mean(share, x) : 0.f;
@@ -136,7 +175,7 @@ __global__ void __launch_bounds__(kThreadBound<V>, 1)
   if constexpr (kLooping) {
     for (unsigned slice = first_slice + plan.cluster; slice < plan.slices; slice += plan.cluster) {
       const auto next = share_of(slice);
-      load_sum<kFused>(args, next, x);
+      load_sum<Centred, V>(args, next, x, gate);
       subtract<Centred>(shift, next, x);
       own.add<Centred>(next, x);
     }
@@ -144,7 +183,9 @@ __global__ void __launch_bounds__(kThreadBound<V>, 1)
   const auto [correction, variance] =
       Centred ? team_sum.moments(shift, own.sums, own.count)
               : TeamSum::Moments{0.f, team_sum.of<false>(own.sums).x * plan.inverse_width};
-  const float scale = rsqrtf((variance < 0.f ? 0.f : variance) + args.eps);  // fmaxf would drop NaN
+  // fmaxf would drop NaN.
+  const float scale =
+      rsqrtf((variance < args.variance_floor ? args.variance_floor : variance) + args.eps);
 
   if (args.statistics && first_slice == 0 && threadIdx.x == 0 && share.has(0)) {
     if constexpr (Centred) {
@@ -158,19 +199,23 @@ __global__ void __launch_bounds__(kThreadBound<V>, 1)
     for (int64_t slice = plan.slices - plan.cluster + first_slice; slice >= 0;
          slice -= plan.cluster) {
       const auto next = share_of(slice);
-      load_sum<kFused>(args, next, x);
+      load_sum<Centred, V>(args, next, x, gate);
       if (args.sum.data) next.store(x, args.sum);
       subtract<Centred>(shift, next, x);
-      write_outputs<Centred, V>(args, next, correction, scale, x);
+      write_outputs<Centred, V>(args, next, correction, scale, x, gate);
     }
   } else {
-    write_outputs<Centred, V>(args, share, correction, scale, x);
+    write_outputs<Centred, V>(args, share, correction, scale, x, gate);
   }
 }
 
 template <Format F, bool Centred>
 auto kernel_for(const ForwardArgs& args, const Plan& plan) {
   if (!plan.fits_on_chip()) return forward_kernel<F, Centred, Variant::kLooping>;
+  if constexpr (!Centred) {
+    if (args.gate.rows.data) return forward_kernel<F, Centred, Variant::kGated>;
+  }
+  if (args.is_scaled(plan.shape)) return forward_kernel<F, Centred, Variant::kScaled>;
   if (args.second.rows.data) return forward_kernel<F, Centred, Variant::kTwoOutputs>;
   return args.is_fused() ? forward_kernel<F, Centred, Variant::kFused>
                          : forward_kernel<F, Centred, Variant::kPlain>;

@@ -55,6 +55,23 @@ Plan with_ring(const Problem& problem, const Choice& choice) {
   return plan;
 }
 
+// A block stays within one segment. Where the segments don't divide the `resident` groups of blocks
+// evenly, a few waves of shorter blocks leave fewer multiprocessors idle than one wave does.
+int64_t groups_in_segment(const Plan& plan, int64_t resident) {
+  constexpr int kMostWaves = 4, kTurnsToStartAndEnd = 3;
+  const int64_t segments = plan.shape.segments, turns = ceil_div(plan.segment_rows, plan.teams);
+  if (segments == 1) return std::min(turns, resident);
+  const auto time_of = [&](int64_t groups) {
+    return ceil_div(groups * segments, resident) * (ceil_div(turns, groups) + kTurnsToStartAndEnd);
+  };
+  int64_t best = 1;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t groups = std::clamp<int64_t>(waves * resident / segments, 1, turns);
+    if (time_of(groups) < time_of(best)) best = groups;
+  }
+  return best;
+}
+
 }  // namespace
 
 // A multiprocessor should hold several blocks, so that some load while others sum or store.
@@ -62,12 +79,12 @@ Choice choose_forward(const Problem& problem, const DeviceLimits& limits) {
   constexpr int kSmallBlock = 128, kClusterBlock = 256, kLargeBlock = 512;
   const int64_t in_row = chunks_in_row(problem);
   const int chunks = forward_chunks(problem.format);
-  // Two outputs take more registers, and only one large block would fit.
-  const int largest = problem.two_outputs ? kClusterBlock : kLargeBlock;
+  // Of a greedy kernel, only one large block would fit.
+  const int largest = problem.greedy ? kClusterBlock : kLargeBlock;
   const int cluster =
       in_row <= chunks * largest ? 1 : cluster_for(problem, chunks * kClusterBlock, limits);
   const int64_t needed = ceil_div(in_row, cluster * chunks);
-  if (needed > (problem.two_outputs ? kMaxTwoOutputThreads : kMaxForwardThreads)) {
+  if (needed > (problem.greedy ? kMaxGreedyThreads : kMaxForwardThreads)) {
     return {chunks, kMaxLoopingThreads, cluster};
   }
   return {chunks, std::max(team_of(needed), kSmallBlock), cluster};
@@ -118,6 +135,7 @@ Plan plan_forward(const Problem& problem, const Choice& choice) {
     plan.by_inner = Divisor(shape.inner);
     plan.by_middle = Divisor(shape.middle);
   }
+  if (shape.segments > 1) plan.by_segments = Divisor(shape.segments);
   // Two mbarriers, and two buffers of four floats for each warp of the cluster.
   plan.shared_bytes = 16 + 32 * plan.cluster * plan.threads() / kWarpSize;
   return plan;
@@ -127,7 +145,14 @@ Plan plan_backward(const Problem& problem, const Choice& choice, const DeviceLim
   Plan plan = with_ring(problem, choice);
   const int64_t resident_blocks =
       limits.resident_clusters[plan.cluster] * plan.cluster * choice.blocks_per_multiprocessor;
-  plan.groups = std::min(plan.groups, std::max<int64_t>(1, resident_blocks / plan.slices));
+  const Shape& shape = problem.shape;
+  plan.segment_rows = shape.rows / shape.segments;
+  plan.segment_step = shape.interleaved ? 1 : plan.segment_rows;
+  plan.row_step = shape.interleaved ? shape.segments : 1;
+  const int64_t groups =
+      groups_in_segment(plan, std::max<int64_t>(1, resident_blocks / plan.slices));
+  plan.groups = groups * shape.segments;
+  plan.segment_teams = groups * plan.teams;
   return plan;
 }
 

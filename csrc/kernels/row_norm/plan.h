@@ -11,11 +11,17 @@ namespace syncnorm::kernels::row_norm {
 
 // The rows may lie in three nested dimensions, [rows / (middle * inner)][middle][inner], as the
 // heads of a query do inside a fused projection.
+//
+// The rows of a segment share their parameters. Segments follow each other, as samples with a scale
+// each do, or are interleaved row by row, as the groups of a wider row are. Forward knows only the
+// latter, and only for the weight and the bias.
 struct Shape {
   int64_t rows;
   int64_t width;
   int64_t inner = rows;
   int64_t middle = 1;
+  int64_t segments = 1;
+  bool interleaved = false;
 };
 
 // The elements of one chunk. Only the first two fix the dtype of the row arrays.
@@ -30,17 +36,17 @@ constexpr int forward_chunks(Format format) { return format == Format::kOneOfAny
 constexpr int backward_chunks(Format format) { return format == Format::kOneOfAny ? 8 : 2; }
 
 constexpr int kMaxForwardThreads = 1024;
-constexpr int kMaxTwoOutputThreads = 768;  // forward
-constexpr int kMaxLoopingThreads = 512;    // forward, where a row doesn't fit on the chip
+constexpr int kMaxGreedyThreads = 768;   // forward
+constexpr int kMaxLoopingThreads = 512;  // forward, where a row doesn't fit on the chip
 constexpr int kMaxBackwardThreads = 512;
 constexpr int kMaxStages = 4;
 
 struct Problem {
   Shape shape;
   Format format;
-  bool two_outputs = false;  // forward
-  int streams = 0;           // backward: the row arrays that it reads
-  int tables = 0;            // backward: the parameters that it reads
+  bool greedy = false;  // forward: two outputs, a gate or scales, which take more registers
+  int streams = 0;      // backward: the row arrays that it reads
+  int tables = 0;       // backward: the parameters that it reads
 };
 
 // What tuning may vary. Any choice within the limits above gives a correct plan.
@@ -66,7 +72,10 @@ struct Plan {
   unsigned part_lanes;       // that, rounded up to a power of two, and at most 32
   int64_t groups;            // blocks that take the same slice of different rows
   float inverse_width;
-  Divisor by_inner, by_middle;
+  Divisor by_inner, by_middle, by_segments;
+  // Backward. Row i of segment s is s * segment_step + i * row_step.
+  int64_t segment_rows, segment_step, row_step;
+  int64_t segment_teams;  // the teams that take the same slice of one segment's rows
 
   // Shared memory, in bytes: the teams' sums, then backward's tables and its ring of stages.
   int tables_offset, tables, ring_offset, stages, stage_bytes, thread_stage_bytes, shared_bytes;

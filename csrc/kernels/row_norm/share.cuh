@@ -1,6 +1,7 @@
 // One thread's share of a row, and how it moves between global memory and float32 registers.
 #pragma once
 
+#include "common/channel_vector.cuh"
 #include "common/memory.cuh"
 #include "common/pack.cuh"
 #include "row_norm/stages.h"
@@ -71,6 +72,12 @@ __device__ inline int64_t row_start(const Plan& plan, const Rows& array, int64_t
     start += middle * array.middle_jump + plan.by_middle.divide(middle).quotient * array.outer_jump;
   }
   return start;
+}
+
+__device__ inline ChannelVector skip(const ChannelVector& vector, int64_t elements) {
+  const int64_t bytes = elements * (vector.dtype == DType::kFloat32 ? 4 : 2);
+  return {vector.data ? static_cast<char*>(vector.data) + bytes : nullptr, vector.stride,
+          vector.dtype};
 }
 
 // A thread's columns within one slice of one row: `Chunks` chunks, a team's width apart. The
@@ -154,6 +161,29 @@ struct Share {
     return loaded;
   }
 
+  // Calls `use(chunk, lane, value)` for every register, with a vector that is present. Without
+  // `AnyDType` it has a parameter's dtype, unless its stride is 0.
+  template <bool AnyDType = false, bool MayBeUniform = true, typename Use>
+  __device__ void for_each_value(const ChannelVector& vector, Use use) const {
+    if (MayBeUniform && kLanes > 1 && vector.stride == 0) {
+      const float value = PendingValue(vector, 0).get();
+      return for_each_register([&](int chunk, int lane) { use(chunk, lane, value); });
+    }
+    with_parameter_type<AnyDType ? Format::kFourOfAny : F>(vector.dtype, [&](auto element) {
+      using T = decltype(element);
+      unrolled<Chunks>([&](int chunk) {
+        const auto loaded = read<T>(vector, chunk);
+        unrolled<kLanes>([&](int lane) { use(chunk, lane, loaded.template get<T>(lane)); });
+      });
+    });
+  }
+
+  // This row of a scale or a shift. A thread without a row takes the first.
+  __device__ ChannelVector vector_of(const Rows& array) const {
+    return skip({array.data, !array.uniform, array.dtype},
+                row_start(plan, array, columns ? row : 0));
+  }
+
   template <typename T>
   __device__ void store_chunk(const float (&values)[kLanes], T* start, int chunk) const {
     const auto rounded = Chunk<kLanes>::template round<T>(values);
@@ -164,6 +194,19 @@ struct Share {
     with_row_type<F>(array.dtype, [&](auto element) {
       auto* const target = start<decltype(element)>(array);
       unrolled<Chunks>([&](int chunk) { store_chunk(values[chunk], target, chunk); });
+    });
+  }
+
+  // The same for values that `make(chunk, values)` computes, which takes fewer registers.
+  template <typename Make>
+  __device__ void store_each(const Rows& array, Make make) const {
+    with_row_type<F>(array.dtype, [&](auto element) {
+      auto* const target = start<decltype(element)>(array);
+      unrolled<Chunks>([&](int chunk) {
+        float values[kLanes];
+        make(chunk, values);
+        store_chunk(values, target, chunk);
+      });
     });
   }
 

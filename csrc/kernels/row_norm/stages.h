@@ -2,6 +2,8 @@
 // turns its part off.
 #pragma once
 
+#include <limits>
+
 #include "row_norm/plan.h"
 
 namespace syncnorm::kernels::row_norm {
@@ -15,6 +17,19 @@ struct Rows {
   int64_t stride = 0;
   int64_t middle_jump = 0;
   int64_t outer_jump = 0;
+  bool uniform = false;  // one element stands for a whole row; only for a scale or a shift
+};
+
+struct Gate {
+  Rows rows;
+  bool first = false;    // it multiplies what is normalised, and not the output
+  bool sigmoid = false;  // in place of SiLU
+};
+
+// A vector for each segment of the rows, `step` elements apart. With a step of 0 they share one.
+// A scale may have a stride of 0. The vectors of a gradient follow each other without a gap.
+struct SegmentVectors : ChannelVector {
+  int64_t step = 0;
 };
 
 struct Output {
@@ -22,8 +37,9 @@ struct Output {
   ChannelVector weight, bias;
 };
 
-// A vector has the dtype of the input or the output, or float32. A bias has its weight's dtype, and
-// RMSNorm has none. An output may be the same memory as `input` or `residual`.
+// A vector has the dtype of the input or the output, or float32, and a bias has its weight's. An
+// output may be the same memory as `input` or `residual`. A gate excludes `centred`, the add and
+// the scales.
 struct ForwardArgs {
   Rows input, residual;
   ChannelVector input_bias;
@@ -36,6 +52,16 @@ struct ForwardArgs {
   bool centred;
   DType sum_dtype;         // the sum is rounded to this, stored or not
   DType normalised_dtype;  // and the normalised value to this, before the weight
+  Rows input_scale, scale, shift;
+  Gate gate;
+  DType gated_dtype;     // what a gate that comes last multiplies is rounded to this
+  bool dual;             // LayerNorm's second output has parameters of its own; excludes the scales
+  float variance_floor;  // a smaller variance counts as this
+
+  bool is_scaled(const Shape& shape) const {
+    return input_scale.data || scale.data || shift.data || shape.segments > 1 ||
+           (!centred && output.bias.data);
+  }
 
   bool is_fused() const {
     return residual.data || input_bias.data || sum.data || sum_dtype != input.dtype ||
@@ -43,22 +69,30 @@ struct ForwardArgs {
   }
 };
 
+// `from_output` excludes a gate and the scales. A gate excludes the add and the scales.
 struct BackwardArgs {
-  Rows source;  // what was normalised, or the output if `from_output`
+  Rows source;  // the sum, or the output if `from_output`
   Rows grad_output, grad_second_output, grad_sum;
   const float* statistics;
-  ChannelVector weight, bias, second_weight;
+  SegmentVectors weight, bias, second_weight;
   float alpha;
   float weight_offset;
   bool centred;
   bool from_output;
-  bool dual;  // the second output has parameters of its own; excludes from_output and input bias
+  bool dual;  // the second output has parameters of its own; excludes the other options
   Rows grad_input, grad_residual;
-  ChannelVector grad_input_bias, grad_weight, grad_bias, grad_second_weight, grad_second_bias;
+  SegmentVectors grad_input_bias, grad_weight, grad_bias, grad_second_weight, grad_second_bias;
+  SegmentVectors input_scale, scale, grad_input_scale, grad_scale, grad_shift;
+  Rows unscaled;  // the input and its bias, for the gradient of their scale
+  SegmentVectors input_bias;
+  Gate gate;
+  Rows grad_gate;
+  // A row with this inverse deviation, or a larger one, had its variance raised to the floor.
+  float floored_inverse = std::numeric_limits<float>::infinity();
 
-  bool is_fused() const {
+  bool is_fused(const Shape& shape) const {
     return grad_second_output.data || grad_sum.data || from_output || grad_residual.data ||
-           grad_input_bias.data;
+           grad_input_bias.data || scale.data || grad_shift.data || shape.segments > 1;
   }
 };
 

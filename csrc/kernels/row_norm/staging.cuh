@@ -116,6 +116,10 @@ class Table {
         values[c][l] = vector.data ? value : if_absent;
       });
     });
+    write(values);
+  }
+
+  __device__ void write(const float (&values)[kChunks][kLanes]) const {
     unrolled<kChunks * kEntriesInChunk>([&](int i) {
       Entry entry;
       memcpy(&entry, &values[i / kEntriesInChunk][i % kEntriesInChunk * 4], sizeof(entry));

@@ -82,6 +82,19 @@ struct Call {
             at(scale), at(shift),         at(gate)};
   }
 
+  bool wants(int operand) const {
+    return operand < std::ssize(gradient_dtypes) && gradient_dtypes[operand] != kUnwanted;
+  }
+
+  ScalarType gradient_dtype(int operand) const {
+    return static_cast<ScalarType>(gradient_dtypes[operand]);
+  }
+
+  at::IntArrayRef gradient_sizes(int operand) const {
+    if (operand >= kInputScale) return operands()[operand]->sizes();
+    return source.sizes().slice(operand <= kResidual ? 0 : source.dim() - dims);
+  }
+
   bool is_scaled() const { return input_scale || scale || shift; }
   bool has_second_output() const { return post_norm || dual; }
 
@@ -105,6 +118,7 @@ struct Call {
 };
 
 using Tensors = std::vector<Tensor>;
+using Gradients = std::array<Tensor, kOperands>;  // undefined where unwanted
 
 // A stage returns a list of just the results that were asked for. The reference stages are made of
 // torch's own operators, so autograd and torch.func see through them.

@@ -13,9 +13,10 @@ namespace native = kernels::row_norm;
 
 class RowLayout {
  public:
-  // The last `dims` dimensions are a row. An undefined tensor is an absent array.
+  // The last `dims` dimensions are a row. An undefined tensor is an absent array. Any but the
+  // first may have rows of one element.
   RowLayout(c10::ArrayRef<Tensor*> tensors, int64_t dims) {
-    c10::SmallVector<const Tensor*, 4> arrays;
+    c10::SmallVector<const Tensor*, 6> arrays;
     for (const Tensor* array : tensors) {
       if (array->defined()) arrays.push_back(array);
     }
@@ -76,7 +77,8 @@ class RowLayout {
     };
     // Unlike data_ptr, this doesn't make torch give a copy-on-write input memory of its own.
     void* const data = const_cast<void*>(array.const_data_ptr());
-    return {data, dtype_of(array), jump(1) != 0 || jump(2) != 0, jump(0), jump(1), jump(2)};
+    return {data,    dtype_of(array), jump(1) != 0 || jump(2) != 0, jump(0),
+            jump(1), jump(2),         array.size(-1) == 1};
   }
 
  private:
