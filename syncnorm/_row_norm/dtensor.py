@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._common.operators import overload
+
+_LIKE_INPUT = ("residual", "gate")
+_BROADCAST = ("input_scale", "scale", "shift")
 
 
 def on_local_rows(name: str, input: Any, arguments: dict[str, Any]) -> Any:
@@ -14,26 +18,26 @@ def on_local_rows(name: str, input: Any, arguments: dict[str, Any]) -> Any:
         raise NotImplementedError("the in-place forms and out= don't take DTensors")
     tensors = {key: each for key, each in arguments.items() if isinstance(each, Tensor)}
     rows: dict[str, Any] = {"input": input}
-    rows |= {"residual": tensors.pop("residual")} if "residual" in tensors else {}
+    rows |= {key: tensors.pop(key) for key in _LIKE_INPUT if key in tensors}
     if not all(isinstance(each, DTensor) for each in rows.values()):
-        raise TypeError("where any argument is a DTensor, the input and the residual must be too")
+        names = " and the ".join(rows)
+        raise TypeError(f"where any argument is a DTensor, the {names} must be too")
     for each in arguments.values():
         if isinstance(each, DTensor) and each.device_mesh != input.device_mesh:
             raise ValueError(
                 f"an argument is on {each.device_mesh}, but the input is on {input.device_mesh}"
             )
-    if (shape := rows.get("residual", input).shape) != input.shape:  # only some parts may differ
-        raise RuntimeError(f"residual has shape {shape}, but the input has shape {input.shape}")
+    _check_shapes(rows | tensors, input.shape)
 
-    # The other tensors are parameters, which have a row's shape.
-    shapes = [arguments.get("normalized_shape"), *(each.shape for each in tensors.values())]
+    parameters = [each for key, each in tensors.items() if key not in _BROADCAST]
+    shapes = [arguments.get("normalized_shape"), *(each.shape for each in parameters)]
     leading = input.dim() - next((len(shape) for shape in shapes if shape is not None), 1)
     placements: list[Placement] = [
         each if type(each) is Shard and each.dim % input.dim() < leading else Replicate()
         for each in input.placements
     ]
     local = {key: _placed(each, placements).to_local() for key, each in rows.items()}
-    local |= {key: _whole_parameter(each, input, placements) for key, each in tensors.items()}
+    local |= {key: _local_part(each, input, placements) for key, each in tensors.items()}
 
     def distributed(result: Tensor) -> DTensor:
         return DTensor.from_local(
@@ -41,7 +45,20 @@ def on_local_rows(name: str, input: Any, arguments: dict[str, Any]) -> Any:
         )
 
     results = overload(name)(**arguments | local)
-    return distributed(results) if name == "row_norm" else tuple(map(distributed, results))
+    return distributed(results) if isinstance(results, Tensor) else tuple(map(distributed, results))
+
+
+def _check_shapes(tensors: dict[str, Tensor], whole: torch.Size) -> None:
+    """The operator sees only a rank's parts, which may fit where the whole tensors don't."""
+    for key, tensor in tensors.items():
+        shape = tensor.shape
+        if key in _LIKE_INPUT and shape != whole:
+            raise RuntimeError(f"{key} has shape {shape}, but the input has shape {whole}")
+        pairs = zip(reversed(shape), reversed(whole), strict=False)
+        if key in _BROADCAST and any(size != 1 and size != full for size, full in pairs):
+            raise RuntimeError(
+                f"{key} has shape {shape}, which doesn't broadcast to the input's shape {whole}"
+            )
 
 
 def _placed(tensor: DTensor, placements: list[Placement]) -> DTensor:
@@ -50,13 +67,23 @@ def _placed(tensor: DTensor, placements: list[Placement]) -> DTensor:
     return tensor.redistribute(placements=placements)
 
 
-def _whole_parameter(parameter: Tensor, input: DTensor, placements: list[Placement]) -> Tensor:
-    """Its gradient is a partial sum along each dimension of the mesh that divides the rows."""
-    everywhere: list[Placement] = [Replicate() for _ in placements]
-    if not isinstance(parameter, DTensor):  # its backward then completes the sum
-        parameter = DTensor.from_local(parameter, input.device_mesh, everywhere)
-    summed = [Partial() if each.is_shard() else Replicate() for each in placements]
-    return _placed(parameter, everywhere).to_local(grad_placements=summed)
+def _local_part(operand: Tensor, input: DTensor, placements: list[Placement]) -> Tensor:
+    """What this rank's rows need of a tensor that broadcasts to the input, as a parameter does.
+
+    Where ranks with different rows share its values, its gradient is a partial sum.
+    """
+
+    def of_gradient(placement: Placement) -> Placement:
+        if not isinstance(placement, Shard):
+            return placement
+        dim = placement.dim % input.dim() - input.dim() + operand.dim()
+        return Shard(dim) if dim >= 0 and operand.size(dim) != 1 else Partial()
+
+    gradient = [of_gradient(each) for each in placements]
+    values = [Replicate() if each.is_partial() else each for each in gradient]
+    if not isinstance(operand, DTensor):  # its backward then completes the sum
+        operand = DTensor.from_local(operand, input.device_mesh, [Replicate() for _ in placements])
+    return _placed(operand, values).to_local(grad_placements=gradient)
 
 
 def _dense(shape: Sequence[int]) -> tuple[int, ...]:

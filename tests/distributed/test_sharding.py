@@ -168,14 +168,76 @@ def test_any_placement_gives_one_processs_answer(ranks, form, layout):
         assert_close(ours, expected, **CLOSE)
 
 
+def modulated_add(x, other, scale, shift):
+    return F.add_layer_norm(x, other, input_scale=scale, scale=scale, shift=shift)[0]
+
+
+def gated(x, other, scale, shift):
+    return F.gated_rms_norm(x, other, shift, gate_first=True, group_size=4)
+
+
+# The function and the mesh's shape; the placements of the input and of its residual or gate; then
+# the scale's shape and placements.
+OPTIONS = {
+    "a replicated scale": (modulated_add, (4,), [Shard(0)], [Shard(0)], (3, 1, 8), [Replicate()]),
+    "a sharded scale": (modulated_add, (4,), [Shard(0)], [Shard(0)], (3, 1, 8), [Shard(0)]),
+    "along the sequence": (modulated_add, (4,), [Shard(1)], [Shard(1)], (3, 1, 8), [Replicate()]),
+    "sharded apart": (modulated_add, (4,), [Shard(1)], [Shard(0)], (3, 1, 8), [Shard(0)]),
+    "for each position": (modulated_add, (4,), [Shard(1)], [Shard(1)], (6, 1), None),
+    "two meshes": (modulated_add, (2, 2), *[[Shard(0), Shard(1)]] * 2, (3, 1, 8), None),
+    "two meshes, sharded": (
+        *(modulated_add, (2, 2), *[[Shard(0), Shard(1)]] * 2),
+        *((3, 1, 8), [Shard(0), Replicate()]),
+    ),
+    "a sharded gate": (gated, (4,), [Shard(1)], [Shard(1)], (), None),
+    "a gate sharded within rows": (gated, (4,), [Shard(0)], [Shard(2)], (), None),
+}
+
+
+def options_in_layout(rank, name):
+    function, mesh_shape, of_input, of_other, scale_shape, of_scale = OPTIONS[name]
+    mesh = mesh_of(rank.device.type, *mesh_shape)
+    torch.manual_seed(0)
+    *operands, direction = (
+        torch.randn(size) for size in [*[(3, 6, 8)] * 2, scale_shape, 8, (3, 6, 8)]
+    )
+    moved = [each.to(rank.device, copy=True) for each in operands]
+    placed = [
+        distribute_tensor(each, mesh, placement) if placement else each
+        for each, placement in zip(moved, [of_input, of_other, of_scale, None], strict=True)
+    ]
+    found = []
+    for leaves in placed, operands:
+        output = function(*(leaf.requires_grad_() for leaf in leaves))
+        if leaves is placed:
+            assert list(output.placements) == of_input
+            output = output.full_tensor()
+        output.backward(direction.to(output))
+        found.append([whole(t) for t in (output, *(x.grad for x in leaves)) if t is not None])
+    return found
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_scales_and_gates_give_one_processs_answer(ranks, name):
+    for ours, expected in ranks.run(options_in_layout, name):
+        assert_close(ours, expected, **CLOSE)
+
+
 def refusals(rank):
     plain = torch.ones(4, 8, device=rank.device)
     x = distribute_tensor(plain, mesh_of(rank.device.type, 4), [Shard(0)])
     weight = distribute_tensor(plain[0], mesh_of(rank.device.type, 2, 2))
     with pytest.raises(TypeError, match="the input and the residual must be too"):
         F.add_rms_norm(x, plain)
-    with pytest.raises(TypeError, match="the input and the residual must be too"):
+    with pytest.raises(TypeError, match="the input must be too"):
         F.rms_norm(plain, 8, weight)
+    with pytest.raises(TypeError, match="the input and the gate must be too"):
+        F.gated_rms_norm(x, plain)
+    twice = distribute_tensor(plain.repeat(2, 1), x.device_mesh, [Shard(0)])
+    with pytest.raises(RuntimeError, match=r"scale has shape .* doesn't broadcast"):
+        F.rms_norm(twice, 8, scale=x)  # though each rank's part of it would
+    with pytest.raises(RuntimeError, match="gate has shape"):
+        F.gated_rms_norm(twice, x)
     with pytest.raises(ValueError, match="but the input is on DeviceMesh"):
         F.rms_norm(x, 8, weight)
     with pytest.raises(NotImplementedError, match="don't take DTensors"):
