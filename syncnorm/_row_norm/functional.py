@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm as functions. docs/row-norms.md describes the keyword options."""
+"""LayerNorm and RMSNorm as functions. docs/row-norms.md describes them in full."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -29,7 +29,24 @@ def layer_norm(
     memory_efficient: bool = False,
     zero_centered_weight: bool = False,
 ) -> Tensor:
-    """(input - mean) / sqrt(var + eps) * weight + bias, over the last dimensions"""
+    """((input - mean) / sqrt(var + eps) * weight + bias) * (1 + scale) + shift
+
+    The other row norms' arguments of these names have the same meanings.
+
+    Args:
+        input: each of its rows is normalised by itself.
+        normalized_shape: the shape of a row, which is the input's last dimensions.
+        weight, bias: have a row's shape, and the input's dtype, the output's or float32.
+        eps: is added to the variance.
+        scale, shift: broadcast to the input's shape, as (B, 1, D) does to (B, T, D). They may have
+            any strides, and their dtypes don't change the output's.
+        out: a buffer for the output, for inference. It sets the output's dtype.
+        out_dtype: the output's dtype; by default, what torch's norm gives. "autocast" is autocast's
+            dtype while that is on, and otherwise the default.
+        memory_efficient: run backward from the output, so that the input isn't kept. It has no
+            effect with `scale`, `shift` or `input_scale`.
+        zero_centered_weight: multiply by 1 + weight.
+    """
     dtype, to_autocast = split_out_dtype(out_dtype)
     shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
     norm = operator("row_norm") if out is None else partial(operator("row_norm_into"), out=out)
@@ -66,7 +83,17 @@ def rms_norm(
     zero_centered_weight: bool = False,
     round_before_weight: bool = False,
 ) -> Tensor:
-    """input / sqrt(mean(input^2) + eps) * weight, over the last dimensions"""
+    """(input / sqrt(mean(input^2) + eps) * weight + bias) * (1 + scale) + shift
+
+    The arguments are `layer_norm`'s, and:
+
+    Args:
+        eps: None is float32's epsilon, or float64's for a float64 input.
+        group_size: take the mean over each run of that many columns. It must divide a row's width.
+            The weight and the bias still span the row.
+        round_before_weight: round the normalised value before the weight multiplies it: to the
+            input's dtype if that has 16 bits, as Llama does, and else to the output's, as T5 does.
+    """
     dtype, to_autocast = split_out_dtype(out_dtype)
     shape = (normalized_shape,) if isinstance(normalized_shape, _SIZE) else normalized_shape
     norm = operator("row_norm") if out is None else partial(operator("row_norm_into"), out=out)
@@ -102,7 +129,17 @@ def gated_rms_norm(
     zero_centered_weight: bool = False,
     round_before_weight: bool = False,
 ) -> Tensor:
-    """rms_norm(input) * silu(gate), or rms_norm(input * silu(gate)) with `gate_first`"""
+    """rms_norm(input) * silu(gate), or rms_norm(input * silu(gate)) with `gate_first`
+
+    A row has the shape of the weight or the bias, and without those is the last dimension. The
+    arguments are `rms_norm`'s, and:
+
+    Args:
+        gate: has the input's shape. It may have any strides, and its dtype doesn't change the
+            output's.
+        gate_first: apply the gate before the norm, as Mamba2 does, and not after the weight and the
+            bias, as Qwen3-Next does.
+    """
     dtype, to_autocast = split_out_dtype(out_dtype)
     output: Tensor = operator("gated_row_norm")(
         input,
@@ -142,8 +179,19 @@ def add_layer_norm(
 ) -> Pair:
     """s = input_scale * (input + input_bias) + alpha * residual;  output = layer_norm(s)
 
-    Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
-    or the bias, and without those is the last dimension.
+    Returns (output, next_residual). A row has the shape of the weight or the bias, and without
+    those is the last dimension. The arguments are `layer_norm`'s, and:
+
+    Args:
+        residual: has the input's shape. None counts as zero.
+        input_scale: broadcasts to the input's shape, as `scale` does. (D,) is LayerScale,
+            (B, 1, 1) is drop-path and (B, 1, D) is a gate.
+        input_bias: has a row's shape, as the bias of the linear layer before does.
+        alpha: the residual's factor, which is a number.
+        post_norm: the next residual is the output, and not s.
+        residual_dtype: the dtype of s, which is rounded once and then normalised, and of the next
+            residual. By default it is that of input + residual.
+        residual_out: a buffer for the next residual, as `out` is for the output.
     """
     dtype, to_autocast = split_out_dtype(out_dtype)
     return _add_norm(out, residual_out)(
@@ -189,8 +237,8 @@ def add_rms_norm(
 ) -> Pair:
     """s = input_scale * (input + input_bias) + alpha * residual;  output = rms_norm(s)
 
-    Returns (output, s), or (output, output) with `post_norm`. A row has the shape of the weight
-    or the bias, and without those is the last dimension.
+    Returns (output, next_residual). `eps` and `round_before_weight` are `rms_norm`'s, and the
+    other arguments are `add_layer_norm`'s.
     """
     dtype, to_autocast = split_out_dtype(out_dtype)
     return _add_norm(out, residual_out)(
@@ -229,7 +277,11 @@ def add_layer_norm_(
     memory_efficient: bool = False,
     zero_centered_weight: bool = False,
 ) -> Pair:
-    """`add_layer_norm` for inference: `input` becomes the output, `residual` the next residual."""
+    """`add_layer_norm` for inference: `input` becomes the output, `residual` the next residual.
+
+    Returns those two. The arguments are that function's. `out_dtype` and `residual_dtype` can't
+    change a dtype here, and `memory_efficient` has no effect.
+    """
     dtype, to_autocast = split_out_dtype(out_dtype)
     operator("row_norm_into")(
         input,
@@ -267,7 +319,7 @@ def add_rms_norm_(
     zero_centered_weight: bool = False,
     round_before_weight: bool = False,
 ) -> Pair:
-    """`add_rms_norm` for inference: `input` becomes the output, `residual` the next residual."""
+    """`add_rms_norm` in place, as `add_layer_norm_` is `add_layer_norm` in place."""
     dtype, to_autocast = split_out_dtype(out_dtype)
     operator("row_norm_into")(
         input,
@@ -301,7 +353,11 @@ def dual_layer_norm(
     out_dtype: OutDType = None,
     zero_centered_weight: bool = False,
 ) -> Pair:
-    """n = (input - mean) / sqrt(var + eps);  returns (n * weight1 + bias1, n * weight2 + bias2)"""
+    """n = (input - mean) / sqrt(var + eps);  returns (n * weight1 + bias1, n * weight2 + bias2)
+
+    The input is read once. A row has the shape of any weight or bias, and without those is the
+    last dimension. The arguments are `layer_norm`'s, and the options apply to both outputs.
+    """
     dtype, to_autocast = split_out_dtype(out_dtype)
     first, second = operator("dual_layer_norm")(
         input,

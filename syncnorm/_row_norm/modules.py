@@ -101,7 +101,7 @@ class _RowNorm(ChecksWeight):
             round_before_weight=self.round_before_weight,
             memory_efficient=self.memory_efficient,
         )
-        if self.memory_efficient:
+        if self.memory_efficient and scale is None and shift is None:
             self._check_weight_for(output)
         return output
 
@@ -184,7 +184,7 @@ class _AddRowNorm(_RowNorm):
             round_before_weight=self.round_before_weight,
             memory_efficient=self.memory_efficient,
         )
-        if self.memory_efficient:
+        if self.memory_efficient and scale is None and shift is None and input_scale is None:
             self._check_weight_for(results[0])
         return results
 
@@ -192,9 +192,20 @@ class _AddRowNorm(_RowNorm):
 class LayerNorm(_RowNorm, nn.LayerNorm):
     """`torch.nn.LayerNorm` on syncnorm's kernels.
 
+    `forward(input, *, out_dtype=None, scale=None, shift=None)` returns
+    norm(input) * (1 + scale) + shift, where `scale` and `shift` broadcast to the input's shape.
+    Its `out_dtype` overrides the layer's.
+
     Args:
-        out_dtype: the output's dtype, whatever the input's and whatever autocast says.
-        memory_efficient: run backward from the output, so that the input isn't kept.
+        normalized_shape: the shape of a row, which is the input's last dimensions.
+        eps: is added to the variance.
+        elementwise_affine: whether to learn a weight, of a row's shape.
+        bias: with `elementwise_affine`, whether to learn a bias too.
+        device, dtype: the parameters'.
+        out_dtype: the output's dtype; by default, what torch's layer gives. "autocast" is
+            autocast's dtype while that is on, and otherwise the default.
+        memory_efficient: run backward from the output, so that the input isn't kept. It has no
+            effect on a call with `scale` or `shift`.
         zero_centered_weight: scale by 1 + weight, and start the weight at 0.
     """
 
@@ -235,9 +246,12 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
 
 
 class RMSNorm(_RowNorm, nn.RMSNorm):
-    """`torch.nn.RMSNorm` on syncnorm's kernels. It has `LayerNorm`'s options, and one more.
+    """`torch.nn.RMSNorm` on syncnorm's kernels.
+
+    It is called as `LayerNorm` is. The arguments are `LayerNorm`'s, without `bias`, and:
 
     Args:
+        eps: None is float32's epsilon, or float64's for a float64 input.
         round_before_weight: round the normalised value to half precision before the weight scales
             it, as Llama and T5 do.
     """
@@ -289,15 +303,17 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
 
 
 class AddLayerNorm(_AddRowNorm, LayerNorm):  # type: ignore[misc]
-    """`LayerNorm` of s = input + input_bias + alpha * residual, in one kernel.
+    """`LayerNorm` of s = input_scale * (input + input_bias) + alpha * residual, in one kernel.
 
-    `forward(input, residual, *, input_bias=None)` returns (output, next_residual). The arguments
-    are `LayerNorm`'s, and:
+    `forward(input, residual, *, input_bias=None, input_scale=None, scale=None, shift=None)`
+    returns (output, next_residual). `syncnorm.functional.add_layer_norm` explains those tensors.
+    The constructor's arguments are `LayerNorm`'s, and:
 
     Args:
         alpha: the residual's factor.
         post_norm: the next residual is the output, and not s.
-        residual_dtype: the dtype of s and of the next residual.
+        residual_dtype: the dtype of s and of the next residual; by default, that of
+            input + residual.
     """
 
     def __init__(
@@ -319,7 +335,11 @@ class AddLayerNorm(_AddRowNorm, LayerNorm):  # type: ignore[misc]
 
 
 class AddRMSNorm(_AddRowNorm, RMSNorm):  # type: ignore[misc]
-    """`RMSNorm` of s = input + input_bias + alpha * residual: see `AddLayerNorm`."""
+    """`RMSNorm` of s = input_scale * (input + input_bias) + alpha * residual, in one kernel.
+
+    It is called as `AddLayerNorm` is. The arguments are `RMSNorm`'s, and `AddLayerNorm`'s `alpha`,
+    `post_norm` and `residual_dtype`.
+    """
 
     def __init__(
         self,
@@ -341,12 +361,13 @@ class AddRMSNorm(_AddRowNorm, RMSNorm):  # type: ignore[misc]
 class GatedRMSNorm(RMSNorm):
     """`RMSNorm` times silu(gate), in one kernel, as Mamba2 and Qwen3-Next use it.
 
-    It is called as `forward(input, gate)`. The arguments are `RMSNorm`'s, without
-    `memory_efficient`, and:
+    It is called as `forward(input, gate)`, with two tensors of one shape. The arguments are
+    `RMSNorm`'s, without `memory_efficient`, and:
 
     Args:
         gate_first: normalise input * silu(gate), and not the input.
-        group_size: take the statistics over each run of that many columns.
+        group_size: take the statistics over each run of that many columns. The weight still spans
+            the row.
     """
 
     gate_first = False
