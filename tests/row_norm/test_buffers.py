@@ -1,10 +1,12 @@
 """The row norms' inference forms: in place, and into the caller's buffers."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from syncnorm import functional as F
-from tests.row_norm.cases import EPS, RowCase, call, hold, lay_out, make_operands
+from tests.row_norm.cases import BROADCAST, EPS, RowCase, call, hold, lay_out, make_operands
 
 BF16 = torch.bfloat16
 norms = pytest.mark.parametrize("norm", ["layer", "rms"])
@@ -68,6 +70,23 @@ def test_into_buffers(device, norm, form, names, layout):
             assert buffer._base.isfinite().sum() == buffer.numel(), "a neighbour was written to"
 
 
+@pytest.mark.parametrize("form", ["single", "pre", "post"])
+@pytest.mark.parametrize("shape", [(3, 5, 72), (2, 1, 40_000)], ids=str)
+def test_scales_and_groups_in_place(device, form, shape):
+    case = RowCase(shape, "rms", form, dtype=BF16, layout="sliced", broadcast={"scale": "b1d"})
+    if case.adds:
+        case = replace(case, broadcast={"scale": "b1d", "shift": "d", "input_scale": "b11"})
+    else:
+        case = replace(case, rms_bias=True, options={"group_size": shape[-1] // 2})
+    operands = make_operands(case, device)
+    before = {name: tensor.clone() for name, tensor in operands.items()}
+    buffers = {"out": operands["input"]} | (
+        {"residual_out": operands["residual"]} if case.adds else {}
+    )
+    call(case, operands, **buffers)
+    hold_forward(case, buffers.values(), before)
+
+
 def test_a_buffer_sets_its_results_dtype(device):
     options = {"out_dtype": torch.float16, "residual_dtype": torch.float32}
     operands = make_operands(RowCase((4, 16), form="pre", dtype=BF16), device)
@@ -104,6 +123,12 @@ def test_the_results_may_swap_places(device):
         (lambda b: F.rms_norm(b[:4], 8, b[5], out=b[4:]), "it overlaps weight"),
         (lambda b: F.layer_norm(b[:4], 8, None, b[0], out=b[:4]), "it overlaps bias"),
         (lambda b: F.add_rms_norm_(b[:2], b[2:4], input_bias=b[3]), "it overlaps input_bias"),
+        (lambda b: F.rms_norm(b[:4], 8, scale=b[5], out=b[4:]), "it overlaps scale"),
+        (lambda b: F.rms_norm(b[:4], 8, shift=b[:4, :1], out=b[:4]), "it overlaps shift"),
+        (
+            lambda b: F.add_rms_norm(b[:2], b[2:4], input_scale=b[3], residual_out=b[2:4]),
+            "it overlaps input_scale",
+        ),
         (lambda b: F.rms_norm(b[:4], 8, out=b[7].expand(4, 8)), "elements share memory"),
         (lambda b: F.rms_norm(b[:3], 8, out=b[6:].flatten().unfold(0, 8, 4)), "share memory"),
         (lambda b: F.rms_norm(b[:4], 8, out=b[4:7]), r"out has shape \[3, 8\]"),
@@ -138,6 +163,13 @@ def test_tensors_that_autograd_needs_are_refused(device, name):
         F.add_layer_norm_(**operands)
     with pytest.raises(RuntimeError, match=f"{name} requires a gradient"):
         F.add_layer_norm(**operands, out=torch.empty(4, 8, device=device))
+
+
+@pytest.mark.parametrize("name", BROADCAST)
+def test_a_scale_that_autograd_needs_is_refused(device, name):
+    x, scale = torch.randn(4, 8, device=device), torch.ones(8, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match=f"but {name} requires a gradient"):
+        F.add_layer_norm(x, None, out=x, **{name: scale})
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

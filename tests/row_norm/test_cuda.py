@@ -1,5 +1,6 @@
 """What only the row norms' CUDA kernels can get wrong."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -7,13 +8,38 @@ import torch
 from torch.testing import assert_close
 
 from syncnorm import functional as F
-from tests.row_norm.cases import RowCase, call, lay_out, make_operands
+from tests.row_norm.cases import BROADCAST, RowCase, call, lay_out, make_operands
 from tests.support.cuda_runs import kernels_of, run_side_by_side
 
 pytestmark = pytest.mark.gpu
 
 BF16 = torch.bfloat16
 forms = pytest.mark.parametrize("form", ["single", "pre", "post", "dual"])
+
+
+def scaled(shape, pattern="b1d"):
+    broadcast = dict.fromkeys(BROADCAST, pattern)
+    dtypes = dict.fromkeys(BROADCAST, torch.float32)  # which hides no difference in their sums
+    return RowCase(shape, form="pre", dtype=BF16, broadcast=broadcast, dtypes=dtypes)
+
+
+def gated(shape, **options):
+    return RowCase(
+        shape, "rms", "gated", dtype=BF16, parameter_dtype=torch.float32, options=options
+    )
+
+
+WITH_OPTIONS = {
+    "few segments": scaled((5, 700, 1152)),
+    "many segments": scaled((300, 8, 1024)),
+    "a scale for each token": scaled((20, 30, 64), "btd"),
+    "scaled in a cluster": scaled((2, 9, 65536)),
+    "scaled beyond the chip": scaled((2, 2, 300_008)),
+    "gate last": gated((20_000, 128)),
+    "gate first, in groups": gated((900, 4096), gate_first=True, group_size=512),
+    "gated in a cluster": gated((30, 65536), gate_first=True),
+}
+with_options = pytest.mark.parametrize("case", WITH_OPTIONS.values(), ids=list(WITH_OPTIONS))
 
 
 def leaves(case):
@@ -38,6 +64,39 @@ def test_one_kernel_forward_and_two_backward_with_no_copy_of_strided_rows(form, 
     _, backward = kernels_of(lambda: torch.autograd.grad(outputs, list(operands.values()), grads))
     assert (len(forward), len(backward)) == (1, 2), forward + backward
     assert all("syncnorm::kernels::row_norm" in name for name in forward + backward)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [scaled((4, 32, 256)), gated((64, 256)), gated((64, 256), gate_first=True, group_size=64)],
+)
+def test_the_options_take_one_kernel_forward_with_no_copy_of_a_projections_chunks(case):
+    operands = leaves(
+        dataclasses.replace(case, layouts=dict.fromkeys([*BROADCAST, "gate"], "sliced"))
+    )
+    _, names = kernels_of(lambda: call(case, operands))
+    assert len(names) == 1, names
+    assert "syncnorm::kernels::row_norm" in names[0]
+
+
+@with_options
+def test_the_options_give_the_same_bits_again_and_in_a_graph(case):
+    operands, grad = make_operands(case, "cuda"), torch.randn(case.shape, device="cuda", dtype=BF16)
+
+    def run():  # on new leaves, since an old one's autograd node belongs to another stream
+        return step(case, {name: x.detach().requires_grad_() for name, x in operands.items()}, grad)
+
+    first = run()
+    for _ in range(20):
+        assert all(map(torch.equal, run(), first))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = run()
+    for _ in range(2):
+        for tensor in grad, *operands.values():
+            tensor.normal_()
+        graph.replay()
+        assert all(map(torch.equal, replayed, run()))
 
 
 @pytest.mark.parametrize("post_norm", [False, True])

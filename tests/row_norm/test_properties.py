@@ -8,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 
 from syncnorm import functional as F
-from tests.row_norm.cases import EPS, RowCase, call, check, hold, lay_out, make_operands
+from tests.row_norm.cases import BROADCAST, EPS, RowCase, call, check, hold, lay_out, make_operands
 from tests.row_norm.conditioning import row_norm_errors
 from tests.support import draws
 from tests.support.draws import check_drawn, one_in, sizes
@@ -116,6 +116,63 @@ def test_forward_and_backward(device, seed, region):
     )
 
 
+@st.composite
+def cases_with_options(draw, device, kinds, regions=tuple(REGIONS), public=False):
+    """With a gate, groups, RMSNorm's bias, and operands that broadcast."""
+    case = draw(cases(device, kinds, regions))
+    chosen, broadcast, rank = dict(case.options), {}, len(case.shape)
+    is_rms, is_single = case.norm == "rms", case.form == "single"
+    # A gated norm takes its row's shape from the weight.
+    may_gate = is_rms and is_single and (case.dims == 1 or "weight" in case.operands)
+    is_gated = may_gate and not public and not draw(one_in(3))
+    if is_gated:
+        chosen.pop("memory_efficient", None)
+        flags = [*draw(st.sampled_from([(), ("gate_first",)] * 2 + [("round_before_gate",)]))]
+        chosen |= dict.fromkeys(flags + ["sigmoid_gate"] * draw(one_in(4)), True)
+    else:
+        patterns = st.lists(st.sampled_from("1n"), min_size=rank, max_size=rank).map("".join)
+        usual = draw(patterns)[: -case.dims] + "n" * case.dims
+        for name in BROADCAST[: 2 + case.adds]:
+            if not draw(one_in(3)):
+                pattern = draw(patterns) if draw(one_in(3)) else usual
+                broadcast[name] = pattern.lstrip("1") if draw(one_in(3)) else pattern
+    if is_single and (is_rms or not public) and draw(one_in(3)):
+        chosen["group_size"] = draw(draws.factors(case.width, 2))[1]
+    case = dataclasses.replace(
+        case,
+        form="gated" if is_gated else case.form,
+        rms_bias=is_rms and (is_single or not public) and draw(one_in(3)),
+        options=chosen,
+        broadcast=broadcast,
+    )
+
+    names = [*broadcast, *["gate"] * is_gated]
+    dtypes, operand_layouts = {}, {}
+    for name in names:
+        shape, dtype = case.shape_of(name), case.dtype
+        if dtype != torch.float64 and draw(one_in(3)):
+            dtype = draw(st.sampled_from(draws.KERNEL_DTYPES))
+        # A narrow row's inverse deviation, times its values, may be beyond float16 too.
+        is_large = case.terms_of(name) > draws.MOST_TERMS_IN_FLOAT16 // 8 or case.group_size < 8
+        dtypes[name] = torch.float32 if dtype == torch.float16 and is_large else dtype
+        if shape:
+            operand_layouts[name] = draw(layouts(shape, min(case.dims, len(shape))))
+    frozen = case.frozen + draw(subsets(names, 6))
+    return dataclasses.replace(case, dtypes=dtypes, layouts=operand_layouts, frozen=frozen)
+
+
+@pytest.mark.parametrize(("seed", "region"), list(enumerate(REGIONS)), ids=list(REGIONS))
+def test_gates_groups_and_scales(device, seed, region):
+    cpu_count = 4 if region in ("cluster", "read_twice") else 40
+    check_drawn(
+        cases_with_options(device, KINDS + [("rms", "single")] * 3, [region]),
+        lambda case: check(case, device, row_norm_errors),
+        seed=seed,
+        count=80 if device == "cuda" else cpu_count,
+        shrink=device == "cpu",
+    )
+
+
 def hold_written(case, results, operands, buffers):
     named = {f"result {index}": result for index, result in enumerate(results)}
     hold(case, named, operands, {}, row_norm_errors)
@@ -139,16 +196,20 @@ def test_in_place(device):
 
 
 @st.composite
-def cases_with_buffers(draw, device):
+def cases_with_buffers(draw, device, with_options):
     """A case, and the layout of each result that gets a buffer."""
-    case = draw(cases(device, KINDS))
+    source = (
+        cases_with_options(device, KINDS, public=True) if with_options else cases(device, KINDS)
+    )
+    case = draw(source)
     indices = draw(st.sampled_from([(0, 1), (0,), (1,)])) if case.adds else (0,)
     if 1 in indices:  # that buffer sets the sum's dtype too
         case = dataclasses.replace(case, options=case.options | {"residual_dtype": case.sum_dtype})
     return case, {index: draw(layouts(case.shape, case.dims)) for index in indices}
 
 
-def test_into_buffers(device):
+@pytest.mark.parametrize("with_options", [False, True])
+def test_into_buffers(device, with_options):
     def run_and_check(drawn):
         case, buffer_layouts = drawn
         operands = make_operands(case, device)
@@ -157,13 +218,23 @@ def test_into_buffers(device):
         keywords = {("out", "residual_out")[index]: buffer for index, buffer in buffers.items()}
         hold_written(case, call(case, operands, **keywords), operands, buffers)
 
-    strategy, count = cases_with_buffers(device), 150 if device == "cuda" else 40
+    strategy = cases_with_buffers(device, with_options)
+    count = (150 if device == "cuda" else 40) // (1 + with_options)
     check_drawn(strategy, run_and_check, seed=0, count=count, shrink=device == "cpu")
 
 
-@pytest.mark.parametrize("shape", [(40, 2), (300, 500)], ids=str)
-def test_the_conditioning_does_not_excuse_a_wrong_result(shape):
-    case = RowCase(shape)
+@pytest.mark.parametrize(
+    "case",
+    [
+        RowCase((40, 2)),
+        RowCase((300, 500)),
+        RowCase((9, 64), "rms", "gated"),
+        RowCase((9, 64), "rms", "gated", options={"gate_first": True, "group_size": 16}),
+        RowCase((3, 9, 64), broadcast={"scale": "b1d", "shift": "d"}),
+    ],
+    ids=str,
+)
+def test_the_conditioning_does_not_excuse_a_wrong_result(case):
     operands = make_operands(case, "cpu")
     results = {"result 0": call(case, operands)[0] * (1 + 2e-5)}
     with pytest.raises(AssertionError, match="result 0"):

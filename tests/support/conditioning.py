@@ -51,6 +51,16 @@ class Estimate:
         total = self.value.sum(dim, keepdim=True)
         return Estimate(total, error + additions * self.eps * total.abs(), self.eps)
 
+    def sum_to(self, whole, shape):
+        """The elements are those of a tensor of shape `whole`, to which `shape` broadcasts."""
+        padded = (1,) * (len(whole) - len(shape)) + tuple(shape)
+        order = sorted(range(len(whole)), key=lambda dim: padded[dim] == whole[dim])
+        value, error = (
+            each.reshape(whole).permute(order).reshape(-1, *shape)
+            for each in (self.value, self.error)
+        )
+        return Estimate(value, error, self.eps).sum(0)
+
     def rounded_to(self, dtype):
         limits = torch.finfo(dtype)
         size = (self.value.abs() + self.error).clamp(min=limits.smallest_normal)

@@ -20,7 +20,7 @@ import syncnorm
 from tests.batch_norm.cases import Case, lay_out, sample_scales
 from tests.group_norm import cases as group_norm
 from tests.group_norm.cases import OPERANDS, PLAIN, GroupCase
-from tests.row_norm.cases import RowCase, call, make_operands
+from tests.row_norm.cases import BROADCAST, RowCase, call, make_operands
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -162,11 +162,39 @@ def row_norm_cases():
     yield RowCase((0, 8), form="pre")
 
 
+def gated_and_scaled_cases():
+    def scaled(shape, pattern="b1d", norm="layer", form="pre", **details):
+        return RowCase(shape, norm, form, broadcast=dict.fromkeys(BROADCAST, pattern), **details)
+
+    def gated(shape, dtype=BF16, **options):
+        return RowCase(shape, "rms", "gated", dtype=dtype, options=options)
+
+    for dtype, lanes in (BF16, 8), (FP16, 8), (FP32, 4), (BF16, 1):
+        for rows, chunks in (19, 5), (3, 257), (2, 4099), (1, 65_537 if lanes == 1 else 32_769):
+            shape = (2, rows, lanes * chunks)
+            yield gated(shape, dtype)
+            yield gated(shape, dtype, gate_first=True)
+            yield scaled(shape, dtype=dtype)
+            if chunks < 1000:
+                yield scaled(shape, norm="rms", form="post", dtype=dtype)
+    # Backward reuses its ring, and a block takes several segments.
+    yield from (gated((3200, 257)), scaled((2, 1600, 257)), scaled((140, 9, 264), dtype=BF16))
+    for pattern in "d", "1td", "b11", "bt1":
+        yield scaled((3, 10, 48), pattern, dtype=BF16, dtypes=dict.fromkeys(BROADCAST, FP32))
+    yield scaled((20, 30, 16), "btd")  # too many short segments, so backward runs the plain kernel
+    yield scaled((3, 10, 48), layouts=dict.fromkeys(BROADCAST, "sliced"))
+    yield scaled((0, 10, 48))
+    yield gated((9, 264), gate_first=True, group_size=88, sigmoid_gate=True)
+    yield RowCase((9, 264), "rms", rms_bias=True, options={"group_size": 24})
+    yield RowCase((9, 264), "rms", options={"variance_floor": 0.1}, row_sizes=(0, 1))
+
+
 def in_place_cases():
     """Post-norm writes two outputs, which RMSNorm otherwise does only for two dtypes."""
     for dtype, width in (BF16, 264), (FP16, 264), (FP32, 264), (BF16, 263):
         yield RowCase((5, width), "rms", "post", dtype=dtype)
     yield RowCase((5, 264), "layer", "pre", layout="sliced", parameter_layout="every other")
+    yield RowCase((2, 5, 264), "layer", "pre", broadcast=dict.fromkeys(BROADCAST, "b1d"))
 
 
 def moved(tensor, device):
@@ -251,6 +279,7 @@ def run_all(device):
             (run_group_norm, group_norm_cases()),
             (run_in_place, in_place_cases()),
             (run_row_norm, row_norm_cases()),
+            (run_row_norm, gated_and_scaled_cases()),
         ):
             for case in cases:
                 yield case, all(each.detach().cpu().isfinite().all() for each in run(case, device))
