@@ -193,9 +193,25 @@ def dynamic_module_ints() -> Any:
     return torch._dynamo.patch_dynamo_config(allow_unspec_int_on_nn_module=True)
 
 
+@_checked
+def recompile_limit(graphs: int) -> Any:
+    """A context in which torch.compile makes up to so many graphs of one function."""
+    from torch._dynamo import config  # slow to import
+
+    return config.patch(recompile_limit=graphs)
+
+
 def is_exporting() -> bool:
     """Under torch 2.11's compiler the function is always true. 2.16 has no such flag."""
     return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
+
+
+@_checked
+def holds_or_is_unknown(condition: bool) -> bool:
+    """For compiled code, where a condition on a size that depends on data can't be decided."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import
+
+    return guard_or_true(condition)
 
 
 @_checked

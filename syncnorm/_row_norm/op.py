@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _native
 from .._common import operators, torch_compat
-from . import meta, reference
+from . import compile, meta, reference
 
 _INTO_ARGUMENTS: dict[str, Any] = {}
 
@@ -27,6 +27,9 @@ def _general_call(name: str, input: Any, **arguments: Any) -> Any:
     if name == "row_norm_into":  # torch.compile refuses a strided tensor under the keyword `out`
         return overload(*{**_INTO_ARGUMENTS, "input": input, **arguments}.values())
     results = overload(input, **arguments)
+    # An exported program keeps our operators, which follow autocast when it runs.
+    if torch.compiler.is_dynamo_compiling() and not (is_nested or torch_compat.is_exporting()):
+        results = compile.choose(name, results, input, arguments)
     return (results[0], results[1]) if name == "add_row_norm" else results  # torch.fx gives a proxy
 
 
@@ -49,6 +52,7 @@ def _on_nested_rows(norm: Any, input: Any, arguments: dict[str, Any]) -> Tensor:
 @_native.when_loaded
 def _register(loaded: _native.Loaded) -> None:
     _INTO_ARGUMENTS.update(torch_compat.arguments_of(operators.overload("row_norm_into")))
+    operators.COMPILED_STAGES.append("row_norm_forward")  # backward's `int[]` has no converter
     for name, stage in reference.STAGES.items():
         operators.add_reference(loaded, name, stage)
         for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched"):

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import syncnorm
 from syncnorm import _native
 from syncnorm import functional as F
+from syncnorm._row_norm import compile as row_norm_compile
 from tests.row_norm.cases import RowCase, call, make_operands, torch_call
 
 BF16 = torch.bfloat16
@@ -143,6 +144,17 @@ class EveryForm(nn.Module):
         return self.last(first.sin() * second + stream)
 
 
+@pytest.fixture(params=["kernels", "written out"])
+def each_way(request, monkeypatch):
+    keeps = request.param == "kernels"
+    monkeypatch.setattr(row_norm_compile, "keeps_kernels", lambda *call: keeps)
+
+
+@pytest.fixture
+def on_kernels(monkeypatch):
+    monkeypatch.setattr(row_norm_compile, "keeps_kernels", lambda *call: True)
+
+
 @pytest.fixture
 def compile_once():
     """torch.compile into one graph, which must then serve every shape."""
@@ -151,7 +163,7 @@ def compile_once():
         yield functools.partial(torch.compile, fullgraph=True, dynamic=True)
 
 
-def test_one_compiled_graph_serves_every_shape(device, compile_once):
+def test_one_compiled_graph_serves_every_shape(device, compile_once, each_way):
     model = EveryForm().to(device)
     compiled = compile_once(model)
     for shape in (3, 5, 24), (7, 9, 24), (2, 300, 24):
@@ -166,7 +178,7 @@ def test_one_compiled_graph_serves_every_shape(device, compile_once):
         assert_close(ours, eager, rtol=1e-4, atol=1e-4)
 
 
-def test_a_compiled_function_of_any_width_under_autocast(device, compile_once):
+def test_a_compiled_function_of_any_width_under_autocast(device, compile_once, on_kernels):
     def function(x, weight):
         with torch.autocast(device, BF16):
             return F.layer_norm(x, x.shape[-1:], weight), *F.add_rms_norm(
@@ -217,7 +229,7 @@ def test_a_layer_that_only_runs_compiled_warns_of_zero_weights(compile_once):
     compiled(torch.randn(5, 8))
 
 
-def test_sizes_that_depend_on_data(compile_once):
+def test_sizes_that_depend_on_data(compile_once, each_way):
     def function(x, first, second):
         return F.add_rms_norm(x[first], x[second])
 
