@@ -2,12 +2,14 @@
 
 Written for nvidia-cudnn-frontend 1.23.0 and the cuDNN that torch brings. Run each shape forward
 and backward before capturing it: that builds its plans, times them, and keeps the fastest.
+Inside `only_building()` the timing is put off, so that several processes can build at once.
 """
 
+import contextlib
 import functools
 import statistics
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +31,16 @@ Define = Callable[..., list[Any]]
 
 _lock = threading.Lock()  # backward runs on another thread, and a handle has one stream at a time
 _graphs: dict[tuple[object, ...], "_Graph"] = {}
+_only_building = threading.Event()
+
+
+@contextlib.contextmanager
+def only_building() -> Iterator[None]:
+    _only_building.set()
+    try:
+        yield
+    finally:
+        _only_building.clear()
 
 
 @functools.cache
@@ -86,11 +98,16 @@ class _Graph:
         if not self.workspace_bytes:
             raise RuntimeError(f"cuDNN built no plan for {tuple(inputs['x'].shape)}")
         self.uids = {name: node.get_uid() for name, node in self.nodes.items()}
-        # The trials must not advance the caller's running statistics.
-        trial = {
-            name: t.clone() if "running" in name else t for name, t in (inputs | outputs).items()
-        }
-        self.plan = min(self.workspace_bytes, key=lambda plan: self._milliseconds(trial, plan))
+        self.fastest: int | None = None
+
+    def plan_for(self, tensors: Tensors) -> int:
+        if _only_building.is_set():
+            return min(self.workspace_bytes)
+        if self.fastest is None:
+            # The trials must not advance the caller's running statistics.
+            trial = {name: t.clone() if "running" in name else t for name, t in tensors.items()}
+            self.fastest = min(self.workspace_bytes, key=lambda at: self._milliseconds(trial, at))
+        return self.fastest
 
     def _build_plans(self) -> dict[int, int]:
         """The workspace's bytes, by the index of each plan that could be built."""
@@ -147,7 +164,7 @@ def _run(define: Define, inputs: Tensors, outputs: Tensors) -> None:
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(f"run the shape {tuple(x.shape)} once before capturing it")
             _graphs[key] = _Graph(define, inputs, outputs)
-        _graphs[key].execute(inputs | outputs, _graphs[key].plan)
+        _graphs[key].execute(inputs | outputs, _graphs[key].plan_for(inputs | outputs))
 
 
 def _batch_forward(graph: Any, **nodes: Any) -> Any:

@@ -37,7 +37,7 @@ RATIOS = [
         for figure in ("wall", "peak")
     ),
     ("busy", "autocast", "no_norm"),
-    *((figure, "autocast", "torch") for figure in ("wall", "peak")),
+    *((figure, "autocast", "torch") for figure in ("wall", "busy", "peak")),
     *((figure, "autocast_compiled", "torch_compiled") for figure in ("wall", "busy", "peak")),
     ("wall", "torch_sync", "collective"),
     ("wall", "torch_sync", "collective_graphed"),

@@ -54,7 +54,11 @@ def floors_of(row: dict[str, Cell]) -> str:
 
 
 def geometric_means(rows: list[dict[str, Cell]]) -> Iterator[str]:
+    """A column with an empty cell has none, since one over fewer rows would look the same."""
     for name in rows[0]:
+        if not all(row[name] for row in rows):
+            yield ""
+            continue
         passes = zip(*(row[name] for row in rows), strict=True)
         means = (statistics.geometric_mean(time / floor for time, floor in each) for each in passes)
         yield "**" + " / ".join(f"{mean:.3f}" for mean in means) + "**"

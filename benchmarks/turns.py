@@ -35,6 +35,13 @@ def take_turns(jobs: Mapping[str, Job], timeout: float) -> Generator[Outcome, No
             yield Outcome(name, worker.result, worker.failure)
 
 
+def one_by_one(jobs: Mapping[str, Job]) -> Generator[Outcome, None, None]:
+    """The same in this process, for jobs that are ready sooner than a process starts."""
+    for name, job in jobs.items():
+        *_, last = job(lambda: None)
+        yield Outcome(name, last, None)
+
+
 @contextlib.contextmanager
 def locked(file: Path) -> Iterator[None]:
     """Unlike multiprocessing's locks, this one is released when its holder is killed."""

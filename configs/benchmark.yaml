@@ -38,6 +38,25 @@ row_norm:
 row_norm_small:
   - [16, 4096]
 
+# Samples, tokens and width, as in DiT-XL and Flux.
+row_norm_modulated:
+  - [32, 1024, 1152]
+  - [4, 4096, 3072]
+
+# A gate over a whole row, and over each head as in Qwen3-Next.
+row_norm_gated:
+  - [16384, 4096]
+  - [524288, 128]
+
+# A gate that comes first, as in Mamba2: over a whole row, and over 8 groups.
+row_norm_gate_first:
+  - [16384, 4096]
+
+# The widths at which compiled blocks try our kernels against torch's operators.
+row_norm_compiled: [[768], [2048], [4096], [5120], [8192], [16384]]
+row_norm_compiled_modulated: [[1152], [3072]]
+row_norm_compiled_gated: [[128], [4096]]
+
 # Each is also measured at ten times its size along one axis after another.
 batch_norm_scaling:
   - [32, 128, 56, 56]

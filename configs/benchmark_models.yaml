@@ -55,7 +55,7 @@ group_norms:
       inputs: [[32, 3, 64, 64], [32]]
 
 other_norms:
-  variants: [no_norm, torch, collective, torch_compiled, collective_compiled]
+  variants: [no_norm, torch, autocast, torch_compiled, autocast_compiled]
   models:
     convnext_tiny_b64: {library: timm, name: convnext_tiny, inputs: [[64, 3, 224, 224]]}
     vit_base_b64: {library: timm, name: vit_base_patch16_224, inputs: [[64, 3, 224, 224]]}

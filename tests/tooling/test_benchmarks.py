@@ -24,6 +24,8 @@ import plots
 import publish
 import resnet50_step
 import row_norm_calls
+import row_norm_compiled
+import row_norm_forms
 import row_norm_kernels
 import scaling
 import step_timing
@@ -31,12 +33,16 @@ import syncnorm
 from page import tables_in, with_run
 from precompile import precompiled
 from runs import read_runs
+from turns import one_by_one
 
 IMAGES, ROWS = [[2, 4, 3, 3], [2, 8, 2, 2]], [[4, 8], [2, 16], [8, 8]]
 SHAPES = {
     **dict.fromkeys(["batch_norm", "batch_norm_awkward", "batch_norm_scaling"], IMAGES),
     **dict.fromkeys(["row_norm", "row_norm_small", "row_norm_scaling"], ROWS),
     "batch_norm_masked": [[2, 4, 6]],
+    **dict.fromkeys(["row_norm_gated", "row_norm_gate_first"], ROWS[1:2]),
+    "row_norm_modulated": [[2, 3, 8]],
+    **{form.section: [[8], [16]] for form in row_norm_compiled.FORMS.values()},
     "group_norm": [[2, 32, 3, 3], [2, 64, 2, 2, 2]],
     "group_norm_forms": [[2, 32, 3, 3]],
     "group_norm_awkward": [[2, 32, 1, 3]],
@@ -75,10 +81,11 @@ def conversions(monkeypatch):
 
 
 @pytest.fixture
-def published(alone, conversions, monkeypatch, tmp_path, capsys):
-    """Runs a script with stand-ins for the GPU, and gives the page's tables after publishing."""
+def printed(alone, conversions, monkeypatch, tmp_path, capsys):
+    """Runs a script with stand-ins for the GPU, and reads its output back."""
     monkeypatch.setattr(harness, "SHAPES_FILE", tmp_path / "shapes.yaml")
     harness.SHAPES_FILE.write_text(yaml.safe_dump(SHAPES))
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or a script sets it for good
     monkeypatch.setattr(graph_timing, "ROTATED_BYTES", 1)
     monkeypatch.setattr(passes, "microseconds", one_microsecond)
     monkeypatch.setattr(step_timing, "STEPS_IN_ROUND", 1)
@@ -107,6 +114,8 @@ def published(alone, conversions, monkeypatch, tmp_path, capsys):
         "nccl_group_of_one": pretended_run,
         "microseconds": one_microsecond,
         "precompiled": lambda run_once, cases: contextlib.nullcontext(run_once(cases[0])),
+        "take_turns": lambda jobs, timeout: one_by_one(jobs),
+        "autotune_under": lambda lock: None,
         "ROUNDS": 1,
     }
 
@@ -116,9 +125,19 @@ def published(alone, conversions, monkeypatch, tmp_path, capsys):
         monkeypatch.setattr(sys, "argv", [script.__file__, *flags])
         with CudaIsCpu():
             script.main()
-        (printed,) = read_runs(capsys.readouterr().out)
-        assert f"on Some GPU, torch {torch.__version__}" in printed.caption
-        return tables_in(with_run(publish.PAGE.read_text(), printed))
+        (output,) = read_runs(capsys.readouterr().out)
+        assert f"on Some GPU, torch {torch.__version__}" in output.caption
+        return output
+
+    return run
+
+
+@pytest.fixture
+def published(printed):
+    """The same, but it gives the page's tables after publishing."""
+
+    def run(*arguments, **keywords):
+        return tables_in(with_run(publish.PAGE.read_text(), printed(*arguments, **keywords)))
 
     return run
 
@@ -146,6 +165,7 @@ def with_cudnn(published, monkeypatch):
         BatchNorm=types.SimpleNamespace(apply=batch_norm),
         LayerNorm=types.SimpleNamespace(apply=lambda x, w, b: F.layer_norm(x, w.shape, w, b)),
         RMSNorm=types.SimpleNamespace(apply=lambda x, w: F.rms_norm(x, w.shape, w)),
+        only_building=contextlib.nullcontext,
     )
     library = types.SimpleNamespace(__spec__=importlib.machinery.ModuleSpec("cudnn", None))
     monkeypatch.setitem(sys.modules, "cudnn", library)
@@ -161,7 +181,7 @@ def test_cudnn_has_the_channels_last_rows_of_the_table_and_the_plot(published, w
 
 
 def test_cudnn_joins_the_row_norms(published, with_cudnn):
-    tables = published(row_norm_kernels, "--no-compile")
+    tables = published(row_norm_kernels, "--no-compile", "--tables", "RMSNorm", "LayerNorm")
     for region in plots.PLOTS["row-norms.svg"].values():
         assert list(plots.multiples(tables[region])[1]) == ["syncnorm", "torch", "cuDNN"]
 
@@ -218,11 +238,64 @@ def test_resnet50_step(published, conversions, monkeypatch):
 
 
 def test_row_norm_kernels(published):
-    tables = published(row_norm_kernels)
+    tables = published(row_norm_kernels, "--tables", "RMSNorm", "LayerNorm", "decoding", "fused")
     for region in plots.PLOTS["row-norms.svg"].values():
         labels, series = plots.multiples(tables[region])
         assert (len(labels), list(series)) == (3, ["syncnorm", "torch", "torch.compile"])
     assert [row[0] for row in tables["row_norm_kernels/decoding"][1:]] == SMALL_ROW_NORMS
+
+
+@pytest.mark.parametrize("peers", [[], ["torch.compile"]])
+def test_the_gated_forms_have_floors_for_their_arrays(printed, with_cudnn, peers):
+    output = printed(row_norm_kernels, "--tables", "gated", "--peers", *peers)
+    ((header, *rows),) = output.tables.values()
+    assert header == ["form", "shape", "floor, µs", "syncnorm", "torch", *peers]
+    assert [row[2] for row in rows] == ["1.0 / 1.0", "2.0 / 2.0", *["1.5 / 1.6"] * 3]
+    assert all(map(all, rows))
+
+
+def test_a_peer_that_fails_leaves_its_cells_empty(printed, with_cudnn):
+    sys.modules["cudnn_peer"].RMSNorm.apply = None
+    (table,) = printed(row_norm_kernels, "--tables", "RMSNorm", "--peers", "cuDNN").tables.values()
+    assert [row[-1] for row in table] == ["cuDNN", "", "", "", ""]
+
+
+@pytest.mark.parametrize("name", row_norm_forms.GATED)
+def test_both_sides_of_a_gated_row_compute_the_same(name):
+    form = row_norm_forms.GATED[name]
+    operands = [*torch.randn(2, 2, 3, 16), *torch.randn(form.vectors, 16)]
+    operands += torch.randn(form.modulations, 2, 1, 16)
+    torch.testing.assert_close(form.ours(*operands), form.torchs(*operands))
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    monkeypatch.setattr(row_norm_compiled, "ELEMENTS", 1)
+    monkeypatch.setattr(row_norm_compiled, "GATED_STREAM", 16)
+
+
+def test_row_norm_compiled(printed, tiny_blocks, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", torch.amp.autocast)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 2**20)
+    header, *rows = printed(row_norm_compiled, "--widths", "8").tables["row_norm_compiled"]
+    assert header == ["form", "width", *row_norm_compiled.WAYS]
+    assert [row[0] for row in rows] == list(row_norm_compiled.FORMS)
+    assert rows[0] == ["rms", "8", "1 / 1", *["1 / 1 (1.000 / 1.00)"] * 2]
+
+
+@pytest.mark.parametrize("form", ["rms_add", "layer_add"])
+def test_the_compiled_blocks_have_the_same_gradients_with_our_backward(
+    tiny_blocks, form, monkeypatch
+):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    gradients = []
+    for way in "kernels", "backward":
+        torch.manual_seed(0)
+        with CudaIsCpu():
+            step, pair = row_norm_compiled.new_step(row_norm_compiled.Case(form, 8, way), True)
+        gradients.append(step(*pair))
+    for ours, expected in zip(*gradients, strict=True):
+        assert (ours - expected).abs().max() <= 2**-6 * expected.abs().max()
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-compile",)])

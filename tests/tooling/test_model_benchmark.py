@@ -231,13 +231,16 @@ def test_the_ratios(capsys):
     ]
 
 
-def test_the_group_norms_table_has_the_ratios_of_busy_time_and_memory(capsys):
-    case = next(each for each in SHIPPED if each.table == "group_norms")
+@pytest.mark.parametrize("table", ["group_norms", "other_norms"])
+def test_a_table_has_the_ratios_of_wall_time_busy_time_and_memory(table, capsys):
+    case = next(each for each in SHIPPED if each.table == table)
     row = {name: dict.fromkeys(model_steps.FORMATS, 1.0) for name in case.variants}
     model_steps.print_ratios(case.table, {case.name: row})
     printed = capsys.readouterr().out
-    for ratio in "busy: autocast / no_norm", "peak: autocast / torch", "busy: autocast_compiled":
-        assert f"| {ratio} " in printed
+    assert "| busy: autocast / no_norm " in printed
+    for figure in model_steps.FORMATS:
+        assert f"| {figure}: autocast / torch " in printed
+        assert f"| {figure}: autocast_compiled / torch_compiled " in printed
 
 
 CONFIG = {
