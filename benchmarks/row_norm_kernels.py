@@ -89,7 +89,8 @@ def plain_norm(contender: str, centred: bool) -> Function:
     if contender == "cuDNN":
         import cudnn_peer
 
-        return (cudnn_peer.LayerNorm if centred else cudnn_peer.RMSNorm).apply
+        peer: Function = (cudnn_peer.LayerNorm if centred else cudnn_peer.RMSNorm).apply
+        return peer
     module = F if contender == "syncnorm" else torch.nn.functional
     norm: Function = module.layer_norm if centred else module.rms_norm
     return lambda x, *affine: norm(x, x.shape[-1:], *affine, EPS)
