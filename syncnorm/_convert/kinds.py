@@ -17,6 +17,7 @@ from .batch_norms import BATCH_NORMS, ConvertedBatchNorm
 from .forwards import InnerBatchNorm, InnerSyncBatchNorm
 from .frozen import FrozenNorm
 from .layouts.routes import ROUTE
+from .out_dtypes import LEFT_OUT
 
 KindName: TypeAlias = Literal["batch", "layer", "rms", "group", "instance"]
 
@@ -127,6 +128,8 @@ LAYER = Kind(
     bases={nn.LayerNorm: LayerNorm},
     reserved=_row_norm_names,
     fused_with=_row_partner,
+    takes_out_dtype=True,
+    state=(LEFT_OUT,),
     is_recognised=True,
 )
 RMS = dataclasses.replace(

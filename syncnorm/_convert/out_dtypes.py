@@ -10,6 +10,8 @@ from .._common.precision import OutDType, cast_output, split_out_dtype
 
 # The attribute that holds what `convert` has set, which is no obstacle to `revert`.
 GIVEN_OUT_DTYPE = "_given_out_dtype"
+# The attribute that says why `convert` has left a row norm without the option.
+LEFT_OUT = "_why_no_out_dtype"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -20,9 +22,38 @@ def check_out_dtype(out_dtype: OutDType) -> None:
 
 
 def give_out_dtype(model: nn.Module, layers: list[nn.Module], out_dtype: OutDType) -> None:
-    """`layers` are those that `convert` selected, and whose kind takes the option."""
+    """`layers` are those that `convert` selected, and whose kind takes the option.
+
+    A row norm gets it only where autocast would round its output anyway.
+    """
+    from .rounding.choosing import obstacles_of  # which imports this module
+
+    obstacles = obstacles_of(model, layers)
     for layer in layers:
-        vars(layer).update({"out_dtype": out_dtype, GIVEN_OUT_DTYPE: out_dtype})
+        state, obstacle = vars(layer), obstacles.get(layer)
+        state.pop(LEFT_OUT, None)
+        if obstacle is None:
+            layer.out_dtype = None  # type: ignore[assignment]  # drops the hook of one set by hand
+            state.update({"out_dtype": out_dtype, GIVEN_OUT_DTYPE: out_dtype})
+            continue
+        state[LEFT_OUT] = obstacle
+        if GIVEN_OUT_DTYPE in state and is_given(layer, "out_dtype"):
+            del state["out_dtype"], state[GIVEN_OUT_DTYPE]
+
+
+def out_dtype_note(layer: nn.Module) -> str | None:
+    """For the report on a row norm. None unless `convert` was asked for the option."""
+    state = vars(layer)
+    if GIVEN_OUT_DTYPE not in state and LEFT_OUT not in state:
+        return None
+    if takes_out_dtype(layer) and layer.out_dtype:
+        return f"out_dtype={layer.out_dtype}"
+    return f"no out_dtype: {state[LEFT_OUT]}" if LEFT_OUT in state else None
+
+
+def takes_out_dtype(layer: nn.Module) -> bool:
+    """Another library's class may have an attribute of that name for a purpose of its own."""
+    return "out_dtype" in getattr(layer, "_own_options", ("out_dtype",))
 
 
 def is_given(layer: nn.Module, option: str) -> bool:

@@ -7,10 +7,11 @@ from torch import nn
 from .folding import Row, table
 from .fusion.notes import fusion_notes, was_asked_to_fuse
 from .group_norms import ConvertedGroupNorm
-from .kinds import FROZEN, KINDS, Kind, in_prose
+from .kinds import FROZEN, KINDS, LAYER, RMS, Kind, in_prose
 from .layouts.routes import obstacle_of
 from .model import check_is_module
 from .other_norms import class_name, why_unknown
+from .out_dtypes import out_dtype_note
 from .plans import Planner, is_ours, why_bypassed
 from .refusal import UnconvertibleError
 from .registry import is_frozen, kind_of
@@ -47,6 +48,8 @@ def rows_of(model: nn.Module, notes: _Notes | None = None) -> list[Row]:
             if isinstance(layer, ConvertedGroupNorm) and status != "replaced":
                 obstacle = obstacle_of(layer)
                 why += f"; torch's layout: {obstacle}" if obstacle else "; keeps the layout"
+            elif kind in (LAYER, RMS) and (note := out_dtype_note(layer)):
+                why += f"; {note}"
         elif reason := why_unknown(layer):
             status, why = "skipped", reason
         else:

@@ -5,9 +5,7 @@ Any that isn't listed may depend on it, as `view` and `stride` do.
 
 from torch import nn
 
-
-def _names(words: str) -> frozenset[str]:
-    return frozenset(words.split())
+from ..following.values import names
 
 
 def _with_dimensions(words: str) -> frozenset[str]:
@@ -15,7 +13,7 @@ def _with_dimensions(words: str) -> frozenset[str]:
 
 
 # These give the same result, in the same layout, whatever the input's layout is.
-ERASING = _names(
+ERASING = names(
     """
     shape ndim dtype device is_cuda requires_grad size dim numel is_floating_point is_tensor
     isinstance item new_empty new_zeros new_ones new_full linear conv1d conv_transpose1d
@@ -23,11 +21,11 @@ ERASING = _names(
     """
 )
 # These return their input's own memory in one layout, and a copy in another.
-COPYING_OR_NOT = _names("contiguous reshape reshape_as flatten")
+COPYING_OR_NOT = names("contiguous reshape reshape_as flatten")
 # These give the same values for any layout, but may hand it on. So may their forms in place.
 PASSING = (
     COPYING_OR_NOT
-    | _names(
+    | names(
         """
         T mT to type type_as float half bfloat16 double clone detach
         permute transpose movedim squeeze unsqueeze unflatten expand expand_as chunk split unbind

@@ -12,8 +12,8 @@ from ..._common.torch_compat import (
     has_hooks_or_own_forward,
     parameter,
 )
+from ..following.values import Path
 
-Path: TypeAlias = tuple[str, ...]  # of attributes
 Method: TypeAlias = tuple[type, str, Any]  # a class, a name, and the function that was read
 
 ROUTE = "_route"  # the attribute of a norm

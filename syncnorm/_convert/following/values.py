@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
 
 from ..._common.torch_compat import children_of
-from .routes import Path
+
+Path: TypeAlias = tuple[str, ...]  # of attributes
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -39,7 +40,11 @@ class Value(NamedTuple):
     """All that it may be or hold: a tuple or a list counts as the union of its items."""
 
     things: tuple[Known, ...] = (ANY,)
-    norms: frozenset[nn.Module] = frozenset()  # those whose layout it may have
+    norms: frozenset[nn.Module] = frozenset()  # those whose output it may be, for what is asked
+    sources: frozenset[nn.Module] = frozenset()  # those whose output went into it in another way
+    items: "tuple[Value, ...] | None" = None  # if it is a tuple of known length
+    is_fixed: bool = False  # whether it is its one thing in every call
+    is_rounded: bool = False  # whether its values are a result that autocast has rounded
 
 
 UNKNOWN = Value()
@@ -50,13 +55,35 @@ def one_of(things: Iterable[Known]) -> Value:
 
 
 def union(values: Iterable[Value]) -> Value:
+    """It is one of them."""
     values = list(values)
-    things = dict.fromkeys(thing for value in values for thing in value.things)
-    return Value((*things,), frozenset().union(*(value.norms for value in values)))
+    if len(values) == 1:
+        return values[0]
+    whole, tuples = holding(values), [value.items or () for value in values]
+    if len(set(map(len, tuples))) == 1 and tuples[0]:
+        return whole._replace(items=(*map(union, zip(*tuples, strict=True)),))
+    return whole._replace(
+        is_fixed=len(whole.things) == 1 and all(value.is_fixed for value in values),
+        is_rounded=all(value.is_rounded for value in values),
+    )
+
+
+def holding(values: Iterable[Value]) -> Value:
+    """It holds them, in an order that isn't known."""
+    values = list(values)
+    return Value(
+        (*dict.fromkeys(thing for value in values for thing in value.things),),
+        frozenset().union(*(value.norms for value in values)),
+        frozenset().union(*(value.sources for value in values)),
+    )
 
 
 def computed_from(values: Iterable[Value]) -> Value:
-    return Value(norms=union(values).norms)
+    return holding(values)._replace(things=(ANY,))
+
+
+def names(words: str) -> frozenset[str]:
+    return frozenset(words.split())
 
 
 class Arguments(NamedTuple):
@@ -65,7 +92,7 @@ class Arguments(NamedTuple):
     unpacked: tuple[Value, ...] = ()  # these may go to any parameter that is left
 
     def all(self) -> Value:
-        return union([*self.positional, *dict(self.keywords).values(), *self.unpacked])
+        return holding([*self.positional, *dict(self.keywords).values(), *self.unpacked])
 
     def after(self, first: Value) -> "Arguments":
         return self._replace(positional=(first, *self.positional))

@@ -1,13 +1,13 @@
 """Following values through one call of a function, down all of its branches."""
 
 import ast
-from types import FunctionType
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..fusion.liveness import mentions, writes
-from .operations import ERASING, PASSING
+from ..fusion.liveness import writes
+from .sources import Source
 from .values import (
     ANY,
     CONTAINERS,
@@ -15,32 +15,26 @@ from .values import (
     Arguments,
     Known,
     Value,
+    holding,
     one_of,
     union,
 )
 
 if TYPE_CHECKING:
-    from .following import Follower
-
-_INNER_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+    from .follower import Follower
 
 
 class Frame:
-    def __init__(
-        self, follower: "Follower", function: FunctionType, tree: ast.FunctionDef, label: str
-    ) -> None:
-        self._follower, self._function, self._tree, self.label = follower, function, tree, label
+    """A subclass says what an attribute of a norm's output is."""
+
+    def __init__(self, follower: "Follower", source: Source) -> None:
+        self._follower = follower
+        self._function, self._tree, self.label, self._captured = source
         self._variables: dict[str, Value] = {}
         self._returned: list[Value] = []
         # Whether an assignment adds to what the variable may be, in a block that can end anywhere.
         self._accumulates = False
-        self._captured: set[str] = set()  # the variables that other code can read
-        for node in (node for statement in tree.body for node in ast.walk(statement)):
-            if isinstance(node, ast.Global | ast.Nonlocal):
-                self._captured.update(node.names)
-            elif isinstance(node, (*_INNER_FUNCTIONS, ast.ClassDef)):
-                self._captured.update({*mentions(node)} & {*function.__code__.co_cellvars})
-        self.norms: set[nn.Module] = set()  # all whose layout comes by
+        self.norms: set[nn.Module] = set()  # all whose output comes by
         self.containers: list[Known] = []  # that it takes layers from
 
     def run(self, arguments: Arguments) -> Value:
@@ -52,7 +46,7 @@ class Frame:
             self._set(name, given.pop(name, left))
         for rest in filter(None, (parameters.vararg, parameters.kwarg)):
             extra = arguments.positional[len(places) :]
-            self._set(rest.arg, union([left, *extra, *given.values()]))
+            self._set(rest.arg, holding([left, *extra, *given.values()]))
         self._block(self._tree.body)
         return union(self._returned or [UNKNOWN])
 
@@ -71,15 +65,18 @@ class Frame:
             case ast.Name(name):
                 self._set(name, value)
             case ast.Tuple(parts) | ast.List(parts):
-                for part in parts:
-                    self._assign(part, self._items(value))
+                items = value.items or ()
+                if len(items) != len(parts):
+                    items = (self._items(value),) * len(parts)
+                for part, item in zip(parts, items, strict=True):
+                    self._assign(part, item)
             case ast.Starred(part):
-                self._assign(part, value)
+                self._assign(part, holding([value]))
             case ast.Attribute(owner) | ast.Subscript(owner):
                 self._follower.overwrite(self._value(owner), self.label)
                 self._lose(value, "it is stored")
 
-    def _block(self, block: list[Any], *, can_end_anywhere: bool = False) -> None:
+    def _block(self, block: Iterable[Any], *, can_end_anywhere: bool = False) -> None:
         before = self._accumulates
         self._accumulates |= can_end_anywhere
         for statement in block:
@@ -94,12 +91,12 @@ class Frame:
                     self._assign(target, value)
             case ast.AnnAssign(target, value=ast.expr() as node):
                 self._assign(target, self._value(node))
-            case ast.AugAssign(target, _, node):
+            case ast.AugAssign(target, operator, node):
                 old, value = self._value(target), self._value(node)
                 if isinstance(node, ast.List):  # other code may have the list that grows
                     self._lose(value, "it is stored")
                 self._follower.overwrite(old, self.label)
-                self._assign(target, union([UNKNOWN, old, value]))
+                self._assign(target, self._operator(operator, old, value))
             case ast.Return(ast.expr() as node):
                 self._returned.append(self._value(node))
             case ast.Expr(node):
@@ -128,29 +125,16 @@ class Frame:
                 self._block(list(ast.iter_child_nodes(statement)), can_end_anywhere=True)
 
     def _branch(self, statement: ast.If) -> None:
-        """Where it asks for an optional layer, a layout goes on only by the way that is taken."""
-        taken, other, optional = statement.body, statement.orelse, None
-        match statement.test:
-            case ast.Compare(
-                ast.Attribute() as node, [ast.Is() | ast.IsNot()], [ast.Constant(None)]
-            ):
-                first, *more = self._value(node).things or [ANY]
-                if first.path and not more and isinstance(first.thing, nn.Module | None):
-                    optional = first
-                    if (first.thing is None) != isinstance(statement.test.ops[0], ast.Is):
-                        taken, other = other, taken
-            case test:
-                self._value(test)
+        self._value(statement.test)
+        self._merge(self._both(statement.orelse, statement.body))
+
+    def _both(self, first: list[ast.stmt], second: list[ast.stmt]) -> dict[str, Value]:
+        """Leaves the variables as the second block does, and returns those of the first."""
         before = dict(self._variables)
-        self._block(other)
+        self._block(first)
         after, self._variables = self._variables, before
-        self._block(taken)
-        if optional:
-            for name, value in after.items():
-                left_behind = value.norms - self._variables.get(name, UNKNOWN).norms
-                self._follower.need(left_behind, optional)
-                after[name] = Value(value.things)
-        self._merge(after)
+        self._block(second)
+        return after
 
     def _merge(self, other: dict[str, Value]) -> None:
         for name, value in other.items():
@@ -197,7 +181,7 @@ class Frame:
                 self.containers.append(known)
                 things += known.layers()
             things += [known] if isinstance(known.thing, nn.Module) else [known, ANY]
-        return union([Value((*things,), value.norms)])
+        return holding([value._replace(things=(*things,))])
 
     def _value(self, node: ast.AST) -> Value:
         value = self._evaluated(node)
@@ -205,8 +189,7 @@ class Frame:
         return value
 
     def _evaluated(self, node: ast.AST) -> Value:
-        follower = self._follower
-        follower.count_step()
+        self._follower.count_step()
         parts = [each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
         match node:
             case ast.Constant(bool() | str() as constant):
@@ -214,11 +197,7 @@ class Frame:
             case ast.Name(name):
                 return self._variables.get(name) or self._outer(name)
             case ast.Attribute(owner, name):
-                value = self._value(owner)
-                if name not in PASSING and name not in ERASING:
-                    self._lose(Value(norms=value.norms), f".{name} is read")
-                norms = frozenset() if name in ERASING else value.norms
-                return follower.attribute(value, name, self.label)._replace(norms=norms)
+                return self._attribute(self._value(owner), name)
             case ast.Call():
                 return self._call(node)
             case ast.Subscript(owner, index):
@@ -227,13 +206,20 @@ class Frame:
                     case [only], ast.Constant(int(number)) if _is_sequence(only.thing):
                         self.containers.append(only)
                         return one_of(only.layers()[number : number + 1] or [ANY])
+                    case _, ast.Constant(int(number)) if number < len(value.items or ()):
+                        return (value.items or ())[number]
                 return self._items(value)._replace(norms=value.norms | place.norms)
             case ast.IfExp(test, body, otherwise):
                 self._value(test)
                 return union(map(self._value, (body, otherwise)))
+            case ast.Tuple() if parts and not any(isinstance(each, ast.Starred) for each in parts):
+                items = (*map(self._value, parts),)
+                return holding(items)._replace(items=items)
             case ast.Tuple() | ast.List() | ast.BoolOp() | ast.Dict() | ast.Starred():
-                return union(map(self._value, parts)) if parts else UNKNOWN
-            case ast.BinOp() | ast.UnaryOp() | ast.Compare() | ast.Slice():
+                return holding(map(self._value, parts)) if parts else UNKNOWN
+            case ast.BinOp(left, operator, right):
+                return self._operator(operator, self._value(left), self._value(right))
+            case ast.UnaryOp() | ast.Compare() | ast.Slice():
                 return union([UNKNOWN, *map(self._value, parts)])
             case ast.NamedExpr(target, source):
                 value = self._value(source)
@@ -246,12 +232,18 @@ class Frame:
                     self._block(loop.ifs)
                 value = self._value(item)
                 self._merge(outer)
-                return value
+                return holding([value])
             case ast.Lambda():
                 self._inner_function(node)
             case _:
                 self._block(list(ast.iter_child_nodes(node)), can_end_anywhere=True)
         return UNKNOWN
+
+    def _attribute(self, owner: Value, name: str) -> Value:
+        raise NotImplementedError
+
+    def _operator(self, operator: ast.operator, left: Value, right: Value) -> Value:
+        return union([UNKNOWN, left, right])
 
     def _outer(self, name: str) -> Value:
         function: Any = self._function
@@ -279,10 +271,9 @@ class Frame:
                     cls, receiver = self._outer("__class__"), self._variables[first.arg]
                 callee = follower.inherited(cls, receiver, name)
             case ast.Attribute(owner, name):
-                receiver = self._value(owner)
-                if receiver.norms:
-                    return follower.operate(name, self._arguments(node).after(receiver), self.label)
-                callee = follower.attribute(receiver, name, self.label)
+                return follower.call_method(
+                    self._value(owner), name, self._arguments(node), self.label
+                )
             case _:
                 callee = self._value(node.func)
         return follower.call(callee, self._arguments(node), self.label)
