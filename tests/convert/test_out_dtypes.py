@@ -65,8 +65,8 @@ def branch(self, x):
 
 
 @torch.autocast("cpu", enabled=False)
-def exactly(layer, x):
-    return layer(x.float())
+def linear(x):
+    return F.linear(x.float(), torch.eye(8))
 
 
 def attend(kernel, query, key, value):
@@ -185,7 +185,7 @@ def into_a_block_without_autocast(self, x):
 
 @saying("autocast may be switched in")
 def into_a_function_without_autocast(self, x):
-    return exactly(self.linear, self.norm(x))
+    return linear(self.norm(x))
 
 
 @saying("it is stored")
