@@ -208,7 +208,7 @@ def into_unknown_code(self, x):
 
 @saying("convert can't see all the code that calls it")
 def called_by_other_code(self, x):
-    return self.linear(self.norm(x)) + next(map(self.norm, [x]))
+    return self.linear(self.norm(x)) + torch.vmap(self.norm)(x)
 
 
 @saying("nothing rounds it")

@@ -226,6 +226,7 @@ class RoundingFollower(Follower):
             return computed_from([given])
         if not (hasattr(Tensor, name) or hasattr(torch, name) or hasattr(nn.functional, name)):
             return self._unknown(given, where)  # such as a method of a dict that holds it
+        self._unknown(Value(given.things), where)  # it may call a layer, as torch.vmap does
         return self._refuse(given, f"{name}() takes it in {where}")
 
     def _add(self, terms: Iterable[Value]) -> None:
