@@ -6,6 +6,7 @@ its `statistics` are its mean, if `centred`, and its inverse deviation. With `gr
 group has its own.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -179,8 +180,8 @@ def _gate_derivative(call: Call) -> Tensor:
 
 def _groups(x: Tensor, call: Call) -> Tensor:
     """With the values that share their statistics in the last dimension."""
-    rows, size = x.flatten(-call.dims), call.group_size
-    return rows if size is None else rows.reshape(*rows.shape[:-1], rows.size(-1) // size, size)
+    width, size = math.prod(x.shape[-call.dims :]), call.group_size
+    return x.reshape(*x.shape[: -call.dims], *([width] if size is None else [width // size, size]))
 
 
 def _mean(x: Tensor) -> Tensor:
