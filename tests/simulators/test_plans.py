@@ -13,7 +13,7 @@ COMMON_SOURCES = ["emulator.cpp", "checked_buffer.cpp"]
 SOURCES = {
     "batch_norm": ["batch_norm.cpp", "batch_norm/staged/plan.cpp"],
     "row_norm": [
-        *("row_norm.cpp", "row_arrays.cpp", "row_kernels.cpp"),
+        *("row_norm.cpp", "row_cases.cpp", "row_passes.cpp", "row_arrays.cpp", "row_kernels.cpp"),
         *("row_norm/plan.cpp", "row_norm/problem.cpp"),
     ],
 }
@@ -53,6 +53,9 @@ def every_path(family, gpu):
     ways = ["within a warp", "within a block", "reading twice"]
     ways += [f"in a cluster of {size}" for size, resident in clusters if resident]
     ways += [f"in chunks of {lanes}" for lanes in (1, 4, 8)]
+    ways += [f"with {each}" for each in ("a gate", "groups", "a scaled add")]
+    ways += ["with a scale", "with a uniform scale"]
+    ways += ["in consecutive segments", "in interleaved segments"]
     passes = {f"{name} {way}" for name in ("forward", "backward") for way in ways}
     return passes | {"backward round the ring"}
 

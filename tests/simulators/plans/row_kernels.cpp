@@ -5,11 +5,11 @@
 #include "checker.h"
 #include "row_arrays.h"
 #include "row_norm/affine.cuh"
-#include "row_norm/column_sums.cuh"
+#include "row_norm/row_gradient.cuh"
 #include "row_norm/team_sum.cuh"
 
 // Each file has a Variant of its own. Their headers are above, so the macro reaches nothing else.
-#define Variant BackwardVariant
+#define Variant VariantOfBackward
 #include "row_norm/backward.cu"
 #undef Variant
 #include "row_norm/forward.cu"
@@ -21,7 +21,8 @@ template <Variant V>
 bool is_forward_variant(const void* kernel) {
   const auto matches = [&](auto format) {
     constexpr Format kFormat = decltype(format)::value;
-    return kernel == reinterpret_cast<const void*>(forward_kernel<kFormat, true, V>) ||
+    constexpr bool kCentred = V != Variant::kGated;  // LayerNorm has no gated kernel
+    return kernel == reinterpret_cast<const void*>(forward_kernel<kFormat, kCentred, V>) ||
            kernel == reinterpret_cast<const void*>(forward_kernel<kFormat, false, V>);
   };
   for (const Format format :
@@ -31,12 +32,15 @@ bool is_forward_variant(const void* kernel) {
   return false;
 }
 
+template <Variant... Variants>
+KernelBounds bounds_among(const void* kernel) {
+  const int threads = ((is_forward_variant<Variants>(kernel) ? kThreadBound<Variants> : 0) + ...);
+  return {threads, 0};
+}
+
 KernelBounds forward_bounds(const void* kernel) {
-  if (is_forward_variant<Variant::kLooping>(kernel)) return {kThreadBound<Variant::kLooping>, 0};
-  if (is_forward_variant<Variant::kTwoOutputs>(kernel)) {
-    return {kThreadBound<Variant::kTwoOutputs>, 0};
-  }
-  return {min(kThreadBound<Variant::kPlain>, kThreadBound<Variant::kFused>), 0};
+  using enum Variant;
+  return bounds_among<kPlain, kFused, kTwoOutputs, kScaled, kGated, kLooping>(kernel);
 }
 
 KernelBounds backward_bounds(const void* kernel) {
@@ -72,7 +76,7 @@ void check_last_stage(const Problem& problem, const Plan& plan) {
   const unsigned columns = plan.team * backward_chunks(F) * kLanesOf<F>;
   const BackwardShare<F> share{plan, 0, 0, columns};
   RowArrays arrays({1, columns}, Threads::kNone);
-  const Rows row = arrays.add_rows(DType::kFloat32, {}, true);
+  const Rows row = arrays.add_rows(DType::kFloat32, {}, Use::kRead);
   const float2 statistics{};
   arrays.add_readable(&statistics, sizeof(statistics));
 
