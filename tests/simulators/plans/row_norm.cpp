@@ -54,6 +54,22 @@ void check_widest_segments() {
   }
 }
 
+// A scale alone must narrow the format. Few random cases have one and are otherwise aligned.
+void check_odd_scales(int lanes) {
+  for (const int gap : {1, 2, 4}) {
+    for (const Placement placement : {Placement{gap, 0}, Placement{0, gap}}) {
+      for (const auto which : {&Case::input_scale, &Case::scale, &Case::shift}) {
+        Case of = with_extras(in_chunks(4, 3, lanes, Form::kAdd), 2);
+        of.input_scale = of.scale = of.shift = std::nullopt;
+        of.*which = Scale{.varies = true, .uniform = false, .odd = true};
+        of.odd_dtype = one_of({of.dtype, random_dtype()});
+        of.odd_scale_placement = placement;
+        check_as_given(of, Threads::kAll);
+      }
+    }
+  }
+}
+
 // Backward's blocks each take several rows only once the device is full.
 void check_many_rows() {
   const int64_t multiprocessors = queue().limits.multiprocessors;
@@ -79,6 +95,7 @@ void check_coverage() {
     check_around_widest_forward(format);
   }
   check_widest_segments();
+  for (const int lanes : {4, 8}) check_odd_scales(lanes);
   check_many_rows();
   for (int cases = 0; cases < 100; ++cases) check(random_case(11, 8000), Threads::kAll);
 }

@@ -16,7 +16,10 @@ class Operands {
   Operands(const Case& of, Threads threads, int row_arrays)
       : arrays(of.shape, threads), case_(of), until_odd_(random_below(row_arrays)) {}
 
-  Rows input(DType dtype) { return arrays.add_rows(dtype, next_placement(), Use::kRead); }
+  Rows input(DType dtype) {
+    ++inputs;
+    return arrays.add_rows(dtype, next_placement(), Use::kRead);
+  }
   Rows output(DType dtype, Use use = Use::kWritten) {
     return arrays.add_rows(dtype, next_placement(), use);
   }
@@ -45,6 +48,7 @@ class Operands {
   }
 
   RowArrays arrays;
+  int inputs = 0;
 
  private:
   Placement next_placement() { return until_odd_-- == 0 ? case_.odd_placement : Placement{}; }
@@ -238,6 +242,9 @@ void check_backward(const Case& of, Threads threads) {
   BackwardArgs args = backward_operands(of, operands);
   args.statistics = static_cast<float*>(operands.arrays.add_readable(statistics_bytes(of)));
   const Problem problem = problem_of(args, of.shape);
+  // Too few would let one warp's places in shared memory run into the next warp's.
+  REQUIRE(problem.streams == operands.inputs);
+  REQUIRE(problem.tables == 1 + (args.dual || args.from_output || of.has_gate() || of.input_scale));
   const DeviceLimits& limits = queue().limits;
   const Plan plan = plan_backward(problem, choose_backward(problem, limits), limits);
   REQUIRE(check_division(plan, backward_chunks(plan.format)) <= plan.tables_offset);
