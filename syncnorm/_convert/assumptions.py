@@ -9,7 +9,7 @@ import dis
 import inspect
 import types
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import nn
 
 from .._common.known_forward import NORM_FUNCTIONS, patched_function
 from .._common.torch_compat import buffers_of, children_of, parameters_of
-from .bytecode import assigns_beyond_locals, codes_in, names_in
+from .bytecode import assigns_beyond_locals, codes_in, direct_names_in, names_in
 from .refusal import UnconvertibleError
 
 _ABSENT = object()
@@ -138,6 +138,17 @@ class Globals:
         self.__dict__ = function.__globals__
 
 
+class _Item:
+    """One entry of a table, as an attribute."""
+
+    def __init__(self, table: dict[str, Any], key: str) -> None:
+        self.table, self.key = table, key
+
+    @property
+    def entry(self) -> Any:
+        return self.table.get(self.key)
+
+
 class _Search:
     def __init__(self, layer: nn.Module, live: set[str | None]) -> None:
         self.layer, self.live = layer, live
@@ -169,6 +180,10 @@ class _Search:
         if "super" in self.names:
             for owner in owners[1:]:
                 self._note(owner, name)
+            for torchs in (nn.LayerNorm, nn.RMSNorm):
+                if name == "forward" and isinstance(layer, torchs):
+                    self._note(torchs, name)
+                    self.names.update(direct_names_in(torchs.forward))
 
     def _note(self, owner: Any, name: str) -> None:
         if (id(owner), name) in self.entries:
@@ -219,9 +234,39 @@ class _Search:
                 strings = {each for each in code.co_consts if isinstance(each, str)}
                 self.optional.update(filter(str.isidentifier, strings))
             self.names.update(code.co_names, self.optional)
-            for instruction in dis.get_instructions(code):
-                if instruction.opname == "LOAD_GLOBAL" and instruction.argval in vars(scope):
-                    self._note(scope, instruction.argval)
+            is_method = code is function.__code__ and self._is_method(function)
+            for name, attribute in _globals_in(code):
+                if name in vars(scope) and not (
+                    is_method and self._note_item(scope, name, attribute)
+                ):
+                    self._note(scope, name)
+
+    def _is_method(self, function: Any) -> bool:
+        return any(vars(cls).get(function.__name__) is function for cls in self.classes)
+
+    def _note_item(self, scope: Globals, name: str, attribute: str | None) -> bool:
+        """For `TABLE[self.attribute]`, since a table of activations is too long to check whole."""
+        table, key = vars(scope)[name], vars(self.layer).get(attribute or "")
+        if not (isinstance(table, dict) and isinstance(key, str) and key in table):
+            return False
+        self.entries[id(scope), f"{name}[]"] = scope, name, table
+        self._note(_Item(table, key), "entry")
+        if inspect.isfunction(type(table).__getitem__):
+            self._note(type(table), "__getitem__")
+        return True
+
+
+def _globals_in(code: types.CodeType) -> Iterator[tuple[str, str | None]]:
+    """Each use of a global, with the attribute's name if the use is `GLOBAL[self.attribute]`."""
+    steps = list(dis.get_instructions(code))
+    for place, step in enumerate(steps):
+        if step.opname != "LOAD_GLOBAL":
+            continue
+        owner, attribute, index = (steps[place + 1 : place + 4] + [step] * 3)[:3]
+        is_own = owner.opname.startswith("LOAD_FAST") and (owner.argval,) == code.co_varnames[:1]
+        is_indexed = index.opname == "BINARY_SUBSCR" or index.argrepr == "[]"
+        is_item = is_own and attribute.opname == "LOAD_ATTR" and is_indexed
+        yield step.argval, attribute.argval if is_item else None
 
 
 def _contents_of(cell: types.CellType) -> Any:

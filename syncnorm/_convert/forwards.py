@@ -12,6 +12,7 @@ from .._common.known_forward import KnownForward, is_patched
 from .._common.precision import OutDType, split_out_dtype
 from .._common.torch_compat import BatchNormBase, children_of, parameter
 from .._common.weight_check import Affine, ChecksWeight
+from .._row_norm.modules import LayerNorm, RMSNorm
 from .._row_norm.op import operator
 from .._row_norm.rerouting import Rerouting, run_with_options
 from .batch_norms import TorchSyncBatchNorm
@@ -19,12 +20,13 @@ from .fused_calls import activate_within
 from .group_norms import GroupRerouting
 from .out_dtypes import in_dtype
 from .patched_batch_norms import refuse_mask, run_patched_torch_forward
+from .row_forms import Dtypes, Form
 
 Permutations = tuple[tuple[int, ...] | None, tuple[int, ...] | None]
 
 
 class Formula(NamedTuple):
-    """What a hand-written norm over the last dimension computes."""
+    """What a hand-written row norm computes. A new field comes last, and has a default."""
 
     centred: bool
     eps: float
@@ -32,8 +34,11 @@ class Formula(NamedTuple):
     bias: str | None
     zero_centered: bool
     eps_attribute: str | None
-    # By the input's and the weight's dtype: the output's dtype, and `round_before_weight`.
-    roundings: dict[tuple[torch.dtype, torch.dtype | None], tuple[torch.dtype, bool]]
+    # For the dtypes that the kernels take: the output's dtype, and `round_before_weight`.
+    roundings: dict[Dtypes, tuple[torch.dtype, bool]]
+    form: Form | None = None
+    rounds_less: bool = False  # whether the kernels skip roundings that the forward has
+    not_under_autocast: tuple[Dtypes, ...] = ()  # which may widen the forward's output
 
 
 class HasFormula(ChecksWeight):
@@ -56,29 +61,57 @@ def _out_dtype_of(layer: Any) -> OutDType:
     return layer.out_dtype if layer._own_options else None
 
 
+class LayerNormWithFormula(LayerNorm, HasFormula):
+    """For a subclass of torch's layer that only casts around torch's function."""
+
+
+class RMSNormWithFormula(RMSNorm, HasFormula):
+    """As LayerNormWithFormula."""
+
+
 def _run_own_forward(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if isinstance(layer, (LayerNorm, RMSNorm)):
+        return run_rerouted(layer, *arguments, **keywords)
     output = layer._converted_from.forward(layer, *arguments, **keywords)
     return in_dtype(output, _out_dtype_of(layer))
 
 
-def formula_arguments(layer: Any, dtype: torch.dtype) -> dict[str, Any] | None:
-    """The operator's for an input of that dtype, or None if the layer's own forward must run."""
+def formula_arguments(
+    layer: Any, dtype: torch.dtype, *, with_form: tuple[torch.dtype, ...] | None = None
+) -> dict[str, Any] | None:
+    """The operator's for an input of that dtype, or None if the layer's own forward must run.
+
+    It is None too for a formula that has a `form`, unless the caller applies that and says so by
+    `with_form`, which holds the gate's dtype if the call has a gate.
+    """
     assumptions = layer._assumptions
-    if assumptions is None or assumptions.broken_for(layer):
+    if assumptions is None:
         return None
     formula: Formula = layer._formula
-    weight, bias = _parameters_of(layer)
+    if (formula.form is not None and with_form is None) or assumptions.broken_for(layer):
+        return None
+    weight = parameter(layer, formula.weight) if formula.weight else None
+    bias = parameter(layer, formula.bias) if formula.bias else None
     weight_dtype = None if weight is None else weight.dtype
+    dtypes = (dtype, weight_dtype, *with_form) if with_form else (dtype, weight_dtype)
     eps = getattr(layer, formula.eps_attribute) if formula.eps_attribute else formula.eps
-    if (dtype, weight_dtype) not in formula.roundings or not isinstance(eps, (float, int)):
+    rounding = formula.roundings.get(dtypes)
+    if rounding is None or not isinstance(eps, (float, int)):
         return None  # float64, above all
-    out_dtype, round_before_weight = formula.roundings[dtype, weight_dtype]
-    chosen, to_autocast = split_out_dtype(_out_dtype_of(layer))
+    if formula.not_under_autocast and dtypes in formula.not_under_autocast and _is_autocasting():
+        return None
+    if bias is not None and bias.dtype != weight_dtype:
+        return None
+    options = layer._own_options
+    if len(options) > 1 and (layer.zero_centered_weight or layer.round_before_weight):
+        return None
+    out_dtype, round_before_weight = rounding
+    chosen, to_autocast = split_out_dtype(layer.out_dtype if options else None)
     out_dtype = chosen or out_dtype
     keeps_weight = weight_dtype == dtype or (weight_dtype == out_dtype and not to_autocast)
     return {
         "weight": weight if keeps_weight else _widened(weight),
-        "bias": bias if bias is None or bias.dtype == dtype else _widened(bias),
+        "bias": bias if bias is None or weight_dtype == dtype else _widened(bias),
         "eps": eps,
         "centred": formula.centred,
         "out_dtype": out_dtype,
@@ -89,24 +122,48 @@ def formula_arguments(layer: Any, dtype: torch.dtype) -> dict[str, Any] | None:
     }
 
 
+def _is_autocasting() -> bool:
+    return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+
+
 def _widened(parameter: Tensor | None) -> Tensor | None:
     return None if parameter is None else parameter.float()
 
 
 def run_formula(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if len(arguments) + len(keywords) != 1:
-        return _run_own_forward(layer, *arguments, **keywords)
+        return _run_form(layer, arguments, keywords)
     input: Any = arguments[0] if arguments else next(iter(keywords.values()))
     options = formula_arguments(layer, input.dtype) if isinstance(input, Tensor) else None
     if options is None:
-        return _run_own_forward(layer, *arguments, **keywords)
+        return _run_form(layer, arguments, keywords)
     shape = input.shape[-1:]
     if shape and type(shape[0]) is Tensor:  # under torch.jit.trace
         return _run_own_forward(layer, input)
+    if options["weight"] is None and isinstance(layer, (LayerNorm, RMSNorm)):
+        shape = layer.normalized_shape  # so that another width still raises
     output = operator("row_norm")(input, normalized_shape=shape, **options)
     if layer.memory_efficient:
         layer._check_weight_for(output)
     return output
+
+
+def _run_form(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    form = None if layer._assumptions is None else layer._formula.form
+    operands = None if form is None else form.operands(arguments, keywords)
+    if form is not None and operands is not None:
+        input, gate = operands
+        gate_dtype = () if gate is None else (gate.dtype,)
+        options = formula_arguments(layer, input.dtype, with_form=gate_dtype)
+        if options is not None:
+            weight, _ = _parameters_of(layer)
+            dtypes = (input.dtype, None if weight is None else weight.dtype, *gate_dtype)
+            output = form.run(input, gate, dtypes, options)
+            if output is not None:
+                if layer.memory_efficient and gate is None:
+                    layer._check_weight_for(output)
+                return output
+    return _run_own_forward(layer, *arguments, **keywords)
 
 
 class IsRerouted(ChecksWeight):

@@ -39,6 +39,7 @@ _INSTANCE_NORM_STEPS = sorted(
     for name, member in vars(InstanceNormBase).items()
     if inspect.isfunction(member) and not hasattr(nn.Module, name)
 )
+_BASES_WITH_FORMULA = {LAYER: forwards.LayerNormWithFormula, RMS: forwards.RMSNormWithFormula}
 
 
 class Plan(NamedTuple):
@@ -186,9 +187,18 @@ class Planner:
         if calls_function and (reading := self._once(permutation_attributes, layer)):
             attributes.update(reading)
             return adapted(forwards.run_permuted, "it calls torch's function")
-        if is_subclass and calls_function:
+        # Reading is slow, and only a forward that widens its input has one dtype to read.
+        widens = is_subclass and any(names & {"float", "float32"} for names in own_forwards)
+        reaches_torch = registry.reaches_torch_forward(cls)
+        if widens and (calls_function or reaches_torch) and (own := self._own_formula(layer, kind)):
+            attributes.update(own)
+            base = _BASES_WITH_FORMULA[kind]
+            return adapted(forwards.run_formula, _describe(own["_formula"]))
+        # As in `nn.LayerNorm.forward(self, x)`, which goes past our class to torch's function.
+        names_base = any({kind.twin.__name__, "forward"} <= names for names in own_forwards)
+        if is_subclass and (calls_function or (names_base and not reaches_torch)):
             return adapted(forwards.run_rerouted, "its forward is kept")
-        if is_subclass and registry.reaches_torch_forward(cls):
+        if is_subclass and reaches_torch:
             return adapted(None, "its forward is kept")
         try:
             reading = self._once(formula_attributes, layer)
@@ -198,6 +208,17 @@ class Planner:
         new_class = adapted_class(cls, forwards.HasFormula, forwards.run_formula)
         formula = reading["_formula"]
         return Plan(LAYER if formula.centred else RMS, new_class, dict(reading), _describe(formula))
+
+    def _own_formula(self, layer: nn.Module, kind: Kind) -> Attributes | None:
+        """For a subclass of torch's layer: its reading, if it computes what that layer does."""
+        try:
+            reading = self._once(formula_attributes, layer)
+        except UnconvertibleError:
+            return None
+        formula = reading["_formula"]
+        is_alike = formula.centred == (kind is LAYER) and formula.weight in ("weight", None)
+        is_row = len(layer.normalized_shape) == 1  # type: ignore[arg-type]
+        return reading if is_alike and is_row and not formula.zero_centered else None
 
     def _read_frozen(self, layer: nn.Module) -> Plan:
         cls: Any = type(layer)
@@ -239,10 +260,22 @@ def _parts_of(layer: nn.Module) -> list[object]:
 
 def _describe(formula: forwards.Formula) -> str:
     features = ["LayerNorm's formula" if formula.centred else "RMSNorm's formula"]
+    if form := formula.form:
+        if form.over_channels:
+            features.append("over the channels")
+        if form.group_size:
+            features.append(f"in groups of {form.group_size}")
+        if gate := form.gate:
+            activation = "sigmoid" if gate.is_sigmoid else "SiLU"
+            features.append(f"{activation} gate {'first' if gate.is_first else 'last'}")
+        if len(form.ranks) < 4:
+            features.append(f"for {' or '.join(f'{rank}-D' for rank in form.ranks)} inputs")
     if formula.zero_centered:
         features.append("1 + weight")
     if any(early for _, early in formula.roundings.values()):
         features.append("rounded before the weight")
+    if formula.rounds_less:
+        features.append("fewer roundings in half precision")
     return ", ".join(features)
 
 

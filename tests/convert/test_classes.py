@@ -216,12 +216,12 @@ NOT_QUITE_NORMS = {
     "on autocast": lambda m, x: (rms(x.float()) * m.scale).to(
         x.dtype if torch.is_autocast_enabled("cuda") else torch.float32
     ),
-    "than float32": lambda m, x: rms(x) * m.scale,
+    "computes in": lambda m, x: rms(x.double()) * m.scale,
     "rounds to half": lambda m, x: rms(x.float()) * (m.scale + 1),
     "overwrites": lambda m, x: x.mul_(x.float().square().mean(-1, True).rsqrt()) * m.scale,
     "meta tensors": lambda m, x: rms(x.float()) * m.scale * len(x.tolist()),
-    "uses dim": lambda m, x: x if x.dim() == 5 else rms(x.float()) * m.scale,
-    "uses shape": lambda m, x: rms(x.float(), 1e-3 / x.shape[-1]) * m.scale,
+    "uses stride": lambda m, x: x if x.stride(0) == 5 else rms(x.float()) * m.scale,
+    "uses shape": lambda m, x: rms(x.float(), 1e-3 / x.shape[0]) * m.scale,
     "uses requires_grad": lambda m, x: rms(x.float()) * m.scale * (1 + x.requires_grad),
     "its attributes": lambda m, x: m.seen.append(x) or rms(x.float()) * m.scale,
     "changes its attributes": counts_calls,

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..._common.torch_compat import buffers_of
 from ..assumptions import assumptions_of
 from ..frozen import BUFFERS, LAYERS_AFTER
 from ..refusal import UnconvertibleError
@@ -21,8 +22,17 @@ _read_on_loading: dict[tuple[object, ...], Attributes] = {}
 def formula_attributes(layer: nn.Module) -> Attributes:
     from .formula import read_formula  # importing sympy takes half a second
 
+    if [*layer.children()] or ([*layer.buffers()] and _names_a_buffer(layer)):
+        raise UnconvertibleError("it holds other layers or buffers")
     formula = read_formula(layer)
     return {"_formula": formula, "_assumptions": assumptions_of(layer, [formula.eps_attribute])}
+
+
+def _names_a_buffer(layer: nn.Module) -> bool:
+    """A weightless norm may keep one for other code, which its own forward never reads."""
+    buffers = buffers_of(layer)
+    entries = assumptions_of(layer, ()).entries
+    return any(name in buffers or value is buffers for _, name, value in entries)
 
 
 def frozen_attributes(layer: nn.Module, layers_after: tuple[str, ...] = ()) -> Attributes:
