@@ -92,4 +92,4 @@ def _is_dense(tensor: Any) -> bool:
     """Not nested or sharded, nor under torch.jit.trace, whose sizes are tensors."""
     if not isinstance(tensor, Tensor) or tensor.is_nested or hasattr(tensor, "device_mesh"):
         return False
-    return not torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return not torch.jit.is_tracing()

@@ -275,6 +275,14 @@ def test_a_norm_over_channels_keeps_the_strides(device, pairs, name):
     assert operators_in(layer, channels_last) == ["row_norm_forward"]
 
 
+def test_statistics_in_half_precision_are_left_to_autocast_where_it_may_widen_the_output(pairs):
+    layer, _ = pairs("channels")
+    (x,) = inputs_for(layer, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "row_norm_forward" in operators_in(layer, x)
+        assert "row_norm_forward" not in operators_in(layer.bfloat16(), x)
+
+
 def test_rows_below_the_floor_of_normalize(device, pairs):
     layers = [each.to(device) for each in pairs("unit")]
     sizes = torch.tensor([0, 1e-14, 1e-11], device=device).view(3, 1, 1, 1)

@@ -22,7 +22,7 @@ _read_on_loading: dict[tuple[object, ...], Attributes] = {}
 def formula_attributes(layer: nn.Module) -> Attributes:
     from .formula import read_formula  # importing sympy takes half a second
 
-    if [*layer.children()] or ([*layer.buffers()] and _names_a_buffer(layer)):
+    if list(layer.children()) or (list(layer.buffers()) and _names_a_buffer(layer)):
         raise UnconvertibleError("it holds other layers or buffers")
     formula = read_formula(layer)
     return {"_formula": formula, "_assumptions": assumptions_of(layer, [formula.eps_attribute])}

@@ -160,9 +160,8 @@ class RowTrace(algebra.Trace):
         if result.numel() == self.input.numel():
             if all(_broadcast_span(each, result) == self._spans[each] for each in operands):
                 return whole
-        elif len({(self._spans[each], each.shape) for each in operands}) == 1:
-            if result.shape == first.shape:
-                return self._spans[first]
+        elif all((self._spans[x], x.shape) == (self._spans[first], result.shape) for x in operands):
+            return self._spans[first]
         raise UnconvertibleError("its parameters or its statistics don't line up with its rows")
 
     def _check_reshape(self, result: Tensor, name: str, args: Any) -> None:
