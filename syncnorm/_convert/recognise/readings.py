@@ -22,7 +22,8 @@ _read_on_loading: dict[tuple[object, ...], Attributes] = {}
 def formula_attributes(layer: nn.Module) -> Attributes:
     from .formula import read_formula  # importing sympy takes half a second
 
-    if list(layer.children()) or (list(layer.buffers()) and _names_a_buffer(layer)):
+    has_buffers = next(layer.buffers(), None) is not None
+    if next(layer.children(), None) is not None or (has_buffers and _names_a_buffer(layer)):
         raise UnconvertibleError("it holds other layers or buffers")
     formula = read_formula(layer)
     return {"_formula": formula, "_assumptions": assumptions_of(layer, [formula.eps_attribute])}
