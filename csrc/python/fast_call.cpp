@@ -37,6 +37,7 @@ const std::map<std::string, Converter> kConverters{
     {"ScalarType", torch_compat::dtype},
     {"int", to_int},
     {"SymInt", to_int},
+    {"int[]", to_shape},
     {"SymInt[]", to_shape},
     {"bool", [](PyObject* x) { return PyBool_Check(x) ? x == Py_True : IValue(); }},
     {"float", [](PyObject* x) { return PyFloat_CheckExact(x) ? PyFloat_AS_DOUBLE(x) : IValue(); }},

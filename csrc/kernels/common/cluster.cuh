@@ -62,6 +62,11 @@ struct Mbarrier {
   }
 };
 
+// A barrier for some of a block's warps, with `threads` in all. Barrier 0 is __syncthreads's.
+__device__ inline void sync_warps(unsigned barrier, unsigned threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 __device__ inline void cluster_arrive() { SYNCNORM_SM90_ASM("barrier.cluster.arrive.relaxed;"); }
 
 // After this, every block of the cluster is running and its mbarriers are initialised.

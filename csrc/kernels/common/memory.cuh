@@ -85,6 +85,20 @@ __device__ void start_copy(void* shared_target, const void* source) {
   }
 }
 
+template <int Bytes>
+__device__ void start_copy(void* shared_target, const void* source, int wanted) {
+  const uint32_t target = shared_address(shared_target);
+  if constexpr (Bytes == 16) {
+    asm volatile(SYNCNORM_IF("%0", "cp.async.cg.shared.global [%1], [%2], 16")::"r"(wanted),
+                 "r"(target), "l"(source)
+                 : "memory");
+  } else {
+    asm volatile(SYNCNORM_IF("%0", "cp.async.ca.shared.global [%1], [%2], %3")::"r"(wanted),
+                 "r"(target), "l"(source), "n"(Bytes)
+                 : "memory");
+  }
+}
+
 // The same for 16 bytes that won't be read again soon, so that L2 gives them up first.
 //
 // ptxas 13.0 turns this into an illegal instruction if it can move a part of the shared address

@@ -27,36 +27,39 @@ __global__ void __launch_bounds__(kMaxBackwardThreads, 1)
   const auto columns = Gradient::Columns::of_slice(plan, slice);
   const unsigned segments = Gradient::kHasSegments ? plan.shape.segments : 1;
   const unsigned segment = group % segments;
-  const auto row_at = [&](int64_t index) {
-    return Gradient::kHasSegments ? segment * plan.segment_step + index * plan.row_step : index;
-  };
   // From the last row to the first: the kernel before wrote the incoming gradient forwards, so L2
-  // holds its end. `lead` is the index in the segment of the row of the block's first team.
-  const int64_t step = plan.segment_teams;
-  int64_t lead = plan.segment_rows - 1 - int64_t{group / segments} * plan.teams;
+  // holds its end. The first few teams of the segment have one row more than the others.
+  const int64_t first_team = int64_t{group / segments} * plan.teams,
+                team = first_team + threadIdx.y;
+  int64_t row = segment * plan.segment_step + (plan.segment_rows - 1 - team) * plan.row_step;
+  int rows_left = plan.team_rows + (team < plan.longer_teams);
+  int turns = plan.team_rows + (first_team < plan.longer_teams);
 
   Gradient gradient{
       args, {plan, shared, 0}, {plan, shared, 1}, sqrtf(static_cast<float>(plan.shape.width))};
-  const auto fetch = [&](int stage, int64_t index) {
-    if (index >= 0) gradient.fetch({plan, shared, stage}, columns.in_row(row_at(index)));
+  const auto fetch = [&](int stage, int ahead) {
+    if (ahead < rows_left) {
+      columns.in_row(row - ahead * plan.turn_step).with_addresses([&](const auto& share) {
+        gradient.fetch({plan, shared, stage}, share);
+      });
+    }
     close_copy_group();
   };
 
   await_previous_kernel();
   gradient.fill_tables(columns, segment, [&] {
 #pragma unroll 1
-    for (int stage = 0; stage < plan.stages; ++stage)
-      fetch(stage, lead - threadIdx.y - stage * step);
+    for (int stage = 0; stage < plan.stages; ++stage) fetch(stage, stage);
   });
   __syncthreads();
 
-  for (int turn = 0; lead >= 0; lead -= step, turn = turn + 1 < plan.stages ? turn + 1 : 0) {
-    const int64_t index = lead - threadIdx.y, row = row_at(index);
-    const auto share = columns.in_row(row, index >= 0);
-    const Stage<F> stage(plan, shared, turn);
+  for (int oldest = 0; turns > 0; --turns, --rows_left, row -= plan.turn_step) {
+    const auto share = columns.in_row(row);
+    const Stage<F> stage(plan, shared, oldest);
     await_oldest_stage(plan.stages);
     const float2 statistics = stage.statistics(args.centred);
-    float2 sums = gradient.take_in(stage, share, statistics);
+    float2 sums{};
+    if (rows_left > 0) sums = gradient.take_in(stage, share, statistics);
 
     if (slice_sums.sums && !slice_sums.gathering) {
       sums = {};
@@ -66,15 +69,16 @@ __global__ void __launch_bounds__(kMaxBackwardThreads, 1)
         sums = {sums.x + part.x, sums.y + part.y};
       }
     }
-    sums = team_sum.of<true>(sums);
-    if (!slice_sums.gathering) {
+    sums = team_sum.of_both(sums);
+    if (rows_left > 0 && !slice_sums.gathering) {
       const float2 means{statistics.y >= args.floored_inverse ? 0.f : sums.x * plan.inverse_width,
                          args.centred ? sums.y * plan.inverse_width : 0.f};
       gradient.write_out(stage, share, means, statistics);
-    } else if (threadIdx.x == 0) {
+    } else if (slice_sums.gathering && threadIdx.x == 0) {
       slice_sums.sums[row * slices + slice] = sums;
     }
-    fetch(turn, index - plan.stages * step);
+    fetch(oldest, plan.stages);
+    oldest = oldest + 1 < plan.stages ? oldest + 1 : 0;
   }
 
   launch_dependents();

@@ -65,7 +65,7 @@ __device__ void load_sum(const ForwardArgs& args, const Share& share, typename S
                    [&](int c, int l, float value) { x[c][l] = fmaf(args.alpha, value, x[c][l]); });
     }
     if (!kScales<V>) add_bias();  // once the residual's registers are free
-    share.round_to(args.sum_dtype, x);
+    if (!kScales<V> || args.is_fused() || args.input_scale.data) share.round_to(args.sum_dtype, x);
   }
   if (has_gate<Centred, V>(args) && args.gate.first) apply_gate<Share>(args.gate, gate, x);
 }

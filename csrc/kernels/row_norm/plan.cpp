@@ -114,6 +114,7 @@ Plan plan_forward(const Problem& problem, const Choice& choice) {
   Plan plan{};
   plan.shape = shape;
   plan.format = problem.format;
+  plan.is_flat = problem.is_flat;
   plan.cluster = choice.cluster;
   while (1u << plan.cluster_bits < plan.cluster) ++plan.cluster_bits;
   plan.slices = choice.cluster * ceil_div(chunks, choice.cluster * choice.threads * choice.chunks);
@@ -131,9 +132,9 @@ Plan plan_forward(const Problem& problem, const Choice& choice) {
   plan.parts = plan.cluster * ceil_div(plan.team, kWarpSize);
   plan.part_lanes = team_of(std::min<int>(plan.parts, kWarpSize));
   plan.inverse_width = static_cast<float>(1. / shape.width);
-  if (shape.inner < shape.rows) {
-    plan.by_inner = Divisor(shape.inner);
-    plan.by_middle = Divisor(shape.middle);
+  if (shape.inner < shape.rows && shape.rows <= kMaxNestedRows) {
+    plan.by_inner = SmallDivisor(shape.inner);
+    plan.by_middle = SmallDivisor(shape.middle);
   }
   if (shape.segments > 1) plan.by_segments = Divisor(shape.segments);
   // Two mbarriers, and two buffers of four floats for each warp of the cluster.
@@ -152,7 +153,10 @@ Plan plan_backward(const Problem& problem, const Choice& choice, const DeviceLim
   const int64_t groups =
       groups_in_segment(plan, std::max<int64_t>(1, resident_blocks / plan.slices));
   plan.groups = groups * shape.segments;
-  plan.segment_teams = groups * plan.teams;
+  const int64_t teams = groups * plan.teams;
+  plan.turn_step = teams * plan.row_step;
+  plan.team_rows = plan.segment_rows / teams;
+  plan.longer_teams = plan.segment_rows % teams;
   return plan;
 }
 

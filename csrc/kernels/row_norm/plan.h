@@ -10,7 +10,7 @@
 namespace syncnorm::kernels::row_norm {
 
 // The rows may lie in three nested dimensions, [rows / (middle * inner)][middle][inner], as the
-// heads of a query do inside a fused projection.
+// heads of a query do inside a fused projection. There are then at most kMaxNestedRows.
 //
 // The rows of a segment share their parameters. Segments follow each other, as samples with a scale
 // each do, or are interleaved row by row, as the groups of a wider row are. Forward knows only the
@@ -23,6 +23,8 @@ struct Shape {
   int64_t segments = 1;
   bool interleaved = false;
 };
+
+constexpr int64_t kMaxNestedRows = INT32_MAX;
 
 // The elements of one chunk. Only the first two fix the dtype of the row arrays.
 enum class Format { kEightBFloat16, kEightFloat16, kFourOfAny, kOneOfAny };
@@ -44,9 +46,10 @@ constexpr int kMaxStages = 4;
 struct Problem {
   Shape shape;
   Format format;
-  bool greedy = false;  // forward: two outputs, a gate or scales, which take more registers
-  int streams = 0;      // backward: the row arrays that it reads
-  int tables = 0;       // backward: the parameters that it reads
+  bool greedy = false;   // forward: two outputs, a gate or scales, which take more registers
+  int streams = 0;       // backward: the row arrays that it reads
+  int tables = 0;        // backward: the parameters that it reads
+  bool is_flat = false;  // backward: no array is nested, and the shape and the strides fit 32 bits
 };
 
 // What tuning may vary. Any choice within the limits above gives a correct plan.
@@ -72,10 +75,14 @@ struct Plan {
   unsigned part_lanes;       // that, rounded up to a power of two, and at most 32
   int64_t groups;            // blocks that take the same slice of different rows
   float inverse_width;
-  Divisor by_inner, by_middle, by_segments;
+  bool is_flat;
+  SmallDivisor by_inner, by_middle;
+  Divisor by_segments;
   // Backward. Row i of segment s is s * segment_step + i * row_step.
   int64_t segment_rows, segment_step, row_step;
-  int64_t segment_teams;  // the teams that take the same slice of one segment's rows
+  int64_t turn_step;     // from a team's row to its next
+  int team_rows;         // each team's rows,
+  int64_t longer_teams;  // and how many of a segment's teams have one more
 
   // Shared memory, in bytes: the teams' sums, then backward's tables and its ring of stages.
   int tables_offset, tables, ring_offset, stages, stage_bytes, thread_stage_bytes, shared_bytes;

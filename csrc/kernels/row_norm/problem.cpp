@@ -75,10 +75,13 @@ Problem problem_of(const ForwardArgs& args, const Shape& shape) {
 }
 
 Problem problem_of(const BackwardArgs& args, const Shape& shape) {
-  Format format = widest_format(
-      {args.source, args.grad_output, args.grad_second_output, args.grad_sum, args.grad_input,
-       args.grad_residual, args.unscaled, args.gate.rows, args.grad_gate},
-      shape.width);
+  const auto arrays = {args.source,   args.grad_output, args.grad_second_output,
+                       args.grad_sum, args.grad_input,  args.grad_residual,
+                       args.unscaled, args.gate.rows,   args.grad_gate};
+  const bool is_flat = std::all_of(arrays.begin(), arrays.end(), [&](const Rows& array) {
+    return !array.nested && (array.stride | shape.rows | shape.width) >> 32 == 0;
+  });
+  Format format = widest_format(arrays, shape.width);
   if (!all_vectorise({args.weight, args.bias, args.second_weight, args.input_bias,
                       unless_uniform(args.input_scale), unless_uniform(args.scale)},
                      format)) {
@@ -88,7 +91,7 @@ Problem problem_of(const BackwardArgs& args, const Shape& shape) {
                       !!args.unscaled.data + !!args.gate.rows.data;
   const bool has_two_tables =
       args.dual || args.from_output || args.input_scale.data || args.gate.rows.data;
-  return {shape, format, false, streams, has_two_tables ? 2 : 1};
+  return {shape, format, false, streams, has_two_tables ? 2 : 1, is_flat};
 }
 
 }  // namespace syncnorm::kernels::row_norm

@@ -125,11 +125,12 @@ struct RowGradient {
     unrolled<kLanes>([&](int l) { use(l, GateValue(z[l], args.gate.sigmoid)); });
   }
 
-  // Adds the row to the column sums, and returns this thread's sums of g * n and of g.
+  // Adds the row to the column sums, and returns this thread's sums of g * n and of g. Absent
+  // chunks are computed too, which spares the branches: their column sums are never written.
   __device__ float2 take_in(const Stage<F>& stage, const Columns& share, float2 statistics) {
     float2 sums{};
     Values grad_gate;
-    share.for_each_chunk([&](int chunk) {
+    unrolled<Columns::kChunks>([&](int chunk) {
       float (&n)[kLanes] = normalised[chunk], (&g)[kLanes] = weighted[chunk];
       float weight[kLanes], other[kLanes], second[kLanes];
       stage.read(kGradOutput, args.grad_output.dtype, chunk, g);
@@ -162,9 +163,14 @@ struct RowGradient {
         add_affine_gradients(kOfInputBias, chunk, second);
         unrolled<kLanes>([&](int l) { g[l] = fmaf(second[l], other[l], g[l]); });
       }
-      unrolled<kLanes>([&](int l) { sums = {fmaf(g[l], n[l], sums.x), sums.y + g[l]}; });
+      float2 own{g[0] * n[0], g[0]};
+      unrolled<kLanes - 1>(
+          [&](int l) { own = {fmaf(g[l + 1], n[l + 1], own.x), own.y + g[l + 1]}; });
+      if (share.has(chunk)) sums = {sums.x + own.x, sums.y + own.y};
     });
-    if (kGated && !args.gate.first && args.grad_gate.data) share.store(grad_gate, args.grad_gate);
+    if (kGated && !args.gate.first && args.grad_gate.data) {
+      share.with_addresses([&](const Columns& target) { target.store(grad_gate, args.grad_gate); });
+    }
     return sums;
   }
 
@@ -179,7 +185,7 @@ struct RowGradient {
   __device__ void write_out(const Stage<F>& stage, const Columns& share, float2 means,
                             float2 statistics) {
     Values &grad = weighted, &spare = normalised;
-    share.for_each_chunk([&](int chunk) {
+    unrolled<Columns::kChunks>([&](int chunk) {
       // Four column sums leave no registers to keep the normalised values in.
       if constexpr (kSums == 4) normalise(stage, chunk, statistics);
       float (&g)[kLanes] = grad[chunk], more[kLanes];
@@ -206,6 +212,11 @@ struct RowGradient {
         });
       }
     });
+    share.with_addresses([&](const Columns& target) { store_gradients(target); });
+  }
+
+  __device__ void store_gradients(const Columns& share) {
+    Values &grad = weighted, &spare = normalised;
     if (kGated && args.gate.first && args.grad_gate.data) share.store(spare, args.grad_gate);
     if (kScaled && args.grad_input.data) {
       share.store_each(args.grad_input, [&](int chunk, float (&scaled)[kLanes]) {

@@ -68,8 +68,11 @@ struct Chunk {
 __device__ inline int64_t row_start(const Plan& plan, const Rows& array, int64_t row) {
   int64_t start = row * array.stride;
   if (array.nested) {
-    const int64_t middle = plan.by_inner.divide(row).quotient;
-    start += middle * array.middle_jump + plan.by_middle.divide(middle).quotient * array.outer_jump;
+    int small_row = row;
+    asm volatile("" : "+r"(small_row));  // quotients that the arrays share would be spilled
+    const unsigned middle = plan.by_inner.divide(small_row).quotient;
+    const unsigned outer = plan.by_middle.divide(middle).quotient;
+    start += middle * array.middle_jump + outer * array.outer_jump;
   }
   return start;
 }
@@ -92,6 +95,7 @@ struct Share {
   int64_t row;
   int64_t first_column;  // the slice's
   unsigned columns;
+  bool is_flat = false;  // always a constant
 
   __device__ static Share of_slice(const Plan& plan, unsigned slice) {
     const unsigned columns = slice + 1 < plan.filled_slices ? plan.span : plan.last_span;
@@ -102,6 +106,13 @@ struct Share {
   // A thread without a row still joins its block's sums, with no chunk.
   __device__ Share in_row(int64_t row, bool exists = true) const {
     return {plan, row, first_column, exists ? columns : 0};
+  }
+
+  // Calls `body(share)`. One test of the plan's `is_flat` serves all the arrays that it addresses.
+  template <typename Body>
+  __device__ void with_addresses(Body body) const {
+    if (kLanes > 1 && plan.is_flat) return body(Share{plan, row, first_column, columns, true});
+    body(*this);
   }
 
   // A chunk's first column within the slice.
@@ -125,7 +136,10 @@ struct Share {
 
   template <typename T>
   __device__ T* start(const Rows& array) const {
-    return opaque(static_cast<T*>(array.data) + row_start(plan, array, row) + first_column);
+    const auto low = [](int64_t value) -> uint64_t { return static_cast<uint32_t>(value); };
+    const int64_t first = is_flat ? low(row) * low(array.stride) + low(first_column)
+                                  : row_start(plan, array, row) + first_column;
+    return opaque(static_cast<T*>(array.data) + first);
   }
 
   // Issues the loads, and uses none of them.

@@ -63,7 +63,7 @@ struct ForwardArgs {
            (!centred && output.bias.data);
   }
 
-  bool is_fused() const {
+  SYNCNORM_HOST_DEVICE bool is_fused() const {
     return residual.data || input_bias.data || sum.data || sum_dtype != input.dtype ||
            (centred && weight_offset != 0.f);
   }

@@ -36,16 +36,17 @@ class Stage {
     } else {
       with_row_type<F>(array.dtype, [&](auto element) {
         const auto* const source = share.template start<decltype(element)>(array);
-        share.for_each_chunk([&](int chunk) {
-          start_copy<kLanes * sizeof(element)>(&slot(stream, chunk), source + share.offset(chunk));
+        unrolled<kChunks>([&](int chunk) {
+          start_copy<kLanes * sizeof(element)>(&slot(stream, chunk), source + share.offset(chunk),
+                                               share.has(chunk));
         });
       });
     }
   }
 
   __device__ void fetch_statistics(const float* statistics, bool centred, int64_t row) const {
-    if (centred) return start_copy<sizeof(float2)>(statistics_, statistics + 2 * row);
-    start_copy<sizeof(float)>(&statistics_->y, statistics + row);
+    start_copy<sizeof(float2)>(statistics_, statistics + 2 * row, centred);
+    start_copy<sizeof(float)>(&statistics_->y, statistics + row, !centred);
   }
 
   // The mean and the inverse deviation.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cluster.cuh"
+#include "common/pack.cuh"
 #include "row_norm/plan.h"
 
 namespace syncnorm::kernels::row_norm {
@@ -36,6 +37,24 @@ class TeamSum {
     return sum_parts<Both>(exchange(sum_lanes<Both>(own)), [](float2 part) { return part; });
   }
 
+  // The same for a block that stays for many rows, and has at most 16 warps. Its teams don't wait
+  // for each other, so that one computes while another sums.
+  __device__ float2 of_both(float2 own) {
+    if (plan_.parts == 1 || plan_.cluster > 1) return of<true>(own);
+    own = sum_lanes<true>(own);
+    float2* const parts = buffer<float2>(calls_++ % 2);
+    if (threadIdx.x % kWarpSize == 0) parts[threadIdx.x / kWarpSize] = own;
+    sync_warps(1 + threadIdx.y, plan_.team);
+    float2 read[4];
+    unrolled<4>([&](int i) {
+      const unsigned part = threadIdx.x % 4 + 4 * i;
+      read[i] = part < plan_.parts ? parts[part] : float2{};
+    });
+    return sum_lanes<true>({(read[0].x + read[1].x) + (read[2].x + read[3].x),
+                            (read[0].y + read[1].y) + (read[2].y + read[3].y)},
+                           4);
+  }
+
   struct Moments {
     float correction;  // the row's mean, less this warp's shift
     float variance;
@@ -65,14 +84,19 @@ class TeamSum {
   }
 
  private:
+  template <typename Part>
+  __device__ Part* buffer(unsigned turn) const {
+    return reinterpret_cast<Part*>(mbarriers_ + 2) +
+           (turn * plan_.teams + threadIdx.y) * plan_.parts;
+  }
+
   // Returns the parts of all the team's warps. Calls take turns with two buffers: no warp gets two
   // calls ahead of another, since each call needs every warp's part.
   template <typename Part>
   __device__ const Part* exchange(Part own) {
     const unsigned lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
     const unsigned turn = calls_ % 2;
-    Part* const parts =
-        reinterpret_cast<Part*>(mbarriers_ + 2) + (turn * plan_.teams + threadIdx.y) * plan_.parts;
+    Part* const parts = buffer<Part>(turn);
     if (plan_.cluster == 1) {
       if (lane == 0) parts[warp] = own;
       __syncthreads();

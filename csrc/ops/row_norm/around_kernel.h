@@ -29,14 +29,18 @@ inline Tensor unmodulated_output(const Call& call, ScalarType dtype) {
 
 // `run_kernel` gives the gradients of a call without scales.
 Gradients around_kernel(const Call& call, auto run_kernel) {
-  const Tensor incoming =
-      call.grad_second ? call.grad_output + *call.grad_second : call.grad_output;
+  ScalarType dtype = call.grad_output.scalar_type();  // of the steps: it holds every result
+  for (int operand = 0; operand < kOperands; ++operand) {
+    if (call.wants(operand)) dtype = c10::promoteTypes(dtype, call.gradient_dtype(operand));
+  }
+  Tensor incoming = call.grad_output.to(dtype);
+  if (call.grad_second) incoming = incoming + *call.grad_second;
   Call norm = call;
   norm.input_scale = norm.scale = norm.shift = norm.grad_second = std::nullopt;
   norm.grad_output = call.scale ? incoming.addcmul(incoming, *call.scale) : incoming;
   norm.gradient_dtypes.resize(kInputScale);
   if (call.input_scale) {
-    norm.gradient_dtypes[kInput] = static_cast<int64_t>(call.source.scalar_type());
+    norm.gradient_dtypes[kInput] = static_cast<int64_t>(dtype);
     norm.gradient_dtypes[kInputBias] = kUnwanted;
   }
   Gradients gradients = run_kernel(norm);
@@ -48,14 +52,13 @@ Gradients around_kernel(const Call& call, auto run_kernel) {
         sum.to(call.gradient_dtype(operand), false, sum.is_alias_of(incoming)).contiguous();
   };
   if (call.wants(kShift)) sum_into(kShift, incoming);
-  if (call.wants(kScale))
-    sum_into(kScale, incoming * unmodulated_output(call, incoming.scalar_type()));
+  if (call.wants(kScale)) sum_into(kScale, incoming * unmodulated_output(call, dtype));
   if (!call.input_scale) return gradients;
 
   const Tensor grad_sum = std::exchange(gradients[kInput], {});
   if (call.wants(kInputScale)) {
-    sum_into(kInputScale,
-             grad_sum * (call.input_bias ? *call.unscaled + *call.input_bias : *call.unscaled));
+    sum_into(kInputScale, grad_sum * (call.input_bias ? call.unscaled->to(dtype) + *call.input_bias
+                                                      : *call.unscaled));
   }
   const Tensor grad_input = grad_sum * *call.input_scale;
   if (call.wants(kInput)) sum_into(kInput, grad_input);

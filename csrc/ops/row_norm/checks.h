@@ -78,6 +78,8 @@ inline void check_broadcasts(const Call& call, int operand) {
 }
 
 inline void check_group_size(const Call& call, c10::SymIntArrayRef shape) {
+  TORCH_CHECK(!call.add && !call.post_norm && !call.input_bias, call.function(),
+              ": the fused add has no groups");
   c10::SymInt width = 1;
   for (const c10::SymInt& size : shape) width *= size;
   TORCH_CHECK_VALUE(*call.group_size > 0 && width % *call.group_size == 0, call.function(),

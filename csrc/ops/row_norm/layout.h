@@ -38,7 +38,7 @@ class RowLayout {
         levels_.push_back({dim, first.size(dim)});
       }
     }
-    suits_kernels_ &= levels_.size() <= 3;
+    suits_kernels_ &= levels_.size() <= (shape_.rows <= native::kMaxNestedRows ? 3 : 1);
     if (levels_.size() > 1) shape_ = {shape_.rows, shape_.width, levels_[0].size, levels_[1].size};
   }
 

@@ -69,7 +69,7 @@ inline void check_no_overlap(const Call& call) {
     if (call.residual && buffer.is_same(*call.residual)) name = "residual";
     TORCH_CHECK(has_distinct_elements(buffer), "syncnorm can't write to ", name,
                 ": some of its elements share memory");
-    for (int operand = kInput; operand <= kBias; ++operand) {
+    for (int operand = kInput; operand < kOperands; ++operand) {
       const Tensor* const other = operands[operand];
       const bool may_be_same = operand <= kResidual;
       TORCH_CHECK(!other || (may_be_same && are_same_memory(buffer, *other)) ||

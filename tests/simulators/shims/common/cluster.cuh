@@ -20,6 +20,7 @@ struct Mbarrier {
   void await(uint32_t) {}
 };
 
+inline void sync_warps(unsigned, unsigned) { __syncthreads(); }
 inline void cluster_arrive() {}
 inline void cluster_wait() {}
 

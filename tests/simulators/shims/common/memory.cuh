@@ -38,8 +38,8 @@ inline void store_vector(const uint32_t* words, void* target, bool /*evict_first
 }
 
 template <int Bytes>
-void start_copy(void* shared_target, const void* source) {
-  simulate_copy(shared_target, source, Bytes);
+void start_copy(void* shared_target, const void* source, int wanted = true) {
+  if (wanted) simulate_copy(shared_target, source, Bytes);
 }
 
 inline void start_last_copy(void* shared_target, const void* source, int wanted) {
