@@ -19,13 +19,20 @@ from ._graphed import graphed
 from ._group_norm.functional import group_norm, instance_norm
 from ._group_norm.modules import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from ._row_norm import functional as rows
-from ._row_norm.modules import AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, _keep_forward
+from ._row_norm.modules import (
+    AddLayerNorm,
+    AddRMSNorm,
+    GatedRMSNorm,
+    LayerNorm,
+    RMSNorm,
+    _keep_forward,
+)
 
-# Pickles also name what is in _convert/forwards.py, _convert/frozen.py, _convert/group_norms.py
-# and _cluster/groups.py, which must not move.
+# Pickles also name what is in _convert/forwards.py, _convert/row_forms.py, _convert/frozen.py,
+# _convert/group_norms.py and _cluster/groups.py, which must not move.
 _PICKLED_NAMES: dict[str, list[Any]] = {
     "syncnorm": [
-        *(AddLayerNorm, AddRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm, graphed),
+        *(AddLayerNorm, AddRMSNorm, GatedRMSNorm, LayerNorm, RMSNorm, SyncBatchNorm, graphed),
         *(GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d),
     ],
     "syncnorm._convert.classes": [classes.blank],
@@ -40,7 +47,7 @@ _PICKLED_NAMES: dict[str, list[Any]] = {
         *(rows.layer_norm, rows.add_layer_norm, rows.add_layer_norm_, rows.dual_layer_norm),
         *(rows.rms_norm, rows.add_rms_norm, rows.add_rms_norm_),
     ],
-    "syncnorm.functional": [group_norm, instance_norm, sync_batch_norm],
+    "syncnorm.functional": [rows.gated_rms_norm, group_norm, instance_norm, sync_batch_norm],
 }
 
 

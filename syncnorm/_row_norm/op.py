@@ -52,7 +52,7 @@ def _on_nested_rows(norm: Any, input: Any, arguments: dict[str, Any]) -> Tensor:
 @_native.when_loaded
 def _register(loaded: _native.Loaded) -> None:
     _INTO_ARGUMENTS.update(torch_compat.arguments_of(operators.overload("row_norm_into")))
-    operators.COMPILED_STAGES.append("row_norm_forward")  # backward's `int[]` has no converter
+    operators.COMPILED_STAGES.extend(reference.STAGES)
     for name, stage in reference.STAGES.items():
         operators.add_reference(loaded, name, stage)
         for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched"):
