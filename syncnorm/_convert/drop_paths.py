@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .recognise.drop_path_trial import DropPathReading
-from .recognise.trial_readings import reading_of, stateless_reading_of
+from .recognise.trial_readings import current_reading_of, reading_of
 
 
 def is_drop_path(layer: object) -> bool:
@@ -16,7 +16,7 @@ def is_drop_path(layer: object) -> bool:
 
 def scales_samples(layer: object, like: Tensor) -> bool:
     """Whether a stateless layer is now drop-path, for a tensor with as many dimensions."""
-    reading = stateless_reading_of(layer, DropPathReading)
+    reading = current_reading_of(layer, DropPathReading)
     return reading is not None and like.ndim in reading.dimensions and not torch.jit.is_tracing()
 
 

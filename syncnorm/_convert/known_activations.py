@@ -14,7 +14,7 @@ from torch import nn
 from .._common.activations import KIND_OF_MODULE, READ_OPTIONS, TABLE
 from .._common.known_forward import library_forward
 from .recognise.activation_trial import ActivationReading
-from .recognise.trial_readings import is_stateless, reading_of, stateless_reading_of
+from .recognise.trial_readings import current_reading_of, is_stateless, reading_of
 
 
 def is_known(layer: object) -> bool:
@@ -48,7 +48,7 @@ def twin_of(layer: Any) -> nn.Module | None:
 
 def twin_by_trial(layer: Any) -> nn.Module | None:
     """The same for a stateless layer of another class than torch's activations."""
-    reading = stateless_reading_of(layer, ActivationReading)
+    reading = current_reading_of(layer, ActivationReading)
     return None if reading is None else reading.twin_in_call_of(layer)
 
 

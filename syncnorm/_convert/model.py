@@ -17,6 +17,7 @@ from .._exchange.groups import ROUTES, Exchange, MissingGroup, held_by, holder_o
 from .classes import replaces_forward, unadapted
 from .forwards import TIMM_NORM_ACTS
 from .fusing_norms import FUSING_NORMS, MAY_FUSE
+from .fusing_row_norms import is_fusing_row_norm
 from .fusion.classes import recipe_of
 from .fusion.kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
 from .fusion.notes import FUSE_ASKED
@@ -73,7 +74,8 @@ def convert(
         process_group: for the batch norms. Without it, an `nn.SyncBatchNorm` keeps its own.
             A loaded `SyncBatchNorm` that lacks its group gets this one.
         fuse: run the activation after a batch, group or instance norm in its kernels, and for a
-            batch norm an add between the two.
+            batch norm an add between the two. Run the add before a row norm, and the modulation
+            after it, in that norm's kernels.
             The modules that call them take on subclasses with rewritten methods.
             Frozen batch norms, which are otherwise left, are converted and fused too.
         memory_efficient: keep the output of each batch norm and row norm for backward, and not
@@ -131,10 +133,14 @@ def convert(
 
     operators.load()
     fusion = None
-    if fuse and any(issubclass(kind.ours, FUSING_NORMS) for kind in chosen):
+    if fuse:
         classes = {layer: type(layer) for layer in layers.values() if kind_of(layer) in chosen}
         classes |= {layer: plan.new_class for _, layer, plan in plans}
-        norms = {layer: cls for layer, cls in classes.items() if issubclass(cls, FUSING_NORMS)}
+        norms = {
+            layer: cls
+            for layer, cls in classes.items()
+            if issubclass(cls, FUSING_NORMS) or is_fusing_row_norm(cls)
+        }
         fusion = plan_fusion(model, marked_norms(model) | norms)
     _warn_of("convert", left, stacklevel=3)
     batch_norms = {name: layer for name, layer in layers.items() if kind_of(layer) is BATCH}

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from typing import NamedTuple
 from unittest import mock
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from syncnorm._batch_norm import op
 from syncnorm._common.activations import TABLE
+from syncnorm._convert.fusion import pending_rows
 from syncnorm._convert.reporting import rows_of
 from syncnorm._group_norm import op as group_op
 from tests.support.twins import assert_same_function, perturb_vectors
@@ -56,6 +58,23 @@ def recorded_group_calls():
         yield calls
 
 
+def row_calls(run):
+    """What the calls of row norms in `run()` fused, such as "scaled add modulation"."""
+    calls, operator = [], pending_rows.operator
+    words = {"input_scale": "scaled", "residual": "add", "scale": "modulation"}
+
+    def recorder(name):
+        def record(input, **options):
+            calls.append(" ".join(w for key, w in words.items() if options.get(key) is not None))
+            return operator(name)(input, **options)
+
+        return record
+
+    with mock.patch.object(pending_rows, "operator", recorder):
+        run()
+    return list(filter(None, calls))
+
+
 def group_calls(model, *inputs):
     with recorded_group_calls() as calls:
         model(*inputs)
@@ -66,6 +85,18 @@ def fused_calls(model, x):
     with recorded_calls() as calls:
         copy.deepcopy(model)(x.clone())
     return list(filter(None, calls))
+
+
+def counted(function):
+    """A decorator that could tell a copy of the function from the function."""
+    counts = {function: 0}
+
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        counts[function] += 1
+        return function(*arguments)
+
+    return wrapper
 
 
 def reason(model, name):

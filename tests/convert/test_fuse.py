@@ -16,6 +16,7 @@ from tests.convert.fusing import (
     Block,
     Parts,
     assert_same,
+    counted,
     example,
     fused_calls,
     reason,
@@ -306,9 +307,15 @@ def function_name_is_local(self, x, rebindable=torch.tanh):
     return rebindable(self.bn(x))
 
 
-@case(why="wrapped by a decorator")
+@case("relu")
 @torch.enable_grad()
 def decorated(self, x):
+    return self.relu(self.bn(x))
+
+
+@case(why="wrapped by a decorator")
+@counted
+def decorated_with_state(self, x):
     return self.relu(self.bn(x))
 
 

@@ -10,7 +10,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import syncnorm
-from tests.convert.fusing import Block, Parts, assert_same, example, fused_calls, reason, stack
+from tests.convert.fusing import (
+    Block,
+    Parts,
+    assert_same,
+    counted,
+    example,
+    fused_calls,
+    reason,
+    stack,
+)
 from tests.convert.libraries import timm_model, torchvision_model
 from tests.support.twins import (
     assert_same_function,
@@ -72,7 +81,7 @@ def options_in_attributes(self, x):
     return F.leaky_relu(self.bn(x), self.slope, inplace=True)
 
 
-@torch.enable_grad()
+@counted
 def decorated(self, x):
     return self.relu(self.bn(x))
 

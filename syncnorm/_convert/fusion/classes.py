@@ -17,6 +17,7 @@ from ..bytecode import names_in
 from ..refusal import UnconvertibleError
 from ..reloads import follow_reloads
 from ..subclassing import subclass
+from .deferring_rows import RowSite
 from .metaclass import stand_in
 from .outlines import Outline
 from .overrides import Override, override_in
@@ -45,6 +46,7 @@ class Rewriting:
     members: dict[type, dict[str, Any]] = dataclasses.field(default_factory=dict)
     findings: list[Finding] = dataclasses.field(default_factory=list)
     outlines: list[Outline] = dataclasses.field(default_factory=list)
+    row_sites: list[RowSite] = dataclasses.field(default_factory=list)
     # The forward that a fused caller runs, which may return a pending call.
     pending_forward: Override | None = None
     pending_outline: Outline | None = None
@@ -102,7 +104,8 @@ def blank(original: type[nn.Module], roles: Roles, defers: bool = False) -> nn.M
 
 def _version(cls: type) -> Hashable:
     """Changes with any of its methods, so that no cache serves a copy of older code."""
-    functions = (vars(owner)[name] for owner, name, _ in methods_of(cls))
+    methods = [vars(owner)[name] for owner, name, _ in methods_of(cls)]
+    functions = [*methods, *filter(inspect.isfunction, map(inspect.unwrap, methods))]
     # The key keeps the code alive, and a copy its defaults, so their ids aren't reused.
     return tuple(
         (each, each.__code__, id(each.__code__), id(each.__defaults__), id(each.__kwdefaults__))
@@ -114,7 +117,8 @@ def _version(cls: type) -> Hashable:
 def _rewriting(recipe: Recipe, version: Hashable) -> Rewriting:
     roles = recipe.roles
     norms = [name for name, role in roles if role in NORM_ROLES]
-    sources = {name for name, role in roles if role in (*SOURCE_ROLES, "list with norms")}
+    wanted = (*SOURCE_ROLES, "list with norms", "row norm")
+    sources = {name for name, role in roles if role in wanted}
     found = Rewriting()
     for owner, name, names in methods_of(recipe.original):
         function: Any = REPLACED_METHODS.get((owner, name))
@@ -122,14 +126,17 @@ def _rewriting(recipe: Recipe, version: Hashable) -> Rewriting:
             function = None
         if not function and names & sources:
             try:
-                function, findings, outlines = rewritten(owner, name, roles, defers=recipe.defers)
+                function, findings, outlines, row_sites = rewritten(
+                    owner, name, roles, defers=recipe.defers
+                )
                 found.outlines += outlines
+                found.row_sites += row_sites
                 if (
                     recipe.defers
                     and name == "forward"
                     and vars(owner)[name] is recipe.original.forward
                 ):
-                    pending, _, outlines = rewritten(
+                    pending, _, outlines, _ = rewritten(
                         owner, name, roles, defers=True, returns_pending=True
                     )
                     if pending:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from .harmless import Harmless
-from .liveness import Exits, inner_blocks, mentions, with_exits, writes
+from .liveness import Exits, bound_by, inner_blocks, mentions, unbound_in, with_exits, writes
 from .outlines import Outline
 from .patterns import known_activation
 from .pending import add, modulate, result, run_now, through
@@ -94,11 +94,7 @@ class _Deferrer:
     ) -> None:
         self.reader, self.function, self.harmless = reader, function, Harmless(reader, function)
         self.twins, self.returns_pending, self.chosen = twins, returns_pending, chosen
-        deletions = (node for node in ast.walk(function) if isinstance(node, ast.Delete))
-        handlers = (node for node in ast.walk(function) if isinstance(node, ast.ExceptHandler))
-        self.escaping = reader.escaping(function).union(
-            *map(writes, deletions), (each.name for each in handlers if each.name)
-        )
+        self.escaping = reader.escaping(function) | unbound_in(function)
         self.taken: set[_Place] = set()  # those that may reach an add or an activation
         self.returned: set[_Place] = set()
 
@@ -114,7 +110,7 @@ class _Deferrer:
         for statement, after in with_exits(list(map(_with_branches, block)), exits):
             made = self._statement(statement, state, after, bound)
             new += [ast.copy_location(each, statement) for each in made]
-            bound = bound | _bound_by([statement])
+            bound = bound | bound_by([statement])
         last, like = self._finish(state, state.keys() - kept), (block or [self.function])[-1]
         return new + [ast.copy_location(each, like) for each in last]
 
@@ -169,7 +165,7 @@ class _Deferrer:
         before = self._finish(state, state.keys() & named if is_harmless else state.keys())
         (_, exits), _ = inner_blocks(statement, after)
         if isinstance(statement, ast.If):
-            other, kept = dict(state), bound | _bound_by([statement])
+            other, kept = dict(state), bound | bound_by([statement])
             new.body = self._block(statement.body, state, exits, bound, kept)
             new.orelse = self._block(statement.orelse, other, exits, bound, kept)
             _merge(state, other)
@@ -381,14 +377,3 @@ def _with_branches(statement: ast.stmt) -> ast.stmt:
     first, second = copy.copy(statement), copy.copy(statement)
     first.value, second.value = choice.body, choice.orelse
     return ast.copy_location(ast.If(choice.test, [first], [second]), statement)
-
-
-def _bound_by(block: list[ast.stmt]) -> set[str]:
-    """The variables that it sets, whichever way it runs."""
-    names: set[str] = set()
-    for statement in block:
-        if isinstance(statement, ast.Assign):
-            names |= {each.id for each in statement.targets if isinstance(each, ast.Name)}
-        elif isinstance(statement, ast.If):
-            names |= _bound_by(statement.body) & _bound_by(statement.orelse)
-    return names

@@ -1,19 +1,11 @@
 """Which of a function's variables may still be read. In doubt, a variable is."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _SCOPES = (*_DEFINITIONS, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
-
-
-class Exits(NamedTuple):
-    """The variables that are live where a block is left."""
-
-    escaping: frozenset[str]  # those that other code may read at any time
-    at_end: frozenset[str] = frozenset()
-    at_jump: frozenset[str] = frozenset()  # by break or continue
 
 
 def mentions(node: ast.AST) -> list[str]:
@@ -45,13 +37,43 @@ def escaping(function: ast.FunctionDef) -> frozenset[str]:
     return frozenset(found)
 
 
+def unbound_in(function: ast.FunctionDef) -> frozenset[str]:
+    """The variables that may lose their values."""
+    deletions = (node for node in ast.walk(function) if isinstance(node, ast.Delete))
+    handlers = (node for node in ast.walk(function) if isinstance(node, ast.ExceptHandler))
+    return frozenset(each.name for each in handlers if each.name).union(*map(writes, deletions))
+
+
+def bound_by(block: list[ast.stmt]) -> set[str]:
+    """The variables that it has set if it reaches its end, whichever way it runs."""
+    names: set[str] = set()
+    for statement in block:
+        if isinstance(statement, ast.Assign):
+            targets = (each for t in statement.targets for each in getattr(t, "elts", [t]))
+            names |= {each.id for each in targets if isinstance(each, ast.Name)}
+        elif isinstance(statement, ast.If):
+            branches = statement.body, statement.orelse
+            ending = [b for b in branches if not (b and isinstance(b[-1], ast.Raise | ast.Return))]
+            names |= set.intersection(*map(bound_by, ending or branches))
+    return names
+
+
+class Exits(NamedTuple):
+    """The variables that are live where a block is left."""
+
+    escaping: frozenset[str]  # those that other code may read at any time
+    at_end: frozenset[str] = frozenset()
+    at_jump: frozenset[str] = frozenset()  # by break or continue
+    reads: Callable[[ast.AST], frozenset[str]] = reads  # the uses that count
+
+
 def live_before(statements: Sequence[ast.stmt], exits: Exits) -> frozenset[str]:
-    live = exits.at_end
+    live, reads = exits.at_end, exits.reads
     for statement in reversed(statements):
         if isinstance(statement, ast.Assign):
             assigned = {each.id for each in statement.targets if isinstance(each, ast.Name)}
             live = (live - assigned) | reads(statement)
-        elif isinstance(statement, ast.Return):
+        elif isinstance(statement, ast.Return | ast.Raise):
             live = reads(statement)
         elif isinstance(statement, ast.If):
             inner = exits._replace(at_end=live)
@@ -81,7 +103,8 @@ def inner_blocks(statement: ast.stmt, exits: Exits) -> list[tuple[list[ast.stmt]
         return [(statement.body, exits)]
     if isinstance(statement, ast.For | ast.While):
         head = statement.test if isinstance(statement, ast.While) else statement.target
-        live = exits.at_end | reads(head) | live_before(statement.orelse, exits)
-        live |= live_before(statement.body, Exits(exits.escaping, live, live))
-        return [(statement.body, Exits(exits.escaping, live, live)), (statement.orelse, exits)]
+        live = exits.at_end | exits.reads(head) | live_before(statement.orelse, exits)
+        live |= live_before(statement.body, exits._replace(at_end=live, at_jump=live))
+        inner = exits._replace(at_end=live, at_jump=live)
+        return [(statement.body, inner), (statement.orelse, exits)]
     return []

@@ -9,14 +9,16 @@ from torch import nn
 from ..._common.torch_compat import CALL_OVERRIDE, all_modules_have_hooks, has_hooks_or_own_forward
 from ..frozen import FrozenNorm
 from ..fused_calls import is_patched_identity
-from ..fusing_norms import MAY_FUSE, is_plain_norm, takes_add
+from ..fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm, takes_add
 from ..known_activations import is_known
 from .classes import recipe_of, rewriting, runs_rewritten
 from .consumers import Consumers, Step, activation_name, operations_in
 from .kept_inputs import KEEPS_INPUT
 from .patterns import LACKS_ACTIVATION, NO_ADD, RESIDUAL
 from .pending import pending_forward_of
-from .planning import Candidate, holds_activation, marked_norms, plan_fusion
+from .planning import Candidate, Fusion, holds_activation, marked_norms, plan_fusion
+from .roles import layer_at
+from .row_notes import row_note
 
 # The attribute by which a model shows that convert(fuse=True) found no norm to select.
 FUSE_ASKED = "_fuse_asked"
@@ -32,8 +34,11 @@ def was_asked_to_fuse(model: nn.Module) -> bool:
 def fusion_notes(model: nn.Module) -> dict[nn.Module, tuple[bool, str]]:
     """For each selected norm: whether a call of it is fused, and with what or why not."""
     norms, consumers = marked_norms(model), Consumers(model)
-    outcomes: dict[nn.Module, list[tuple[bool, str]]] = {norm: [] for norm in norms}
-    candidates = plan_fusion(model, norms, as_it_is=True).candidates
+    outcomes: dict[nn.Module, list[tuple[bool, str]]] = {
+        norm: [] for norm in norms if isinstance(norm, FUSING_NORMS)
+    }
+    fusion = plan_fusion(model, norms, as_it_is=True)
+    candidates = fusion.candidates
     pending = {each.norm for each in candidates if each.finding.is_pending and not each.refusal()}
     fused_adds = set()
     for candidate in candidates:
@@ -45,7 +50,7 @@ def fusion_notes(model: nn.Module) -> dict[nn.Module, tuple[bool, str]]:
         outcomes[candidate.norm].append(outcome)
         if not obstacle:
             fused_adds.add((candidate.parent, candidate.finding.line))
-    notes = {}
+    notes = _row_notes(fusion)
     for norm, found in outcomes.items():
         texts = [text for _, text in sorted(set(found), reverse=True)]
         # A caller may add an activation to what a module fuses by itself.
@@ -54,6 +59,21 @@ def fusion_notes(model: nn.Module) -> dict[nn.Module, tuple[bool, str]]:
         if KEEPS_INPUT in vars(norm) and not norm.memory_efficient:
             texts.append("it keeps its input despite memory_efficient")
         notes[norm] = any(is_fused for is_fused, _ in found), "; ".join(texts)
+    return notes
+
+
+def _row_notes(fusion: Fusion) -> dict[nn.Module, tuple[bool, str]]:
+    sites: dict[nn.Module, list[Any]] = {}
+    for parent, site in fusion.row_sites:
+        if (norm := layer_at(parent, site.norm)) in fusion.norms:
+            sites.setdefault(norm, []).append((parent, site))
+    notes = {}
+    for norm, found in sites.items():
+        if note := row_note(norm, found):
+            parents = (parent for parent, _ in found)
+            obstacles = (_replaced_method(p) if recipe_of(p) else _CHANGED for p in parents)
+            obstacle = next(filter(None, obstacles), None)
+            notes[norm] = (False, f"not fused: {obstacle}") if obstacle else note
     return notes
 
 

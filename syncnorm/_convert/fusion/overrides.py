@@ -7,17 +7,21 @@ import weakref
 from types import CodeType, FunctionType
 from typing import Any
 
+from .decorators import assumptions_inside, seeing
+
 
 class Override:
     """A method's rewritten copy. It is installed in `holder`, which derives from `owner`."""
 
     def __init__(self, holder: type, owner: type, name: str, rewritten: FunctionType) -> None:
-        self.holder, self.owner, self.name, self.rewritten = holder, owner, name, rewritten
+        self.holder, self.owner, self.name = holder, owner, name
+        self.rewritten = self.copy = rewritten
         self.original: FunctionType = vars(owner)[name]
         # IPython's autoreload replaces these in place. The copy shares the closure's cells.
         self.code: CodeType | None = self.original.__code__
         self.defaults = self.original.__defaults__
         self.keyword_defaults = self.original.__kwdefaults__
+        self.inside: Any = assumptions_inside(self.original)
 
     def is_current(self) -> bool:
         original = self.original
@@ -30,11 +34,14 @@ class Override:
                 or _same(original.__defaults__, self.defaults)
             )
             and original.__kwdefaults__ is self.keyword_defaults
+            and (self.inside is None or not self.inside.broken_for(None))
         )
 
     def fallback(self, layer: Any) -> Any:
         """What the layer would run without the copy."""
         if self.code is not None and self.holder in type(layer).__mro__:
+            if self.inside is not None and getattr(self.owner, self.name, None) is self.original:
+                return functools.partial(self._as_installed(self.original), layer)
             return getattr(super(self.holder, layer), self.name)
         return functools.partial(self.original, layer)  # someone has kept the method
 
@@ -52,6 +59,12 @@ class Override:
         vars(method)["__signature__"] = inspect.signature(self.original)  # for getfullargspec
         _INSTALLED[method] = self
         setattr(self.holder, self.name, method)
+        if self.inside is not None:
+            self.rewritten = self._as_installed(self.copy)
+
+    def _as_installed(self, wrapper: FunctionType) -> FunctionType:
+        """Hugging Face's wrapper checkpoints only if it finds itself as the class's forward."""
+        return seeing(wrapper, self.original, vars(self.holder)[self.name])
 
     def reinstall(self) -> None:
         """A patch may then call the method that was installed, and reach what it displaces."""

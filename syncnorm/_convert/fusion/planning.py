@@ -1,7 +1,7 @@
-"""Planning, applying and undoing the fusion of a model's norms with their activations."""
+"""Planning, applying and undoing the fusion of a model's norms with the operations around them."""
 
 import dataclasses
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import fx, nn
@@ -12,12 +12,14 @@ from ..._common.torch_compat import children_of
 from ..forwards import TIMM_NORM_ACTS
 from ..fused_calls import fuses_after_add, is_identity
 from ..fusing_norms import MAY_FUSE, is_plain_norm, takes_add
+from ..fusing_row_norms import is_fusing_row_norm
 from ..known_activations import is_known, twin_of
 from ..recognise.activation_trial import ActivationReading
 from ..recognise.trial_readings import reading_of
 from ..refusal import CLASS_HAS_CHANGED, UnconvertibleError
 from ..registry import is_scripted, kind_of
 from .classes import Recipe, fused_class, methods_of, recipe_of, rewriting
+from .deferring_rows import RowSite
 from .dry_runs import DryRun
 from .patterns import LACKS_ACTIVATION, NO_ADD, RESIDUAL, Finding
 from .pending import calls_own_layers, pending_forward_of, through
@@ -83,6 +85,7 @@ class Fusion(NamedTuple):
     norms: Norms
     classes: dict[nn.Module, type[nn.Module]]
     candidates: list[Candidate]
+    row_sites: list[tuple[nn.Module, RowSite]]  # each with the module that it is in
 
 
 def marked_norms(model: nn.Module) -> Norms:
@@ -91,27 +94,31 @@ def marked_norms(model: nn.Module) -> Norms:
 
 def plan_fusion(model: nn.Module, norms: Norms, *, as_it_is: bool = False) -> Fusion:
     """Changes nothing. With `as_it_is`, a module that has a fused class keeps that one."""
-    fusion = Fusion(norms, {}, [])
+    fusion = Fusion(norms, {}, [], [])
+    row_norms = {norm for norm, cls in norms.items() if is_fusing_row_norm(cls)}
     plain = {norm for norm, cls in norms.items() if is_plain_norm(norm, cls)}
     endings: _Endings = {guess: dict.fromkeys(plain, Finding("")) for guess in (False, True)}
     recipes: dict[nn.Module, Recipe] = {}
     for parent in _children_first(model, set()):
         sources = {child for child in parent.children() if _is_source(child, endings)}
-        own_endings = {}
+        own_rows, own_endings = row_norms.intersection(parent.children()), {}
         if holds_activation(norms.get(parent)):
             act, drop = (type(children_of(parent).get(name)) for name in ("act", "drop"))
             if act not in (nn.Identity, type(None)):
                 fusion.candidates.append(Candidate(parent, Finding("", "act", between=("drop",))))
             elif act is drop is nn.Identity and calls_own_layers(norms[parent]):
                 own_endings = dict.fromkeys(endings, Finding("", between=("drop", "act")))
-        elif sources and kind_of(parent) is None:
+        elif (sources or own_rows) and kind_of(parent) is None:
             earlier = recipe_of(parent)
-            recipe = (earlier if as_it_is else None) or _recipe_for(parent, plain, sources)
+            recipe = earlier if as_it_is else None
+            recipe = recipe or _recipe_for(parent, plain, own_rows, sources)
+            row_sites = rewriting(recipe).row_sites
             findings, own_endings = _findings(parent, recipe, plain, endings)
             ends_in_own_code = own_endings and pending_forward_of(parent) is not through
             # Its methods may have been patched or reloaded since it was fused.
             is_done = _is_like(earlier, recipe) and (as_it_is or not _has_fused_class(parent))
-            if not is_done and (ends_in_own_code or not all(each.refusal for each in findings)):
+            fuses = row_sites or not all(each.refusal for each in findings)
+            if not is_done and (ends_in_own_code or fuses):
                 try:
                     _check_can_change_class(parent)
                     fused_class(recipe)
@@ -119,21 +126,23 @@ def plan_fusion(model: nn.Module, norms: Norms, *, as_it_is: bool = False) -> Fu
                 except UnconvertibleError as refusal:
                     findings = [each._replace(refusal=str(refusal)) for each in findings]
                     own_endings = {} if ends_in_own_code else own_endings
+                    row_sites = []
             if earlier and not _is_like(earlier, recipe) and _has_fused_class(parent):
                 fusion.classes[parent] = earlier.original  # what was fused no longer may be
             fusion.candidates.extend(Candidate(parent, finding) for finding in findings)
+            fusion.row_sites.extend((parent, site) for site in row_sites)
         for guess, ending in own_endings.items():
             endings[guess][parent] = ending
-    fusion.classes.update(_needed_classes(recipes, fusion.candidates))
+    fusion.classes.update(_needed_classes(recipes, fusion))
     return fusion
 
 
 def _needed_classes(
-    recipes: dict[nn.Module, Recipe], candidates: list[Candidate]
+    recipes: dict[nn.Module, Recipe], fusion: Fusion
 ) -> Iterator[tuple[nn.Module, type[nn.Module]]]:
     """A module that merely ends in a norm keeps its class, unless a caller fuses that norm."""
-    fusing, deferring = set(), set()
-    for candidate in candidates:
+    fusing, deferring = {parent for parent, _ in fusion.row_sites}, set()
+    for candidate in fusion.candidates:
         parent, finding = candidate
         if finding.is_pending and finding.refusal in (None, RESIDUAL):
             crossed = map(candidate.layer, finding.crossed)
@@ -187,12 +196,15 @@ def _has_fused_class(parent: nn.Module) -> bool:
     return "_fusion_recipe" in vars(type(parent))
 
 
-def _recipe_for(parent: nn.Module, norms: set[nn.Module], sources: Container[nn.Module]) -> Recipe:
+def _recipe_for(
+    parent: nn.Module, norms: set[nn.Module], row_norms: set[nn.Module], sources: set[nn.Module]
+) -> Recipe:
     earlier = recipe_of(parent)
     original = earlier.original if earlier else type(parent)
-    names = {name for name, layer in layers_of(parent).items() if layer in sources}
+    names = {name for name, layer in layers_of(parent).items() if layer in sources | row_norms}
     uses = (method.names for method in methods_of(original) if method.names & names)
-    return Recipe(original, roles_in(parent, norms, sources, set().union(*uses)), defers=True)
+    roles = roles_in(parent, norms, row_norms, sources, set().union(*uses))
+    return Recipe(original, roles, defers=True)
 
 
 def _findings(

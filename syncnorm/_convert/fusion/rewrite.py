@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 from ..fused_calls import unshared
 from ..refusal import UnconvertibleError
+from .decorators import decorated_like, undecorated
 from .deferring import defer_calls
+from .deferring_rows import RowSite, defer_row_steps
 from .liveness import Exits, inner_blocks, with_exits
 from .outlines import Outline
 from .patterns import Finding
 from .roles import Roles
 from .sites import Site, site_from, site_in_expression, split_last_step
 from .source import definition_of, rebuilt
-from .syntax import Reader, assign, assignment, load
+from .syntax import Reader, assign, assignment, load, replace_child
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -24,15 +26,17 @@ class Rewritten(NamedTuple):
     function: FunctionType | None  # None if nothing in it can fuse
     findings: list[Finding]
     outlines: list[Outline]  # of its functions that have pending calls
+    row_sites: list[RowSite]
 
 
 def rewritten(
     owner: type, name: str, roles: Roles, *, defers: bool, returns_pending: bool = False
 ) -> Rewritten:
     """With `returns_pending`, it has a function only if that may return a pending call."""
-    function = vars(owner)[name]
-    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
-        raise UnconvertibleError("is wrapped by a decorator")
+    method = vars(owner)[name]
+    function = undecorated(method)
+    if returns_pending and function is not method:  # its decorator would see that call
+        return Rewritten(None, [], [], [])
     if function.__code__.co_flags & _SUSPENDS:
         raise UnconvertibleError("is a generator or a coroutine")
     definition = definition_of(function)
@@ -42,9 +46,12 @@ def rewritten(
     rewriter = _Rewriter(reader)
     rewriter.visit(tree)
     outlines = defer_calls(reader, tree, returns_pending=returns_pending) if defers else []
-    if not outlines and (returns_pending or all(each.refusal for each in rewriter.findings)):
-        return Rewritten(None, rewriter.findings, [])
-    return Rewritten(rebuilt(function, definition, reader.helpers), rewriter.findings, outlines)
+    row_sites = defer_row_steps(reader, tree)
+    fuses = row_sites or not all(each.refusal for each in rewriter.findings)
+    if not outlines and (returns_pending or not fuses):
+        return Rewritten(None, rewriter.findings, [], [])
+    new = decorated_like(method, rebuilt(function, definition, reader.helpers))
+    return Rewritten(new, rewriter.findings, outlines, row_sites)
 
 
 class _WithoutAnnotations(ast.NodeTransformer):
@@ -90,8 +97,8 @@ class _Rewriter(ast.NodeTransformer):
             elif last := split_last_step(self.reader, block[place:], exits):
                 # As one expression, it is a site for `visit_Call`.
                 variable, value = assignment(block[place])
-                _replace(block[place + 1], last.node, load(variable))
-                _replace(last.node, last.input, value)
+                replace_child(block[place + 1], last.node, load(variable))
+                replace_child(last.node, last.input, value)
                 block[place] = assign(variable, last.node, block[place])
             place += 1
 
@@ -106,7 +113,7 @@ class _Rewriter(ast.NodeTransformer):
             [assign(variable, self._input(site, load(variable)), first)] if site.source else []
         )
         fused = assign(result, self._fused(site, load(variable)), last)
-        _replace(last, last_step.node, load(result))
+        replace_child(last, last_step.node, load(result))
         others = [place for place in range(start + 1, site.end) if place not in middle]
         if not site.optional_layers:
             passed = [block[place] for place in others if place not in site.identities]
@@ -120,7 +127,7 @@ class _Rewriter(ast.NodeTransformer):
         def if_apart(body: list[ast.stmt], otherwise: list[ast.stmt]) -> ast.stmt:
             return ast.copy_location(ast.If(load(is_apart), body, otherwise), body[0])
 
-        _replace(first, first_step.input, load(variable))
+        replace_child(first, first_step.input, load(variable))
         later_steps = [*(block[at] for at in middle), assign(result, last_step.node, last)]
         return [
             keep_input,
@@ -154,12 +161,3 @@ class _Rewriter(ast.NodeTransformer):
             return input
         arguments = [load(self.reader.self_name), ast.Constant(site.source), input]
         return ast.Call(self.reader.name_for(unshared), arguments, [])
-
-
-def _replace(tree: ast.AST, old: ast.AST, new: ast.AST | None) -> None:
-    holder = next(node for node in ast.walk(tree) if old in ast.iter_child_nodes(node))
-    for name, value in ast.iter_fields(holder):
-        if value is old:
-            setattr(holder, name, new)
-        elif isinstance(value, list) and old in value:
-            value[value.index(old)] = new

@@ -18,11 +18,13 @@ from ..._common.torch_compat import children_of, parameters_of
 from ..drop_paths import is_drop_path
 from ..fused_calls import is_identity, makes_new_tensor
 from ..known_activations import is_known
+from ..layer_scales import factor_of
 from .aliases import leading_to_norms
 
 # Pickled models hold these words. A shared layer leads to a norm that has another name, or to its
 # tensors. A value is a constant or a parameter that leads to none. A setting is such a constant,
-# and a list is a ModuleList.
+# and a list is a ModuleList. Only beside a row norm are a layer scale and an absent layer, which
+# is None, told from other layers.
 NormRole: TypeAlias = Literal["norm", "shared norm"]
 Role: TypeAlias = Literal[
     NormRole,
@@ -38,6 +40,9 @@ Role: TypeAlias = Literal[
     "ends in norm",
     "list",
     "list with norms",
+    "row norm",
+    "layer scale",
+    "absent",
 ]
 NORM_ROLES: tuple[Role, ...] = get_args(NormRole)
 SOURCE_ROLES: tuple[Role, ...] = (*NORM_ROLES, "ends in norm")  # their calls may be left pending
@@ -46,7 +51,11 @@ Roles: TypeAlias = tuple[tuple[str, Role], ...]
 
 
 def roles_in(
-    parent: nn.Module, norms: set[nn.Module], sources: Container[nn.Module], names: set[str]
+    parent: nn.Module,
+    norms: set[nn.Module],
+    row_norms: set[nn.Module],
+    sources: Container[nn.Module],
+    names: set[str],
 ) -> Roles:
     """For those attributes among `names` that are layers, None in place of one, or values.
 
@@ -64,6 +73,8 @@ def roles_in(
             roles[name] = "list with norms" if layer in sources else "list"
         elif roles[name] == "layer" and layer in sources:
             roles[name] = "ends in norm"
+        elif roles[name] == "layer" and row_norms:
+            roles[name] = "row norm" if layer in row_norms else _role_beside_row_norm(layer)
     for name in values.keys() - shared:
         roles[name] = "setting" if _is_constant(values[name]) else "value"
     return tuple(sorted(roles.items()))
@@ -153,6 +164,12 @@ def _role(layer: nn.Module | None, norms: set[nn.Module], is_shared: bool) -> Ro
     if is_identity(layer) or is_drop_path(layer):  # dropout's rate may rise, so it keeps its turn
         return "drop path"
     return "convolution" if makes_new_tensor(layer) else "layer"
+
+
+def _role_beside_row_norm(layer: nn.Module | None) -> Role:
+    if layer is None:
+        return "absent"
+    return "layer" if factor_of(layer) is None else "layer scale"
 
 
 def is_activation(layer: nn.Module | None) -> bool:

@@ -74,7 +74,10 @@ def rebuilt(
         if (code.co_name, code.co_firstlineno) == (old.co_name, old.co_firstlineno)
     )
 
-    closure = tuple(cells[name] for name in code.co_freevars)
+    return copy_of(function, code, tuple(cells[name] for name in code.co_freevars))
+
+
+def copy_of(function: FunctionType, code: CodeType, closure: tuple[CellType, ...]) -> FunctionType:
     new = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     new.__kwdefaults__ = function.__kwdefaults__
     functools.update_wrapper(new, function)

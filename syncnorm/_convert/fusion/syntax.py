@@ -21,6 +21,9 @@ _OPTIONAL_ROLES: tuple[Role, ...] = (
     "identity",
     "convolution",
     "other activation",
+    "row norm",
+    "layer scale",
+    "absent",
 )
 _READ_VARIABLES = {"locals", "vars", "eval", "exec"}
 
@@ -147,6 +150,15 @@ def assignment(statement: ast.stmt) -> tuple[str, ast.expr | None]:
 
 def assign(variable: str, value: ast.expr, like: ast.stmt) -> ast.stmt:
     return ast.copy_location(ast.Assign([ast.Name(variable, ast.Store())], value), like)
+
+
+def replace_child(tree: ast.AST, old: ast.AST, new: ast.AST | None) -> None:
+    holder = next(node for node in ast.walk(tree) if old in ast.iter_child_nodes(node))
+    for name, value in ast.iter_fields(holder):
+        if value is old:
+            setattr(holder, name, new)
+        elif isinstance(value, list) and old in value:
+            value[value.index(old)] = new
 
 
 def leading_nodes(statement: ast.stmt) -> list[Any]:

@@ -37,15 +37,15 @@ _for_compiler = types.SimpleNamespace()
 
 def reading_of(layer: Any, kind: type[_Kind]) -> _Kind | None:
     """None unless the layer is now of that kind."""
-    return stateless_reading_of(layer, kind) if is_stateless(layer) else None
+    return current_reading_of(layer, kind) if is_stateless(layer) else None
 
 
 def is_stateless(layer: Any) -> bool:
     return isinstance(layer, nn.Module) and not _has_state(layer)
 
 
-def stateless_reading_of(layer: Any, kind: type[_Kind]) -> _Kind | None:
-    """For a caller that has asked `is_stateless`."""
+def current_reading_of(layer: Any, kind: type[_Kind]) -> _Kind | None:
+    """Whatever state the layer has, which is the caller's to check."""
     if not torch.compiler.is_dynamo_compiling():
         current: _Kind | None = _current_reading(layer, kind)
         return current

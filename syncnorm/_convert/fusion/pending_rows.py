@@ -1,0 +1,270 @@
+"""What a fused model runs in place of a product, an add, a row norm and its modulation.
+
+Each step checks that nothing could tell the difference, and then stays pending, so that the next
+can take it. Otherwise it runs as it was written. Only rewritten code sees a pending step.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._common.torch_compat import all_modules_have_hooks
+from ..._row_norm.op import operator
+from ..drop_paths import draw_factors, scales_samples
+from ..fused_calls import MAY_BE_IDENTITY, does_more_than_forward, is_bare_identity
+from ..fusing_row_norms import arguments_of
+from ..layer_scales import factor_of
+from ..recognise.trial_readings import is_stateless
+
+# Any two of these promote to float32.
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class _Step:
+    """It has the shape and the dtype of its result, which is contiguous."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    output: Any = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def run(self) -> Any:
+        raise NotImplementedError
+
+
+class _Product(_Step):
+    def __init__(self, input: Tensor, factor: Tensor) -> None:
+        self.input, self.factor, self.shape = input, factor, input.shape
+        self.dtype = _promoted(input.dtype, factor.dtype)
+
+    def run(self) -> Any:
+        self.output = self.input * self.factor
+        return self.output
+
+
+class _Sum(_Step):
+    def __init__(self, left: Any, right: Any, shape: torch.Size) -> None:
+        self.left, self.right, self.shape = left, right, shape
+        self.dtype = _promoted(left.dtype, right.dtype)
+
+    def run(self) -> Any:
+        self.output = result(self.left) + result(self.right)
+        self.left = self.right = None
+        return self.output
+
+    def operands(self, takes_factor: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The operator's input, input_scale and residual. The residual is the wider term."""
+        term, residual = self.left, self.right
+        if type(term) is not _Product and (
+            type(residual) is _Product or term.dtype == torch.float32
+        ):
+            term, residual = residual, term
+        is_scaled = takes_factor and type(term) is _Product and term.output is None
+        # Without that gradient torch keeps no factor, and the model is free to overwrite it.
+        if is_scaled and (term.input.requires_grad or not torch.is_grad_enabled()):
+            return term.input, term.factor, result(residual)
+        return result(term), None, result(residual)
+
+
+class _Norm(_Step):
+    """`dtype` is that of its input."""
+
+    def __init__(self, layer: Any, input: Any, arguments: dict[str, Any], is_last: bool) -> None:
+        self.layer, self.input, self.arguments, self.is_last = layer, input, arguments, is_last
+        self.shape, self.dtype = input.shape, input.dtype
+
+    def run(self) -> Any:
+        input, arguments = self.input, self.arguments
+        if type(input) is _Sum and input.output is None:
+            self.output = self._run_with_add(input)
+        else:
+            input = result(input)
+            _fit_parameters(arguments, input.dtype)
+            self.output = operator("row_norm")(input, **arguments)
+        if arguments["memory_efficient"]:
+            self.layer._check_weight_for(self.output)
+        return self.output
+
+    def _run_with_add(self, total: _Sum) -> Any:
+        arguments = self.arguments
+        # With a factor, backward would keep the sum and not the output.
+        input, factor, residual = total.operands(not arguments["memory_efficient"])
+        if input.dtype != self.dtype:  # the operator's defaults go by its input, and not the sum
+            arguments["out_dtype"] = arguments["out_dtype"] or self.dtype
+            arguments["round_before_weight"] = False
+        _fit_parameters(arguments, input.dtype)
+        drops_sum = self.is_last and not torch.is_grad_enabled()
+        output, second = operator("add_row_norm")(
+            input,
+            residual=residual,
+            input_bias=None,
+            input_scale=factor,
+            residual_dtype=self.dtype,
+            post_norm=drops_sum,
+            **arguments,
+        )
+        if not drops_sum:
+            total.output, total.left, total.right = second, None, None
+        return output
+
+    def take_modulation(self, scale: Tensor, shift: Tensor) -> None:
+        arguments = self.arguments
+        if arguments["to_autocast"]:
+            arguments["to_autocast"], device = False, scale.device.type
+            if device != "meta" and torch.is_autocast_enabled(device):
+                arguments["out_dtype"] = torch.get_autocast_dtype(device)
+        # Where autocast widens the norm, the operator does so by itself.
+        if not (arguments["out_dtype"] or self.dtype) == scale.dtype == shift.dtype:
+            arguments["out_dtype"] = torch.float32
+        if torch.is_grad_enabled():  # backward keeps both, which the model is free to overwrite
+            scale, shift = scale.clone(), shift.clone()
+        arguments["scale"], arguments["shift"] = scale, shift
+
+
+def result(value: Any) -> Any:
+    if not isinstance(value, _Step):
+        return value
+    return value.run() if value.output is None else value.output
+
+
+def multiply(left: Any, right: Any) -> Any:
+    if _is_dense(left) and _is_dense(right):
+        if left.numel() >= right.numel():
+            if _is_contiguous(left) and _broadcasts(right, left.shape):
+                return _Product(left, right)
+        elif _is_contiguous(right) and _broadcasts(left, right.shape) and _is_row_major(left):
+            return _Product(right, left)
+    return left * right
+
+
+def scale_by(layer: Any, value: Any, *waiting: Any) -> Any:
+    """Calls an identity, a LayerScale or a drop-path. `waiting` are the other pending steps."""
+    is_product = type(value) is _Product and value.output is None
+    value = value if is_product else result(value)
+    if all_modules_have_hooks():
+        return _call(layer, value, waiting)
+    if type(layer) in MAY_BE_IDENTITY:
+        return value if is_bare_identity(layer) else _call(layer, value, waiting)
+    is_plain = is_product or (_is_dense(value) and _is_contiguous(value))
+    if is_plain and isinstance(layer, nn.Module) and not does_more_than_forward(layer):
+        input = value.input if is_product else value
+        if is_stateless(layer):
+            if scales_samples(layer, input):
+                return _drop_path(layer, value, input)
+        elif not is_product and _fits(factor := factor_of(layer), input.shape):
+            return _Product(input, factor)
+    return _call(layer, value, waiting)
+
+
+def _drop_path(layer: nn.Module, value: Any, input: Tensor) -> Any:
+    """It draws now, so the random numbers keep their order."""
+    factors = draw_factors(layer, input, value.dtype)
+    if factors is None:
+        return value
+    if factors.dtype not in DTYPES:
+        return result(value) * factors
+    return _Product(input, value.factor * factors if type(value) is _Product else factors)
+
+
+def add(left: Any, right: Any) -> Any:
+    if type(left) is not _Product:
+        left = result(left)
+    if type(right) is not _Product:
+        right = result(right)
+    # A sum has the layout of its left term.
+    if type(left) is _Product or (_is_dense(left) and _is_contiguous(left)):
+        shape = left.shape
+        if (type(right) is _Product or _is_dense(right)) and right.shape == shape:
+            return _Sum(left, right, shape)
+    return result(left) + result(right)
+
+
+def normalise(norm: Any, value: Any, is_last: bool, *waiting: Any) -> Any:
+    """`is_last` says that no later code reads the value."""
+    if type(value) is not _Sum:
+        value = result(value)
+        if not _is_dense(value) or torch.jit.is_tracing():
+            return _call(norm, value, waiting)
+    arguments = None if all_modules_have_hooks() else arguments_of(norm, value.dtype)
+    if arguments is None or arguments["out_dtype"] == torch.float64:
+        return _call(norm, value, waiting)
+    if "normalized_shape" not in arguments:
+        arguments["normalized_shape"] = value.shape[-1:]
+    rounds_to_output = arguments["round_before_weight"] and value.dtype == torch.float32
+    if rounds_to_output and (arguments["to_autocast"] or arguments["out_dtype"] in DTYPES[1:]):
+        value = result(value)  # a narrower term would decide that rounding
+    return _Norm(norm, value, arguments, is_last)
+
+
+def modulate(value: Any, one: Any, scale: Any, shift: Any) -> Any:
+    """value * (one + scale) + shift"""
+    waits = type(value) is _Norm and value.output is None
+    is_free = waits and not value.arguments["memory_efficient"]
+    if is_free and _fits(scale, value.shape) and _fits(shift, value.shape):
+        value.take_modulation(scale, shift)
+        return value.run()
+    return result(value) * (one + scale) + shift
+
+
+def _call(layer: Any, value: Any, waiting: tuple[Any, ...]) -> Any:
+    """Its code or its hooks could overwrite what a pending step has yet to read."""
+    for each in waiting:
+        result(each)
+    return layer(result(value))
+
+
+def _is_dense(value: Any) -> bool:
+    """And a plain tensor, of a dtype that the kernels have."""
+    return (
+        (type(value) is Tensor or type(value) is nn.Parameter)
+        and value.dtype in DTYPES
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    """torch.jit.trace would warn of each test of its shape."""
+    return tensor.is_contiguous() and not torch.jit.is_tracing()
+
+
+def _fits(factor: Any, shape: torch.Size) -> bool:
+    return _is_dense(factor) and _broadcasts(factor, shape)
+
+
+def _broadcasts(factor: Tensor, shape: torch.Size) -> bool:
+    """A tensor with no dimension promotes by other rules, and may be on another device."""
+    sizes = factor.shape
+    if not 0 < len(sizes) <= len(shape):
+        return False
+    for back in range(-len(sizes), 0):
+        if sizes[back] != 1 and sizes[back] != shape[back]:
+            return False
+    return True
+
+
+def _is_row_major(factor: Tensor) -> bool:
+    """A product has the layout of its left factor."""
+    strides = factor.stride()
+    for dim in range(1, len(strides)):  # noqa: SIM110, since a generator costs host time
+        if strides[dim - 1] < strides[dim]:
+            return False
+    return True
+
+
+def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    return first if first == second else torch.float32
+
+
+def _fit_parameters(arguments: dict[str, Any], dtype: torch.dtype) -> None:
+    """To the operator's input. The layer's own call had another input, or another output."""
+    for name in "weight", "bias":
+        parameter = arguments[name]
+        if parameter is None or parameter.dtype in (dtype, torch.float32):
+            continue
+        if arguments["to_autocast"] or parameter.dtype != arguments["out_dtype"]:
+            arguments[name] = parameter.float()
