@@ -125,6 +125,12 @@ def across_branches(self, x):
     return self.fc(y) + x
 
 
+@case(f"{ADD} {MODULATION}")
+def in_one_expression(self, x):
+    scale = self.condition(x)[:, 0]
+    return self.other(x + self.fc(x)) * (1 + scale).unsqueeze(1) + scale.unsqueeze(1)
+
+
 @case(MODULATION)
 def modulation_that_is_overwritten(self, x):
     scale, shift = self.condition(x), self.condition(-x)

@@ -52,9 +52,9 @@ def defer_row_steps(reader: Reader, function: ast.FunctionDef) -> list[RowSite]:
         return []
     changed = copy.deepcopy(function)
     hoist_norms(reader, changed.body)
-    trial = _Deferrer(reader, changed, chosen=None)
+    trial = _Deferrer(reader, changed, chains=None)
     trial.body()
-    deferrer = _Deferrer(reader, changed, {link.node for each in trial.fused for link in each})
+    deferrer = _Deferrer(reader, changed, trial.fused)
     body = deferrer.body()
     if deferrer.fused:
         function.body = body
@@ -69,10 +69,14 @@ def _site_of(reader: Reader, chain: _Chain) -> RowSite:
 
 
 class _Deferrer:
-    """Defers the `chosen` steps, or else all. It leaves the tree as it was."""
+    """Defers the steps of the `chains`, or else all. It leaves the tree as it was."""
 
-    def __init__(self, reader: Reader, function: ast.FunctionDef, chosen: set[Any] | None) -> None:
-        self.reader, self.function, self.chosen = reader, function, chosen
+    def __init__(
+        self, reader: Reader, function: ast.FunctionDef, chains: set[_Chain] | None
+    ) -> None:
+        self.reader, self.function = reader, function
+        self.chosen = None if chains is None else {link.node for each in chains for link in each}
+        self.awaited = {link.node for each in chains or () for link in each[:-1]}
         self.escaping = reader.escaping(function) | unbound_in(function)
         self.fused: set[_Chain] = set()
 
@@ -167,7 +171,7 @@ class _Deferrer:
         """The variables that quiet code reads, other than to take their pending steps."""
         nodes = list(ast.walk(code))
         taken = dict(self._taken_in(code))
-        sizes = [each.value for each in nodes if getattr(each, "attr", "") == "ndim"]
+        sizes = [n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr == "ndim"]
         unfit = set()
         for node in nodes:
             if isinstance(node, ast.Name) and node.id in state:
@@ -221,8 +225,8 @@ class _Deferrer:
         link, arguments = _Link(step.kind, node, after.tests), []
         taken: set[_Chain] = set()
         for place, input in enumerate(step.inputs):
-            waits = all(is_quiet(self.reader, each) for each in step.inputs[place + 1 :])
-            if not (waits or isinstance(input, ast.Name)):
+            can_wait = all(is_quiet(self.reader, each) for each in step.inputs[place + 1 :])
+            if not (can_wait or isinstance(input, ast.Name)):
                 arguments.append(closed(input))
                 continue
             argument, chains = self._value(input, state, after, statement)
@@ -230,16 +234,17 @@ class _Deferrer:
             taken |= {(*chain, link) for chain in chains if chain[-1].kind == TAKES[step.kind]}
         arguments += closed(step.operands)
         own = getattr(arguments[0], "id", "")
+        waits = step.kind != "modulation" and (self.chosen is None or node in self.awaited)
         if step.kind == "norm":
             live = after.live.at_end - {assignment(statement)[0]}
             is_last = own not in state or live.isdisjoint(_holders(state, [own]))
-            arguments.append(ast.Constant(is_last))
+            arguments += ast.Constant(is_last), ast.Constant(waits)
         if step.layer:
             arguments = [step.layer, *arguments, *map(load, _in_order(state, state.keys() - {own}))]
         if step.kind in ("norm", "modulation"):
             self.fused |= taken
         call = ast.copy_location(self._helper(step.call, *arguments), node)
-        return call, frozenset() if step.kind == "modulation" else frozenset({(link,), *taken})
+        return call, frozenset({(link,), *taken} if waits else ())
 
     def _helper(self, function: Any, *arguments: ast.expr) -> ast.expr:
         return ast.Call(self.reader.name_for(function), list(arguments), [])

@@ -56,18 +56,31 @@ class _Sum(_Step):
         self.left = self.right = None
         return self.output
 
-    def operands(self, takes_factor: bool) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The operator's input, input_scale and residual. The residual is the wider term."""
-        term, residual = self.left, self.right
-        if type(term) is not _Product and (
-            type(residual) is _Product or term.dtype == torch.float32
+    def run_with_norm(self, arguments: dict[str, Any], is_last: bool) -> Any:
+        """Returns the norm's output."""
+        input, residual, factor, dtype = self.left, self.right, None, self.dtype
+        if type(input) is not _Product and (
+            type(residual) is _Product or input.dtype == torch.float32
         ):
-            term, residual = residual, term
-        is_scaled = takes_factor and type(term) is _Product and term.output is None
-        # Without that gradient torch keeps no factor, and the model is free to overwrite it.
-        if is_scaled and (term.input.requires_grad or not torch.is_grad_enabled()):
-            return term.input, term.factor, result(residual)
-        return result(term), None, result(residual)
+            input, residual = residual, input  # the kernels' residual is the wider term
+        if type(input) is _Product:
+            # With a factor, backward keeps the sum and not the output. It keeps the factor too,
+            # which torch does only for the input's gradient, and the model may overwrite.
+            is_kept = input.input.requires_grad or not torch.is_grad_enabled()
+            if is_kept and input.output is None and not arguments["memory_efficient"]:
+                factor, input = input.factor, input.input
+            input, residual = result(input), result(residual)
+        if input.dtype != dtype:  # the operator's defaults go by its input, and not by the sum
+            arguments["out_dtype"] = arguments["out_dtype"] or dtype
+            arguments["round_before_weight"] = False
+        _fit_parameters(arguments, input.dtype)
+        arguments["residual"], arguments["input_bias"] = residual, None
+        arguments["input_scale"], arguments["residual_dtype"] = factor, dtype
+        if is_last and not torch.is_grad_enabled():  # the sum needn't be written
+            return operator("add_row_norm")(input, post_norm=True, **arguments)[0]
+        output, self.output = operator("add_row_norm")(input, **arguments)
+        self.left = self.right = None
+        return output
 
 
 class _Norm(_Step):
@@ -78,40 +91,10 @@ class _Norm(_Step):
         self.shape, self.dtype = input.shape, input.dtype
 
     def run(self) -> Any:
-        input, arguments = self.input, self.arguments
-        if type(input) is _Sum and input.output is None:
-            self.output = self._run_with_add(input)
-        else:
-            input = result(input)
-            _fit_parameters(arguments, input.dtype)
-            self.output = operator("row_norm")(input, **arguments)
-        if arguments["memory_efficient"]:
-            self.layer._check_weight_for(self.output)
+        self.output = _run_norm(self.layer, self.input, self.arguments, self.is_last)
         return self.output
 
-    def _run_with_add(self, total: _Sum) -> Any:
-        arguments = self.arguments
-        # With a factor, backward would keep the sum and not the output.
-        input, factor, residual = total.operands(not arguments["memory_efficient"])
-        if input.dtype != self.dtype:  # the operator's defaults go by its input, and not the sum
-            arguments["out_dtype"] = arguments["out_dtype"] or self.dtype
-            arguments["round_before_weight"] = False
-        _fit_parameters(arguments, input.dtype)
-        drops_sum = self.is_last and not torch.is_grad_enabled()
-        output, second = operator("add_row_norm")(
-            input,
-            residual=residual,
-            input_bias=None,
-            input_scale=factor,
-            residual_dtype=self.dtype,
-            post_norm=drops_sum,
-            **arguments,
-        )
-        if not drops_sum:
-            total.output, total.left, total.right = second, None, None
-        return output
-
-    def take_modulation(self, scale: Tensor, shift: Tensor) -> None:
+    def run_modulated(self, scale: Tensor, shift: Tensor) -> Any:
         arguments = self.arguments
         if arguments["to_autocast"]:
             arguments["to_autocast"], device = False, scale.device.type
@@ -123,6 +106,18 @@ class _Norm(_Step):
         if torch.is_grad_enabled():  # backward keeps both, which the model is free to overwrite
             scale, shift = scale.clone(), shift.clone()
         arguments["scale"], arguments["shift"] = scale, shift
+        return _run_norm(self.layer, self.input, arguments, self.is_last)
+
+
+def _run_norm(layer: Any, input: Any, arguments: dict[str, Any], is_last: bool) -> Any:
+    if type(input) is _Sum and input.output is None:
+        output = input.run_with_norm(arguments, is_last)
+    else:
+        _fit_parameters(arguments, input.dtype)
+        output = operator("row_norm")(result(input), **arguments)
+    if arguments["memory_efficient"]:
+        layer._check_weight_for(output)
+    return output
 
 
 def result(value: Any) -> Any:
@@ -171,9 +166,9 @@ def _drop_path(layer: nn.Module, value: Any, input: Tensor) -> Any:
 
 
 def add(left: Any, right: Any) -> Any:
-    if type(left) is not _Product:
+    if type(left) is _Sum or type(left) is _Norm:
         left = result(left)
-    if type(right) is not _Product:
+    if type(right) is _Sum or type(right) is _Norm:
         right = result(right)
     # A sum has the layout of its left term.
     if type(left) is _Product or (_is_dense(left) and _is_contiguous(left)):
@@ -183,8 +178,8 @@ def add(left: Any, right: Any) -> Any:
     return result(left) + result(right)
 
 
-def normalise(norm: Any, value: Any, is_last: bool, *waiting: Any) -> Any:
-    """`is_last` says that no later code reads the value."""
+def normalise(norm: Any, value: Any, is_last: bool, waits: bool, *waiting: Any) -> Any:
+    """`is_last` says that no later code reads the value, `waits` that a modulation may follow."""
     if type(value) is not _Sum:
         value = result(value)
         if not _is_dense(value) or torch.jit.is_tracing():
@@ -197,7 +192,7 @@ def normalise(norm: Any, value: Any, is_last: bool, *waiting: Any) -> Any:
     rounds_to_output = arguments["round_before_weight"] and value.dtype == torch.float32
     if rounds_to_output and (arguments["to_autocast"] or arguments["out_dtype"] in DTYPES[1:]):
         value = result(value)  # a narrower term would decide that rounding
-    return _Norm(norm, value, arguments, is_last)
+    return (_Norm if waits else _run_norm)(norm, value, arguments, is_last)
 
 
 def modulate(value: Any, one: Any, scale: Any, shift: Any) -> Any:
@@ -205,8 +200,7 @@ def modulate(value: Any, one: Any, scale: Any, shift: Any) -> Any:
     waits = type(value) is _Norm and value.output is None
     is_free = waits and not value.arguments["memory_efficient"]
     if is_free and _fits(scale, value.shape) and _fits(shift, value.shape):
-        value.take_modulation(scale, shift)
-        return value.run()
+        return value.run_modulated(scale, shift)
     return result(value) * (one + scale) + shift
 
 
