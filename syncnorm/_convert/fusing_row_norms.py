@@ -40,7 +40,10 @@ def arguments_of(norm: Any, dtype: torch.dtype) -> dict[str, Any] | None:
     if has_hooks_or_own_forward(norm) and not _has_only_our_hook(norm):
         return None
     if forward is run_formula:
-        return formula_arguments(norm, dtype)
+        arguments = formula_arguments(norm, dtype)
+        if arguments and arguments["weight"] is None and isinstance(norm, (LayerNorm, RMSNorm)):
+            arguments["normalized_shape"] = norm.normalized_shape  # so another width still raises
+        return arguments
     out_dtype, to_autocast = split_out_dtype(norm.out_dtype)
     centred = norm._centred
     return {
