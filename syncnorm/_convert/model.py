@@ -83,8 +83,9 @@ def convert(
             warning names them.
         exchange: for the batch norms, as in `SyncBatchNorm`. "local" is this rank's own
             statistics; it never communicates. If given, it also switches converted layers.
-        out_dtype: for the group and instance norms, as in `GroupNorm`: a dtype or "autocast".
-            If given, it also switches converted layers.
+        out_dtype: "autocast" or a dtype, as in `LayerNorm`. Group and instance norms get it, and
+            each row norm whose output autocast would round anyway: never a residual stream.
+            `report` says why one is left out. If given, it also switches converted layers.
         kinds: any of "batch", "layer", "rms", "group" and "instance"; by default, all.
         include, exclude: names as in `model.named_modules()`, with shell wildcards. A name also
             stands for the layers inside it.

@@ -34,7 +34,8 @@ def report(model: nn.Module) -> str:
         totals = f"The model has no {in_prose((kind.title for kind in KINDS.values()), 'or')}"
     if was_asked_to_fuse(model) and not any(is_fused for is_fused, _ in notes.values()):
         totals += "; fuse=True fused nothing"
-        totals += "" if notes else ": it selected no batch, group or instance norm"
+        if not notes:
+            totals += ": it selected no norm, or only row norms with no add or modulation to take"
     return "\n".join([*table(rows), totals]) if rows else f"{totals}."
 
 

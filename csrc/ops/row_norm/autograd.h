@@ -73,6 +73,7 @@ struct RowNorm : torch::autograd::Function<RowNorm> {
                                    : call.input;
     call.statistics = results.back();
     if (!call.dual) call.second_weight.reset();
+    if (call.shift) call.shift = shape_of(*call.shift);
     if (needs_grad(kInputScale)) {
       call.unscaled = call.input;
     } else {
@@ -156,6 +157,11 @@ struct RowNorm : torch::autograd::Function<RowNorm> {
                                    .output_dtype = call.source.scalar_type(),
                                    .keep_statistics = true})
         .back();
+  }
+
+  // Stands for a tensor whose values backward never reads.
+  static Tensor shape_of(const Tensor& tensor) {
+    return tensor.new_empty({}).expand_symint(tensor.sym_sizes());
   }
 
   static Tensor zero_rows(const Tensor& like, int64_t dims) {

@@ -103,8 +103,8 @@ class _Norm(_Step):
         # Where autocast widens the norm, the operator does so by itself.
         if not (arguments["out_dtype"] or self.dtype) == scale.dtype == shift.dtype:
             arguments["out_dtype"] = torch.float32
-        if torch.is_grad_enabled():  # backward keeps both, which the model is free to overwrite
-            scale, shift = scale.clone(), shift.clone()
+        if torch.is_grad_enabled():  # backward keeps it, and the model is free to overwrite it
+            scale = scale.clone()
         arguments["scale"], arguments["shift"] = scale, shift
         return _run_norm(self.layer, self.input, arguments, self.is_last)
 
