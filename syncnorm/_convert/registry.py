@@ -10,7 +10,7 @@ from .._common.known_forward import KnownForward, library_forward
 from .._common.torch_compat import InstanceNormBase, buffers_of
 from . import forwards
 from .bytecode import calls_super_forward
-from .classes import Forward
+from .classes import Forward, unadapted
 from .kinds import BATCH, INSTANCE, KINDS, Kind, KindName, in_prose, inherited_kind, torch_class_of
 
 
@@ -67,7 +67,8 @@ def is_frozen(layer: nn.Module) -> bool:
 
 def kind_of(layer: nn.Module) -> Kind | None:
     """None for a layer that is no norm, or that only holds norms, as timm's blocks do."""
-    if registration := registration_for(type(layer)):
+    original = vars(layer).get("_converted_from") or unadapted(type(layer))
+    if registration := registration_for(original):
         return registration.kind
     if kind := inherited_kind(type(layer)):
         return kind

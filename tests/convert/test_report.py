@@ -14,6 +14,7 @@ from torch import nn
 
 import syncnorm
 from syncnorm._convert.reporting import rows_of
+from tests.compat.models import OpaqueRMSNorm, run_opaque_rms_norm
 from tests.convert.fusing import Block, Parts, reason
 from tests.convert.libraries import timm_model, torchvision_model
 from tests.support.twins import convert_quietly, scripted, statuses
@@ -200,3 +201,11 @@ def test_a_blocks_forward_that_is_replaced_since_is_noticed(where):
         Model.forward.__code__ = forward.__code__
     assert statuses(model)["bn"] == "converted"
     assert "has been replaced" in reason(model, "bn")
+
+
+def test_a_registered_class_keeps_its_row_whatever_its_name():
+    cls = syncnorm.register(type("Opaque", (OpaqueRMSNorm,), {}), run_opaque_rms_norm, kind="rms")
+    model = convert_quietly(nn.Sequential(cls(8)))
+    assert [tuple(row) for row in rows_of(model)] == [("0", "Opaque", "converted", "registered")]
+    with pytest.warns(UserWarning, match="converted already, and keeps its memory_efficient"):
+        syncnorm.convert(model, memory_efficient=True)
