@@ -18,6 +18,7 @@ from .batch_norms import BATCH_NORMS
 from .frozen import FrozenNorm
 from .fusing_norms import PLAIN_NORMS
 from .group_norms import ConvertedGroupNorm
+from .hooks import without_hooks
 from .kinds import BATCH, GROUP, LAYER, torch_class_of
 from .options import check_not_ignored, mentioned_by, names_used_by
 from .out_dtypes import in_dtype
@@ -30,11 +31,16 @@ from .subclassing import subclass
 Forward = Callable[..., Any]
 Recipe = tuple[Any, Any, Forward | None]  # the arguments of `adapted_class`
 
+
+def _past_hooks(read: readings.Reader) -> readings.Reader:
+    return lambda layer: read(without_hooks(layer))
+
+
 _READERS: dict[Forward | None, readings.Reader] = {
-    forwards.run_formula: readings.formula_attributes,
-    forwards.run_permuted: readings.permutation_attributes,
-    forwards.run_frozen: readings.frozen_attributes,
-    forwards.run_frozen_act: readings.frozen_act_attributes,
+    forwards.run_formula: _past_hooks(readings.formula_attributes),
+    forwards.run_permuted: _past_hooks(readings.permutation_attributes),
+    forwards.run_frozen: _past_hooks(readings.frozen_attributes),
+    forwards.run_frozen_act: _past_hooks(readings.frozen_act_attributes),
 }
 # These run the class's own forward, or check for themselves that it is as it was.
 _FOLLOWING = (*_READERS, forwards.run_rerouted, forwards.run_group_rerouted)
@@ -67,6 +73,8 @@ def adapted_class(original: Any, base: Any, forward: Forward | None) -> type[nn.
     for add in _add_forward, _add_options, _add_reading_on_load:
         for name, member in add(adapted, *recipe).items():
             type.__setattr__(adapted, name, member)
+    if forward in _FOLLOWING:  # pickle finds a bound method, as a removed hook leaves, by its name
+        type.__setattr__(adapted, adapted.forward.__name__, forward)
     follow_reloads(adapted, original, _move_to_reloaded)
     return adapted  # type: ignore[no-any-return]
 

@@ -15,6 +15,7 @@ from .bytecode import calls_super_forward, direct_names_in
 from .classes import Forward, adapted_class, replaces_forward, unadapted
 from .frozen import FrozenNorm
 from .fusion.classes import recipe_of
+from .hooks import has_other_forward, without_hooks
 from .kinds import (
     BATCH,
     FROZEN,
@@ -57,7 +58,7 @@ def is_ours(layer: nn.Module) -> bool:
 
 def why_bypassed(layer: nn.Module) -> str | None:
     """What keeps a layer of ours from running our code. None if nothing does."""
-    if "forward" in vars(layer):
+    if has_other_forward(layer):
         return "its forward has been replaced since"
     cls: Any = type(layer)
     original = vars(layer).get("_converted_from")
@@ -122,6 +123,8 @@ class Planner:
         """Takes a layer before those inside it."""
         if (kind, id(layer)) in self._inside_refused:
             raise UnconvertibleError(f"it is part of a {kind.title} that is left")
+        if not has_other_forward(layer):
+            layer = without_hooks(layer)
         if (original := unadapted(type(layer))) is not type(layer):  # made by type(converted)(...)
             layer = as_instance_of(original, layer)
         try:
