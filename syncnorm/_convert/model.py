@@ -23,6 +23,7 @@ from .fusion.kept_inputs import KEEPS_INPUT, find_kept_inputs, keep_inputs
 from .fusion.notes import FUSE_ASKED
 from .fusion.planning import apply_fusion, marked_norms, plan_fusion, unfused_class
 from .group_norms import ConvertedGroupNorm
+from .hooks import has_other_forward, set_class
 from .kinds import BATCH, FROZEN, KINDS, Kind
 from .layouts.following import find_routes
 from .layouts.routes import ROUTE, Route
@@ -202,7 +203,7 @@ def _apply(layer: nn.Module, plan: Plan, options: dict[str, Any]) -> None:
     replaced = {name: holder_of(state[name]) for name in attributes if name in state}
     state.update(attributes, _converted_from=unadapted(type(layer)))
     state["_conversion"] = {"how": plan.how, "added": tuple(attributes), "replaced": replaced}
-    layer.__class__ = plan.new_class
+    set_class(layer, plan.new_class)
 
 
 def revert(model: _Model) -> _Model:
@@ -239,7 +240,7 @@ def revert_layers(layers: dict[str, nn.Module]) -> None:
         vars(layer).pop(MAY_FUSE, None)
     for layer, restored in classes:
         if recipe_of(layer):
-            object.__setattr__(layer, "__class__", restored)
+            set_class(layer, restored, is_original=True)
             continue
         state = vars(layer)
         conversion = state.pop("_conversion", None) or _as_if_converted(layer, restored)
@@ -250,7 +251,7 @@ def revert_layers(layers: dict[str, nn.Module]) -> None:
         for name in (*conversion["added"], *_OWN_STATE, *_own_options(type(layer))):
             state.pop(name, None)
         state.update(replaced)
-        layer.__class__ = restored
+        set_class(layer, restored, is_original=True)
 
 
 def _as_if_converted(layer: nn.Module, restored: type) -> dict[str, Any]:
@@ -283,7 +284,7 @@ def _class_to_restore(layer: nn.Module) -> type[nn.Module]:
     if options := [name for name in options if not is_given(layer, name)]:
         twin = "torch's layer" if cls in _KIND_OF_OURS else "its own class"
         raise UnconvertibleError(f"{twin} has no {options[0]}")
-    if "forward" in vars(layer):
+    if has_other_forward(layer):
         raise UnconvertibleError("its forward has been replaced")
     if original is None:
         return _TWINS.get(cls, _KIND_OF_OURS[cls].twin)

@@ -14,6 +14,7 @@ from torch import nn
 from ..._common.known_forward import library_forward
 from ..._common.torch_compat import children_of
 from ..bytecode import names_in
+from ..hooks import has_other_forward
 from ..refusal import UnconvertibleError
 from ..reloads import follow_reloads
 from ..subclassing import subclass
@@ -77,14 +78,15 @@ def methods_of(cls: type) -> Iterator[Method]:
 
 def runs_rewritten(layer: nn.Module) -> bool:
     """Whether it is fused, and no rewritten method has since been hidden, patched or reloaded."""
-    if recipe_of(layer) is None or "forward" in vars(layer):
+    if recipe_of(layer) is None or has_other_forward(layer):
         return False
     reached = {(owner, name) for owner, name, _ in methods_of(type(layer))}
     overrides = _overrides_in(type(layer))
     if not overrides:  # only its callers fuse
         return pending_forward_of(layer) not in (None, through)
+    hidden = vars(layer).keys() - {"forward"}
     return all(
-        each.is_current() and (each.holder, each.name) in reached and each.name not in vars(layer)
+        each.is_current() and (each.holder, each.name) in reached and each.name not in hidden
         for each in overrides
     )
 

@@ -10,6 +10,7 @@ from ..._common.torch_compat import CALL_OVERRIDE, all_modules_have_hooks, has_h
 from ..frozen import FrozenNorm
 from ..fused_calls import is_patched_identity
 from ..fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm, takes_add
+from ..hooks import has_other_forward
 from ..known_activations import is_known
 from .classes import recipe_of, rewriting, runs_rewritten
 from .consumers import Consumers, Step, activation_name, operations_in
@@ -89,7 +90,7 @@ def _obstacle(candidate: Candidate) -> str | None:
     parent, finding = candidate
     if finding.norm and recipe_of(parent) is None:
         return _CHANGED
-    if "forward" in vars(parent) and not finding.norm:
+    if has_other_forward(parent) and not finding.norm:
         return "its forward has been replaced"
     if all_modules_have_hooks():
         return "there are global module hooks"
@@ -126,7 +127,7 @@ def _obstacle(candidate: Candidate) -> str | None:
 
 
 def _replaced_method(parent: nn.Module) -> str | None:
-    if "forward" in vars(parent):
+    if has_other_forward(parent):
         return "the forward of the module around it has been replaced, and may bypass the fusion"
     if recipe_of(parent) and not runs_rewritten(parent):
         return f"a method of {type(parent).__name__} has been replaced since convert"

@@ -13,6 +13,7 @@ from ..forwards import TIMM_NORM_ACTS
 from ..fused_calls import fuses_after_add, is_identity
 from ..fusing_norms import MAY_FUSE, is_plain_norm, takes_add
 from ..fusing_row_norms import is_fusing_row_norm
+from ..hooks import set_class
 from ..known_activations import is_known, twin_of
 from ..recognise.activation_trial import ActivationReading
 from ..recognise.trial_readings import reading_of
@@ -178,7 +179,7 @@ def apply_fusion(fusion: Fusion) -> None:
     for norm in fusion.norms:
         vars(norm)[MAY_FUSE] = True
     for parent, cls in fusion.classes.items():
-        object.__setattr__(parent, "__class__", cls)  # its own __setattr__ might refuse
+        set_class(parent, cls)
 
 
 def holds_activation(cls: type | None) -> bool:
