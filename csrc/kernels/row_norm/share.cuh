@@ -99,8 +99,8 @@ struct Share {
 
   __device__ static Share of_slice(const Plan& plan, unsigned slice) {
     const unsigned columns = slice + 1 < plan.filled_slices ? plan.span : plan.last_span;
-    if (slice >= plan.filled_slices) return {plan, 0, 0, 0};
-    return {plan, 0, int64_t{slice} * plan.span, columns};
+    const bool is_filled = slice < plan.filled_slices;
+    return {plan, 0, is_filled ? int64_t{slice} * plan.span : 0, is_filled ? columns : 0};
   }
 
   // A thread without a row still joins its block's sums, with no chunk.

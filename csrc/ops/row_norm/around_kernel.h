@@ -1,5 +1,5 @@
 // Backward for scales that change every few rows, such as one for each token. The kernel takes the
-// norm alone, and torch's operators the scales, with the roundings that unfused code has.
+// norm alone, and torch's operators the scales, with no more roundings than unfused code has.
 #pragma once
 
 #include <ATen/ExpandUtils.h>
@@ -29,7 +29,9 @@ inline Tensor unmodulated_output(const Call& call, ScalarType dtype) {
 
 // `run_kernel` gives the gradients of a call without scales.
 Gradients around_kernel(const Call& call, auto run_kernel) {
-  ScalarType dtype = call.grad_output.scalar_type();  // of the steps: it holds every result
+  // The steps' dtype holds every result. In 16 bits, a longer chain's roundings would add up.
+  const bool is_long = call.input_scale || call.grad_second;
+  ScalarType dtype = is_long ? at::kFloat : call.grad_output.scalar_type();
   for (int operand = 0; operand < kOperands; ++operand) {
     if (call.wants(operand)) dtype = c10::promoteTypes(dtype, call.gradient_dtype(operand));
   }
