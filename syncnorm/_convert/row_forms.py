@@ -85,7 +85,9 @@ class Form(NamedTuple):
         output = output.movedim(-1, 1)
         if rows.is_contiguous() and not input.is_contiguous():
             return output
-        return torch.empty_like(input, dtype=output.dtype).copy_(output)  # with the input's strides
+        # It comes from the output, which vmap may have batched where the input isn't.
+        strides = torch.empty_like(input, device="meta").stride()
+        return output.new_empty_strided(input.shape, strides).copy_(output)
 
 
 def _is_dense(tensor: Any) -> bool:

@@ -275,6 +275,15 @@ def test_a_norm_over_channels_keeps_the_strides(device, pairs, name):
     assert operators_in(layer, channels_last) == ["row_norm_forward"]
 
 
+def test_an_ensemble_of_norms_over_channels_shares_an_input(pairs):
+    def run(layer):
+        stacked = {name: torch.stack([each, -each]) for name, each in layer.named_parameters()}
+        return torch.vmap(lambda each: torch.func.functional_call(layer, each, x))(stacked)
+
+    x = torch.randn(2, WIDTH, 3, 3)
+    assert_close(*map(run, pairs("channels")))
+
+
 def test_statistics_in_half_precision_are_left_to_autocast_where_it_may_widen_the_output(pairs):
     layer, _ = pairs("channels")
     (x,) = inputs_for(layer, dtype=torch.bfloat16)
