@@ -145,11 +145,11 @@ def _output(total: Tensor, call: Arguments, out_dtype: torch.dtype) -> Tensor:
     x, gain = widened(total), _gain(call.weight, call)
     if call.gate is not None and call.gate_first:
         x = x * _activated(call.gate, call)
-    if _is_layer_norm(call) and call.group_size is None and not call.round_before_weight:
+    if _is_layer_norm(call) and call.group_size is None:
         output = _layer_norm(x, call.row_shape(), gain, call.bias, call)
     else:
         x = _normalise(x, call)
-        if call.round_before_weight:
+        if call.round_before_weight and not call.centred:
             x = x.to(call.input.dtype if call.input.dtype.itemsize == 2 else out_dtype)
         if call.weight is not None and x.dtype == out_dtype and _ends_with_weight(call):
             return call.weight * x  # torch's product rounds as ours, and this is Llama's graph

@@ -39,7 +39,7 @@ CALLS = [
     ("row_norm", "weight bias", LAYER | {"normalized_shape": (5, 24), "to_autocast": True}),
     ("row_norm", "weight bias", {"zero_centered_weight": True, "out_dtype": F32}),
     ("row_norm", "weight", {"round_before_weight": True, "out_dtype": BF16}),
-    ("row_norm", "weight", LAYER | {"round_before_weight": True, "out_dtype": F32}),
+    ("row_norm", "weight", {"round_before_weight": True, "out_dtype": F32}),
     ("row_norm", "scale shift", LAYER | {"memory_efficient": True}),
     ("row_norm", "weight bias scale", LAYER | {"group_size": 8, "zero_centered_weight": True}),
     ("row_norm", "weight shift", {"group_size": 40, "normalized_shape": (5, 24)}),
