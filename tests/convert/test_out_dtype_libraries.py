@@ -80,7 +80,7 @@ MODELS = {
     "ViT": (vit, [], ["norm"]),
     "ConvNeXt": (convnext, ["stem.1"], ["head.norm"]),
     "DiT": (dit, [], []),
-    "Flux": (flux, [], []),
+    "Flux": (flux, [], ["*.norm*_q"]),
     "Llama": (text("Llama"), [], ["norm"]),
     "Qwen3": (text("Qwen3"), [], ["norm", "*.?_norm"]),
     "GPT-2": (text("GPT2"), [], ["ln_f"]),

@@ -166,6 +166,60 @@ def lending_its_dtype(self, x):
     return (x + self.linear(y)).to(y.dtype)
 
 
+@saying("it is stored")
+def lending_its_dtype_to_a_product(self, x):
+    y, output = self.norm(x), torch.zeros_like(x)
+    output[torch.arange(2)] = self.linear(y).to(y.dtype)
+    return output
+
+
+@saying("it reaches the caller of Net")
+def in_joined_tuples(self, x):
+    y = self.norm(x)
+    outputs = (y,)
+    return ((self.linear(y),) + outputs)[0]  # noqa: RUF005
+
+
+def is_flat(self, x):
+    if x.dim() == 2:
+        return True
+
+
+@saying("it reaches the caller of Net")
+def unless_a_helper_returns_nothing(self, x):
+    y, answer = self.norm(x), is_flat(self, x)
+    return self.linear(y) if answer else y
+
+
+@saying("bmm() takes it in")
+def into_a_buffer(self, x):
+    with torch.no_grad():
+        return torch.bmm(self.norm(x), x.mT, out=torch.empty(0))
+
+
+@saying("to() takes it in")
+def into_float64(self, x):
+    return (self.norm(x).to(torch.float64) @ x.double().mT).float()
+
+
+@saying("view() takes it in")
+def viewed_as_bits(self, x):
+    return self.linear(self.norm(x).view(torch.float32))
+
+
+@saying("it is stored")
+def added_to_an_alias(self, x):
+    stream = total = x.clone()
+    total += self.norm(x)
+    return stream + self.linear(total)
+
+
+@saying("it is stored")
+def added_to_an_alias_by_a_method(self, x):
+    stream = x.clone()
+    return self.linear(stream.add_(self.norm(x))) + stream
+
+
 @saying("another norm takes it in")
 def into_another_norm(self, x):
     return self.linear(self.other(self.norm(x)))

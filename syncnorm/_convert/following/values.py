@@ -44,7 +44,6 @@ class Value(NamedTuple):
     sources: frozenset[nn.Module] = frozenset()  # those whose output went into it in another way
     items: "tuple[Value, ...] | None" = None  # if it is a tuple of known length
     is_fixed: bool = False  # whether it is its one thing in every call
-    is_rounded: bool = False  # whether its values are a result that autocast has rounded
 
 
 UNKNOWN = Value()
@@ -62,10 +61,7 @@ def union(values: Iterable[Value]) -> Value:
     whole, tuples = holding(values), [value.items or () for value in values]
     if len(set(map(len, tuples))) == 1 and tuples[0]:
         return whole._replace(items=(*map(union, zip(*tuples, strict=True)),))
-    return whole._replace(
-        is_fixed=len(whole.things) == 1 and all(value.is_fixed for value in values),
-        is_rounded=all(value.is_rounded for value in values),
-    )
+    return whole._replace(is_fixed=len(whole.things) == 1 and all(each.is_fixed for each in values))
 
 
 def holding(values: Iterable[Value]) -> Value:

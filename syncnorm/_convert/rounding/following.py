@@ -28,7 +28,7 @@ from ..following.values import ANY, UNKNOWN, Arguments, Known, Value, computed_f
 from ..forwards import run_rerouted
 from ..registry import kind_of
 from .frames import RoundingFrame
-from .operations import ADDING, DESCRIBING, MOVING, PASSING, ROUNDING
+from .operations import ADDING, DESCRIBING, PASSING, ROUNDING, fixes_dtype
 
 _STREAM = "it is the residual stream"
 _NORM_FUNCTIONS = ("layer_norm", "rms_norm")
@@ -98,7 +98,7 @@ class RoundingFollower(Follower):
         self._rounded |= value.norms
         for norm in value.norms:
             self._blocks[norm].add(self._scope.block)
-        return Value(sources=value.norms | value.sources, is_rounded=True)
+        return Value(sources=value.norms | value.sources)
 
     def _enter_method(self, known: Known, name: str) -> None:
         with self.in_scope(is_aside=True):
@@ -203,8 +203,6 @@ class RoundingFollower(Follower):
         is_attention = not known.receiver and parameters >= _ATTENTION_PARAMETERS
         with self.in_scope(is_attention=is_attention):
             result = RoundingFrame(self, source).run(arguments)
-        if is_attention and not result.norms:
-            result = result._replace(is_rounded=True)
         # Or each value would name all the norms before it, and no two calls would be alike.
         return _limited(result, (arguments.all().norms | result.norms) - self._streams)
 
@@ -212,22 +210,28 @@ class RoundingFollower(Follower):
         given = arguments.all()
         if name in DESCRIBING:
             return UNKNOWN
+        if given.norms and fixes_dtype(name, arguments):
+            return self._refuse(given, f"{name}() takes it in {where}")
         if name in ROUNDING:
             return self._round(given)
         if name in _NORM_FUNCTIONS:
             result = self._refuse(given, f"another norm takes it in {where}")
             inside = [self._inside.thing] if self._inside else []
             return result._replace(norms=frozenset(inside), sources=result.sources - {*inside})
-        if name in MOVING and arguments.positional and arguments.positional[0].is_rounded:
-            return arguments.positional[0]  # no cast could round it further
         if name.removesuffix("_") in ADDING:
             self._add([*arguments.positional, *dict(arguments.keywords).values()])
-        if name.removesuffix("_") in PASSING and "out" not in dict(arguments.keywords):
+        if name.removesuffix("_") in PASSING:
+            if name.endswith("_") and arguments.positional:
+                self.store(given, arguments.positional[0], where)
             return computed_from([given])
         if not (hasattr(Tensor, name) or hasattr(torch, name) or hasattr(nn.functional, name)):
             return self._unknown(given, where)  # such as a method of a dict that holds it
         self._unknown(Value(given.things), where)  # it may call a layer, as torch.vmap does
         return self._refuse(given, f"{name}() takes it in {where}")
+
+    def store(self, value: Value, target: Value, where: str) -> None:
+        """For a change in place, since other code may have the target too."""
+        self._refuse(Value(norms=value.norms - target.norms), f"it is stored in {where}")
 
     def _add(self, terms: Iterable[Value]) -> None:
         for one, other in itertools.permutations(terms, 2):

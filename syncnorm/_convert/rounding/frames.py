@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..following.frames import Frame
-from ..following.values import UNKNOWN, Arguments, Known, Value, computed_from, union
+from ..following.values import UNKNOWN, Arguments, Known, Value, computed_from, holding, union
 from .operations import DESCRIBING, PASSING
 
 if TYPE_CHECKING:
@@ -50,7 +50,8 @@ class RoundingFrame(Frame):
             for parameter, default in defaults
             if isinstance(default, ast.Constant) and not arguments.unpacked
         ]
-        return super().run(arguments._replace(keywords=(*constants, *arguments.keywords)))
+        result = super().run(arguments._replace(keywords=(*constants, *arguments.keywords)))
+        return result._replace(is_fixed=False)  # it may also end without returning a value
 
     def _block(self, block: Iterable[Any], *, can_end_anywhere: bool = False) -> None:
         reached = block if can_end_anywhere else self._reached(block)
@@ -105,7 +106,10 @@ class RoundingFrame(Frame):
             case ast.With(items) if any(map(self._may_be_autocast, items)):
                 with self._follower.in_scope(block=(self.label, statement.lineno)):
                     super()._statement(statement)
-            case ast.Expr(node):  # such as x.add_(output)
+            case ast.AugAssign(target, value=node):
+                self._follower.store(self._value(node), self._value(target), self.label)
+                super()._statement(statement)
+            case ast.Expr(node):  # such as outputs.add(output)
                 self._lose(Value(norms=self._value(node).norms), "it is stored")
             case _:
                 super()._statement(statement)
@@ -135,6 +139,8 @@ class RoundingFrame(Frame):
         return union([found, computed_from([owner])]) if owner.norms or owner.sources else found
 
     def _operator(self, operator: ast.operator, left: Value, right: Value) -> Value:
+        if left.items or right.items:  # joining tuples makes no residual stream
+            return holding([left, right])
         name = _OPERATORS.get(type(operator), type(operator).__name__.lower())
         result = self._follower.operate(name, Arguments((left, right)), self.label)
         return result._replace(things=union([UNKNOWN, left, right]).things)  # they may be lists

@@ -3,7 +3,9 @@
 Any that isn't listed may need all of it, as a reduction, `exp` or another norm does.
 """
 
-from ..following.values import names
+import torch
+
+from ..following.values import Arguments, names
 
 # Autocast rounds their inputs.
 ROUNDING = names(
@@ -19,23 +21,25 @@ DESCRIBING = names(
     is_floating_point is_tensor
     """
 )
-# These keep the values of their first argument, or cast them.
-MOVING = names(
-    """
-    to type type_as float half bfloat16 contiguous clone detach
-    T mT view view_as reshape reshape_as flatten unflatten permute transpose movedim squeeze
-    unsqueeze expand expand_as repeat repeat_interleave chunk split split_with_sizes unbind narrow
-    roll flip
-    """
-)
 ADDING = frozenset({"add", "sub"})
 # These move its elements or work on each, in any dtype. So do their forms in place.
 # `dtype` is among them, since whatever is cast to the output's dtype is rounded with it.
-PASSING = (MOVING | ADDING) | names(
+PASSING = ADDING | names(
     """
-    dtype promote_types cat concat stack pad masked_fill mul div neg
+    to type type_as float half bfloat16 contiguous clone detach dtype promote_types
+    T mT view view_as reshape reshape_as flatten unflatten permute transpose movedim squeeze
+    unsqueeze expand expand_as repeat repeat_interleave chunk split split_with_sizes unbind narrow
+    roll flip cat concat stack pad masked_fill mul div neg
     dropout dropout1d dropout2d dropout3d
     relu relu6 leaky_relu prelu elu selu celu gelu silu mish hardtanh hardswish hardsigmoid
     sigmoid tanh
     """
 )
+_AUTOCAST_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
+
+
+def fixes_dtype(name: str, arguments: Arguments) -> bool:
+    """Whether it writes to `out=`, views the bits, or casts to a dtype that autocast leaves."""
+    dtypes = {each.thing for each in arguments.all().things if isinstance(each.thing, torch.dtype)}
+    others = dtypes if name == "view" else dtypes - _AUTOCAST_DTYPES
+    return bool(others) or "out" in dict(arguments.keywords)
