@@ -346,6 +346,17 @@ def test_a_module_that_fusion_has_rewritten():
     assert reason(model, "norm").endswith(GIVEN)
 
 
+def test_a_method_that_collects_outputs_keeps_the_reason_of_forward():
+    class Collects(Net):
+        forward = once_something_is_remembered
+
+        def collect(self, x):
+            return list(self.forward(x)) + list(self.linear(self.forward(x)))
+
+    model = convert_quietly(Collects(), out_dtype="autocast")
+    assert reason(model, "norm").endswith("it reaches the caller of Collects")
+
+
 def with_fused_add(self, x):
     y, x = self.norm(x, x)
     return x + self.linear(y)

@@ -235,7 +235,11 @@ class RoundingFollower(Follower):
 
     def _add(self, terms: Iterable[Value]) -> None:
         for one, other in itertools.permutations(terms, 2):
-            self._streams |= one.norms & other.sources
+            streams = one.norms & other.sources
+            if self._scope.is_aside:  # which may only be collecting outputs: forward's reason wins
+                self._refuse(Value(norms=streams), _STREAM)
+            else:
+                self._streams |= streams
 
 
 def _also_from(value: Value, sources: frozenset[nn.Module]) -> Value:
