@@ -15,18 +15,24 @@ from torch import Tensor
 from .._common.precision import widened
 from .._common.torch_compat import holds_or_is_unknown
 
-Form = Literal["plain", "add", "modulated", "gated", "dual"]
+Form = Literal["plain", "add", "modulated", "scaled by row", "gated", "dual"]
 
-WIDEST_WRITTEN_OUT = 4096
+WIDE, VERY_WIDE = 4096, 16384
 
 
-def keeps_kernels(width: int, form: Form, needs_gradients: bool) -> bool:
+def keeps_kernels(width: int, form: Form, needs_gradients: bool, dtype: torch.dtype) -> bool:
     """The rule, which benchmarks/row_norm_compiled.py measures.
 
-    `width` is the number of values that share their statistics. An add with `scale` or `shift`
-    is "modulated".
+    `width` is the number of values that share their statistics, and `dtype` the input's.
     """
-    return width > WIDEST_WRITTEN_OUT
+    if form == "scaled by row":
+        return False
+    if not needs_gradients:  # Inductor's forward is at the floor too, and takes in its neighbours
+        return width > VERY_WIDE
+    if form in ("modulated", "gated"):
+        return True
+    # An unfused add costs a float32 stream more than our backward saves.
+    return width > (VERY_WIDE if form == "plain" and dtype.itemsize > 2 else WIDE)
 
 
 @dataclasses.dataclass
@@ -92,7 +98,7 @@ def choose(name: str, results: Any, input: Tensor, arguments: dict[str, Any]) ->
     width = call.group_size or math.prod(call.row_shape())
     if output.requires_grad and _runs_backward_from_output(call, output.dtype):
         return results
-    if holds_or_is_unknown(keeps_kernels(width, form, output.requires_grad)):
+    if holds_or_is_unknown(keeps_kernels(width, form, output.requires_grad, input.dtype)):
         return results
 
     total = _sum(call)
@@ -115,6 +121,11 @@ def choose(name: str, results: Any, input: Tensor, arguments: dict[str, Any]) ->
 def _form_of(name: str, call: Arguments) -> Form:
     if call.gate is not None:
         return "gated"
+    # A scale for each row makes our backward run around its kernel, and Inductor does that better.
+    dim = -1 - len(call.row_shape())
+    scales = [each for each in (call.input_scale, call.scale, call.shift) if each is not None]
+    if any(each.dim() >= -dim and holds_or_is_unknown(each.size(dim) != 1) for each in scales):
+        return "scaled by row"
     if call.is_modulated():
         return "modulated"
     return "add" if name == "add_row_norm" else "dual" if name == "dual_layer_norm" else "plain"

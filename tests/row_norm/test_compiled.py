@@ -165,10 +165,10 @@ def test_one_graph_without_our_operators_holds_every_form(device, compiled):
 
 def test_the_rule_sees_each_call_and_a_dynamic_width(compiled, monkeypatch):
     def function(x, weight):
-        y, total = F.add_layer_norm(x, x.sin(), weight, scale=weight)
-        return F.gated_rms_norm(y, total, weight)
+        y, total = F.add_layer_norm(x, x.sin(), weight)
+        return F.add_rms_norm(y, total, weight)[0]
 
-    monkeypatch.setattr(row_norm_compile, "WIDEST_WRITTEN_OUT", 16)
+    monkeypatch.setattr(row_norm_compile, "WIDE", 16)
     forward = compiled(function, dynamic=True)
     stages = ["row_norm_forward"] * 2 + ["row_norm_backward"] * 2
     for shape, graphs, ours in ((3, 8), 2, []), ((5, 16), 2, []), ((5, 17), 4, stages):
@@ -192,7 +192,19 @@ def test_what_the_rule_is_told(monkeypatch, index, width, form):
         with torch.set_grad_enabled(needs_gradients):
             results = operator(name)(input, **arguments)
             assert row_norm_compile.choose(name, results, input, arguments) is results
-    assert told == [(width, form, True), (width, form, False)]
+    assert told == [(width, form, True, F32), (width, form, False, F32)]
+
+
+@pytest.mark.parametrize(
+    ("scale_shape", "needs_gradients", "keeps"),
+    [((2, 1, 8), True, True), ((8,), True, True), ((2, 3, 8), True, False), ((8,), False, False)],
+)
+def test_a_modulation_keeps_the_kernels_in_training_if_rows_share_it(
+    compiled, scale_shape, needs_gradients, keeps
+):
+    x, scale = torch.randn(2, 3, 8, requires_grad=needs_gradients), torch.randn(scale_shape)
+    compiled(lambda x, scale: F.layer_norm(x, 8, scale=scale))(x, scale)
+    assert bool(compiled.ours) == keeps
 
 
 @pytest.mark.parametrize(

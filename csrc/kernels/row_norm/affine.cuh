@@ -62,34 +62,46 @@ __device__ void store_affine(const Output& output, float weight_offset,
   }
 }
 
-// The same in place, with the parameters of the row's group. It takes more instructions.
-template <Format F, int Chunks>
-__device__ void apply_affine(const Output& output, float weight_offset,
-                             const Share<F, Chunks>& share, typename Share<F, Chunks>::Values& x) {
-  const Plan& plan = share.plan;
+// The output with the parameters of the row's group.
+__device__ inline Output of_group(const Output& output, const Plan& plan, int64_t row) {
   const int64_t start =
-      plan.shape.segments > 1 ? plan.by_segments.divide(share.row).remainder * plan.shape.width : 0;
-  const auto for_each_value = [&](const ChannelVector& vector, auto use) {
-    if (!vector.data) return;
-    share.template for_each_value<false, false>(skip(vector, start * vector.stride), use);
-  };
-  for_each_value(output.weight,
-                 [&](int c, int l, float value) { x[c][l] *= value + weight_offset; });
-  for_each_value(output.bias, [&](int c, int l, float value) { x[c][l] += value; });
+      plan.shape.segments > 1 ? plan.by_segments.divide(row).remainder * plan.shape.width : 0;
+  return {output.rows, skip(output.weight, start * output.weight.stride),
+          skip(output.bias, start * output.bias.stride)};
 }
 
-template <Format F, int Chunks>
-__device__ void modulate(const ForwardArgs& args, const Share<F, Chunks>& share,
-                         typename Share<F, Chunks>::Values& x) {
-  if (args.scale.data) {
-    share.for_each_value(share.vector_of(args.scale), [&](int c, int l, float value) {
-      x[c][l] = fmaf(x[c][l], value, x[c][l]);
-    });
+// In place. Each vector is waited for in turn, so this is slower than store_affine.
+template <typename Share>
+__device__ void apply_affine(const ChannelVector& weight, float weight_offset,
+                             const ChannelVector& bias, const Share& share,
+                             typename Share::Values& x) {
+  if (weight.data) {
+    share.for_each_value(weight,
+                         [&](int c, int l, float value) { x[c][l] *= value + weight_offset; });
   }
-  if (args.shift.data) {
-    share.for_each_value(share.vector_of(args.shift),
-                         [&](int c, int l, float value) { x[c][l] += value; });
+  if (bias.data) share.for_each_value(bias, [&](int c, int l, float value) { x[c][l] += value; });
+}
+
+// Stores (x * weight + bias) * (1 + scale) + shift, in both outputs.
+template <typename Share>
+__device__ void store_modulated(const ForwardArgs& args, const Share& share,
+                                typename Share::Values& x) {
+  Output last = of_group(args.output, share.plan, share.row);
+  float offset = args.weight_offset;
+  const bool is_modulated = args.scale.data || args.shift.data;
+  if (is_modulated) {
+    apply_affine(last.weight, offset, last.bias, share, x);
+    last.weight = share.vector_of(args.scale), last.bias = share.vector_of(args.shift),
+    offset = 1.f;
   }
+  const bool are_alike =
+      !args.scale.data || !args.shift.data || args.scale.dtype == args.shift.dtype;
+  if (are_alike && !args.scale.uniform && !args.shift.uniform && !args.second.rows.data) {
+    return store_affine<true>(last, offset, share, x);
+  }
+  apply_affine(last.weight, offset, last.bias, share, x);
+  share.store(x, args.output.rows);
+  if (args.second.rows.data) share.store(x, args.second.rows);
 }
 
 }  // namespace syncnorm::kernels::row_norm

@@ -12,6 +12,7 @@ enum class Variant {
   kFused,       // with the add, the sum stored, or LayerNorm's weight offset
   kTwoOutputs,  // fused, with the second output
   kScaled,      // fused, with the scales, the groups and RMSNorm's bias
+  kScaledLong,  // the same, with a chunk more
   kGated,       // RMSNorm with the gate, the groups and the bias
   kLooping,     // everything, for a row that doesn't fit on the chip
 };
@@ -19,14 +20,19 @@ enum class Variant {
 // A lower bound leaves each thread more registers.
 template <Variant V>
 constexpr int kThreadBound = V == Variant::kLooping      ? kMaxLoopingThreads
+                             : V == Variant::kScaledLong ? kMaxLongThreads
                              : V >= Variant::kTwoOutputs ? kMaxGreedyThreads
                                                          : kMaxForwardThreads;
+
+template <Format F, Variant V>
+constexpr int kChunksOf = forward_chunks(F) + (V == Variant::kScaledLong);
 
 template <Variant V>
 constexpr bool kAdds = V != Variant::kPlain && V != Variant::kGated;
 
 template <Variant V>
-constexpr bool kScales = V == Variant::kScaled || V == Variant::kLooping;
+constexpr bool kScales =
+    V == Variant::kScaled || V == Variant::kScaledLong || V == Variant::kLooping;
 
 template <bool Centred, Variant V>
 __device__ bool has_gate(const ForwardArgs& args) {
@@ -123,17 +129,17 @@ __device__ void write_outputs(const ForwardArgs& args, const Share<F, Chunks>& s
     share.round_to(args.normalised_dtype, x);
   }
 
-  if (V >= Variant::kScaled && !(Centred && V == Variant::kLooping && args.dual)) {
-    apply_affine(args.output, args.weight_offset, share, x);
-    if constexpr (kScales<V>) modulate(args, share, x);
-    if (has_gate<Centred, V>(args) && !args.gate.first) {
+  if (has_gate<Centred, V>(args)) {
+    const Output output = of_group(args.output, share.plan, share.row);
+    apply_affine(output.weight, args.weight_offset, output.bias, share, x);
+    if (!args.gate.first) {
       share.round_to(args.gated_dtype, x);
       apply_gate<Share<F, Chunks>>(args.gate, gate, x);
     }
-    share.store(x, args.output.rows);
-    if (kScales<V> && args.second.rows.data) share.store(x, args.second.rows);
-    return;
+    return share.store(x, output.rows);
   }
+  if (kScales<V> && !(Centred && V == Variant::kLooping && args.dual))
+    return store_modulated(args, share, x);
 
   // LayerNorm has few instructions to spare, and adding -0 compiles to none.
   const float weight_offset = Centred && V == Variant::kPlain ? -0.f : args.weight_offset;
@@ -143,27 +149,25 @@ __device__ void write_outputs(const ForwardArgs& args, const Share<F, Chunks>& s
   }
 }
 
-template <Format F>
-using ForwardShare = Share<F, forward_chunks(F)>;
-
 template <Format F, bool Centred, Variant V>
 __global__ void __launch_bounds__(kThreadBound<V>, 1)
     forward_kernel(const __grid_constant__ ForwardArgs args, const __grid_constant__ Plan plan) {
   constexpr bool kLooping = V == Variant::kLooping;
+  using ForwardShare = Share<F, kChunksOf<F, V>>;
   extern __shared__ uint4 shared[];
   TeamSum team_sum(plan, shared);
 
   const unsigned first_slice = blockIdx.x & (plan.cluster - 1);
   const int64_t row = int64_t{blockIdx.x >> plan.cluster_bits} * plan.teams + threadIdx.y;
   const auto share_of = [&](unsigned slice) {
-    return ForwardShare<F>::of_slice(plan, slice).in_row(row, row < plan.shape.rows);
+    return ForwardShare::of_slice(plan, slice).in_row(row, row < plan.shape.rows);
   };
   const auto share = share_of(first_slice);
 
   await_previous_kernel();
   launch_dependents();
-  typename ForwardShare<F>::Values x;
-  typename ForwardShare<F>::Loaded gate;
+  typename ForwardShare::Values x;
+  typename ForwardShare::Loaded gate;
   load_sum<Centred, V>(args, share, x, gate);
   if (kAdds<V> && !kLooping && args.sum.data) share.store(x, args.sum);
 
@@ -214,6 +218,10 @@ auto kernel_for(const ForwardArgs& args, const Plan& plan) {
   if (!plan.fits_on_chip()) return forward_kernel<F, Centred, Variant::kLooping>;
   if constexpr (!Centred) {
     if (args.gate.rows.data) return forward_kernel<F, Centred, Variant::kGated>;
+  }
+  if constexpr (kLanesOf<F> == 8) {
+    if (plan.span > plan.team * forward_chunks(F) * 8)
+      return forward_kernel<F, Centred, Variant::kScaledLong>;
   }
   if (args.is_scaled(plan.shape)) return forward_kernel<F, Centred, Variant::kScaled>;
   if (args.second.rows.data) return forward_kernel<F, Centred, Variant::kTwoOutputs>;

@@ -81,6 +81,16 @@ Choice choose_forward(const Problem& problem, const DeviceLimits& limits) {
   const int chunks = forward_chunks(problem.format);
   // Of a greedy kernel, only one large block would fit.
   const int largest = problem.greedy ? kClusterBlock : kLargeBlock;
+  // The scales leave few instructions to spare, and a warp runs them all however few of its
+  // registers hold values. With a chunk more, one warp takes 1152 columns in place of two.
+  constexpr int kChunksOfOverhead = 3;
+  const auto cost_with = [&](int each) {
+    return team_of(ceil_div(in_row, each)) * (each + kChunksOfOverhead);
+  };
+  if (problem.may_be_long && in_row <= chunks * largest &&
+      cost_with(chunks + 1) < cost_with(chunks)) {
+    return {chunks + 1, std::max(team_of(ceil_div(in_row, chunks + 1)), kSmallBlock), 1};
+  }
   const int cluster =
       in_row <= chunks * largest ? 1 : cluster_for(problem, chunks * kClusterBlock, limits);
   const int64_t needed = ceil_div(in_row, cluster * chunks);

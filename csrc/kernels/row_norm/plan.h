@@ -39,6 +39,7 @@ constexpr int backward_chunks(Format format) { return format == Format::kOneOfAn
 
 constexpr int kMaxForwardThreads = 1024;
 constexpr int kMaxGreedyThreads = 768;   // forward
+constexpr int kMaxLongThreads = 640;     // forward, with a chunk more
 constexpr int kMaxLoopingThreads = 512;  // forward, where a row doesn't fit on the chip
 constexpr int kMaxBackwardThreads = 512;
 constexpr int kMaxStages = 4;
@@ -50,6 +51,7 @@ struct Problem {
   int streams = 0;       // backward: the row arrays that it reads
   int tables = 0;        // backward: the parameters that it reads
   bool is_flat = false;  // backward: no array is nested, and the shape and the strides fit 32 bits
+  bool may_be_long = false;  // forward: there is a kernel with a chunk more
 };
 
 // What tuning may vary. Any choice within the limits above gives a correct plan.

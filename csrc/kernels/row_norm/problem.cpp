@@ -71,7 +71,10 @@ Problem problem_of(const ForwardArgs& args, const Shape& shape) {
                      format)) {
     format = Format::kOneOfAny;
   }
-  return {shape, format, args.second.rows.data || args.gate.rows.data || args.is_scaled(shape)};
+  Problem problem{shape, format,
+                  args.second.rows.data || args.gate.rows.data || args.is_scaled(shape)};
+  problem.may_be_long = lanes_of(format) == 8 && args.is_scaled(shape) && !args.gate.rows.data;
+  return problem;
 }
 
 Problem problem_of(const BackwardArgs& args, const Shape& shape) {

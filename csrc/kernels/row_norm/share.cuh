@@ -192,7 +192,7 @@ struct Share {
     });
   }
 
-  // This row of a scale or a shift. A thread without a row takes the first.
+  // This row of a scale or a shift, if that is present. A thread without a row takes the first.
   __device__ ChannelVector vector_of(const Rows& array) const {
     return skip({array.data, !array.uniform, array.dtype},
                 row_start(plan, array, columns ? row : 0));

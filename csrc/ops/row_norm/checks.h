@@ -125,7 +125,7 @@ inline void check_and_complete(Call& call) {
   // A scale may be zero at any step, and so can't be inverted.
   call.from_output = call.memory_efficient && !call.is_scaled() &&
                      c10::elementSize(call.output_dtype) <= c10::elementSize(call.sum_dtype);
-  if (call.round_before_weight)
+  if (call.round_before_weight && !call.centred)
     call.rounding = input.element_size() == 2 ? dtype : call.output_dtype;
 }
 

@@ -40,7 +40,7 @@ KernelBounds bounds_among(const void* kernel) {
 
 KernelBounds forward_bounds(const void* kernel) {
   using enum Variant;
-  return bounds_among<kPlain, kFused, kTwoOutputs, kScaled, kGated, kLooping>(kernel);
+  return bounds_among<kPlain, kFused, kTwoOutputs, kScaled, kScaledLong, kGated, kLooping>(kernel);
 }
 
 KernelBounds backward_bounds(const void* kernel) {

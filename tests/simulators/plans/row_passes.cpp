@@ -220,7 +220,9 @@ void check_forward(const Case& of, Threads threads) {
   if (!of.grouped) shape.segments = 1;
   const Problem problem = problem_of(args, shape);
   const Plan plan = plan_forward(problem, choose_forward(problem, queue().limits));
-  REQUIRE(check_division(plan, forward_chunks(plan.format)) <= plan.shared_bytes);
+  const int chunks = forward_chunks(plan.format);
+  if (plan.span > plan.team * chunks * lanes_of(plan.format)) reached("forward with a chunk more");
+  REQUIRE(check_division(plan, chunks + problem.may_be_long) <= plan.shared_bytes);
   REQUIRE(plan.groups == ceil_div(of.shape.rows, plan.teams));
   count_paths("forward", of, plan);
 
