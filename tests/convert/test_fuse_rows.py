@@ -57,7 +57,7 @@ class Parts(nn.Module):
         self.fc, self.norm, self.other = nn.Linear(8, 8), nn.LayerNorm(8), nn.RMSNorm(8)
         self.gain, self.gain_, self.namesake = Gain(), Gain(inplace=True), LayerScale()
         self.skip, self.dropout, self.nothing = Skipping(), nn.Dropout(0.5), nn.Identity()
-        self.mode, self.absent = "on", None
+        self.mode, self.absent, self.bare = "on", None, nn.LayerNorm(8, elementwise_affine=False)
         perturb_vectors(self)
 
     def condition(self, x):
@@ -138,6 +138,13 @@ def modulation_that_is_overwritten(self, x):
     scale += 1
     shift += 1
     return y
+
+
+@case(MODULATION)
+def constant_input_that_is_overwritten(self, x):
+    x, scale = x.clone(), self.condition(x)
+    x += self.bare(x) * (1 + scale) + scale
+    return x
 
 
 @case(ADD)
@@ -384,6 +391,20 @@ def test_subclasses_patches_and_global_hooks_get_the_original_calls():
         assert row_calls(lambda: fused(x)) == []
     assert seen[:2] == [Marked, "patch"]
     assert fused.norm in seen
+
+
+def test_sizes_that_depend_on_data_compile_whole():
+    def forward(self, x):
+        rows, first = x[x[:, 0, 0] > 0], self.fc(x[:1])
+        y = self.norm(rows + first * self.fc(rows)) * (1 + first) + first
+        return self.other(y.sum(0) + rows.mT.sum(0).mT), self.norm(y + first)
+
+    (fused, original), x = pair(forward), example()
+    assert_close(torch.compile(fused, fullgraph=True, backend="eager")(x), original(x))
+
+
+def test_dropout_at_rate_zero_is_reported_as_no_scale():
+    assert reason(pair(post_norm, dropout=nn.Dropout(0.0))[0], "norm") == "with the add"
 
 
 def test_only_selected_norms_fuse():

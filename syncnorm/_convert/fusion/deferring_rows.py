@@ -23,8 +23,9 @@ class RowSite(NamedTuple):
     """One way in which a norm's call may be fused."""
 
     norm: str
-    kinds: frozenset[StepKind]
+    steps: frozenset[tuple[StepKind, str | None]]  # each with the layer that it calls
     tests: _Tests
+    refusal: str | None = None  # why its module keeps its class
 
 
 class _Link(NamedTuple):
@@ -63,9 +64,9 @@ def defer_row_steps(reader: Reader, function: ast.FunctionDef) -> list[RowSite]:
 
 def _site_of(reader: Reader, chain: _Chain) -> RowSite:
     norm = next(link.node.func.attr for link in chain if link.kind == "norm")
-    links = [link for link in chain if not reader.called_layer(link.node, "identity")]
+    steps = ((link.kind, reader.attribute(getattr(link.node, "func", link.node))) for link in chain)
     tests = frozenset().union(*(link.tests for link in chain))
-    return RowSite(norm, frozenset(link.kind for link in links), tests)
+    return RowSite(norm, frozenset(steps), tests)
 
 
 class _Deferrer:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from ..._common.torch_compat import all_modules_have_hooks
+from ..._common.torch_compat import all_modules_have_hooks, holds_or_is_unknown
 from ..._row_norm.op import operator
 from ..drop_paths import draw_factors, scales_samples
 from ..fused_calls import MAY_BE_IDENTITY, does_more_than_forward, is_bare_identity
@@ -95,7 +96,7 @@ class _Norm(_Step):
         return self.output
 
     def run_modulated(self, scale: Tensor, shift: Tensor) -> Any:
-        arguments = self.arguments
+        input, arguments = self.input, self.arguments
         if arguments["to_autocast"]:
             arguments["to_autocast"], device = False, scale.device.type
             if device != "meta" and torch.is_autocast_enabled(device):
@@ -103,10 +104,14 @@ class _Norm(_Step):
         # Where autocast widens the norm, the operator does so by itself.
         if not (arguments["out_dtype"] or self.dtype) == scale.dtype == shift.dtype:
             arguments["out_dtype"] = torch.float32
-        if torch.is_grad_enabled():  # backward keeps it, and the model is free to overwrite it
+        # Backward keeps these where torch's doesn't, and the model is free to overwrite them.
+        if torch.is_grad_enabled():
+            is_constant = type(input) is not _Sum and not input.requires_grad
+            if is_constant and (scale.requires_grad or shift.requires_grad):
+                input = input.clone()
             scale = scale.clone()
         arguments["scale"], arguments["shift"] = scale, shift
-        return _run_norm(self.layer, self.input, arguments, self.is_last)
+        return _run_norm(self.layer, input, arguments, self.is_last)
 
 
 def _run_norm(layer: Any, input: Any, arguments: dict[str, Any], is_last: bool) -> Any:
@@ -128,8 +133,8 @@ def result(value: Any) -> Any:
 
 def multiply(left: Any, right: Any) -> Any:
     if _is_dense(left) and _is_dense(right):
-        if left.numel() >= right.numel():
-            if _is_contiguous(left) and _broadcasts(right, left.shape):
+        if _broadcasts(right, left.shape):
+            if _is_contiguous(left):
                 return _Product(left, right)
         elif _is_contiguous(right) and _broadcasts(left, right.shape) and _is_row_major(left):
             return _Product(right, left)
@@ -218,7 +223,13 @@ def _is_dense(value: Any) -> bool:
         and value.dtype in DTYPES
         and value.layout == torch.strided
         and not value.is_nested
+        and not (is_dynamo_compiling() and any(map(_depends_on_data, value.shape)))
     )
+
+
+def _depends_on_data(size: int) -> bool:
+    """Then torch.compile can't decide the tests of shapes and strides."""
+    return holds_or_is_unknown(size > 1) and holds_or_is_unknown(size <= 1)
 
 
 def _is_contiguous(tensor: Tensor) -> bool:

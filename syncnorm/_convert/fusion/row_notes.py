@@ -6,16 +6,24 @@ from collections.abc import Iterable
 from torch import nn
 
 from ..._common.torch_compat import all_modules_have_hooks
+from ..fused_calls import is_identity
 from ..fusing_row_norms import arguments_of
 from .deferring_rows import RowSite
 from .pending_rows import DTYPES
+from .roles import layer_at
 
 
 def row_note(
     norm: nn.Module, sites: Iterable[tuple[nn.Module, RowSite]]
 ) -> tuple[bool, str] | None:
     """`sites` are those of the norm, each with the module that calls it."""
-    kinds = {kind for parent, site in sites if _is_reached(parent, site) for kind in site.kinds}
+    kinds = {
+        kind
+        for parent, site in sites
+        if _is_reached(parent, site)
+        for kind, layer in site.steps
+        if not (layer and is_identity(layer_at(parent, layer)))
+    }
     if not kinds:
         return None
     if all_modules_have_hooks():
