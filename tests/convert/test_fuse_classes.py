@@ -192,12 +192,16 @@ ROUND_TRIP = """
 import cloudpickle, syncnorm
 from torch import nn
 
-model = syncnorm.convert(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()), fuse=True)
-before, stored = dict(vars(nn.Sequential)), cloudpickle.dumps(type(model))
-assert cloudpickle.loads(stored) is type(model)
-cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()  # as in another process
-assert cloudpickle.loads(stored) is not type(model)
-assert dict(vars(nn.Sequential)) == before
+class Stack(nn.Sequential):
+    pass
+
+for cls in nn.Sequential, Stack:
+    model = syncnorm.convert(cls(nn.BatchNorm1d(4), nn.ReLU()), fuse=True)
+    before, stored = dict(vars(cls)), cloudpickle.dumps(type(model))
+    assert cloudpickle.loads(stored) is type(model)
+    cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()  # as in another process
+    assert cloudpickle.loads(stored) is not type(model)
+    assert dict(vars(cls)) == before
 """
 
 

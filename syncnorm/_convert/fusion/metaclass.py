@@ -2,6 +2,7 @@
 
 The modules of one class may end up with several, as they fuse different calls or none. Code that
 takes `type(block)` for the class of all such blocks, as FSDP's wrap policies do, must still work.
+So must code that looks it up in a table of classes, as diffusers' caches do.
 """
 
 import abc
@@ -27,6 +28,12 @@ class StandsIn(abc.ABCMeta):  # so that a fused class can still be mixed with an
         if original := _original_of(cls):
             return type.__subclasscheck__(original, other)  # an ABC's own check would ask us again
         return super().__subclasscheck__(other)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is _equal_of(cls)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(_equal_of(cls))
 
     def __getattribute__(cls, name: str) -> Any:
         """torch.fx edits the code of the forward that it traces, so it must get the plain one."""
@@ -73,6 +80,13 @@ def stand_in(original: type, bases: tuple[type, ...], members: dict[str, Any]) -
 @functools.cache
 def _metaclass(other: type) -> Any:
     return StandsIn if issubclass(StandsIn, other) else subclass(other, (StandsIn, other), {})
+
+
+def _equal_of(cls: type) -> type:
+    """Itself if cloudpickle stores the original by value, and so would confuse the two."""
+    original = type.__getattribute__(cls, "__dict__").get("_fusion_original")  # vars() is slow
+    is_named = original and original.__module__ != "__main__" and "<" not in original.__qualname__
+    return original if is_named else cls
 
 
 def _original_for(cls: type, name: str) -> type | None:
