@@ -1,6 +1,7 @@
 """Real transformers, with their adds and modulations fused into their row norms."""
 
 import copy
+import functools
 import io
 from collections import Counter
 
@@ -180,8 +181,41 @@ def test_checkpoints_and_captured_hidden_states(device, reentrant, subclassed):
         results.append((output.hidden_states, [each.grad for each in model.parameters()]))
 
     assert row_calls(lambda: step(fused)) == ["add"] * 4  # two of them in backward
+    assert reason(fused, "layers.0.post_attention_layernorm") == "with the add"
     step(original)
     assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("steps", ["wrap convert", "convert wrap", "convert wrap revert"])
+def test_a_layer_with_a_wrapped_forward_still_checkpoints(steps):
+    (model, run), calls = llama(), []
+    layer = model.layers[0]
+    actions = {
+        "wrap": lambda: setattr(layer, "forward", functools.partial(layer.forward)),
+        "convert": lambda: syncnorm.convert(model, fuse=True),
+        "revert": lambda: syncnorm.revert(model),
+    }
+    for step in steps.split():
+        actions[step]()
+    model.train().gradient_checkpointing_enable()
+    layer.mlp.register_forward_pre_hook(lambda *_: calls.append("mlp"))
+    run(model, "cpu").sum().backward()
+    assert calls == ["mlp", "mlp"]
+    if "revert" not in steps:
+        assert "has been replaced" in reason(model, "layers.0.post_attention_layernorm")
+
+
+def test_diffusers_finds_a_fused_block_in_its_table_of_classes():
+    from diffusers.hooks import FirstBlockCacheConfig
+
+    original, fused, run = built(flux, "cpu")
+    outputs = []
+    for model in fused, original:
+        model.enable_cache(FirstBlockCacheConfig())
+        with torch.no_grad(), model.cache_context("step"):
+            outputs.append([run(model), run(model)])
+    assert_close(*outputs, rtol=1e-4, atol=1e-4)
 
 
 def test_a_decorated_layer_is_copied_pickled_and_reverted():

@@ -84,6 +84,9 @@ def runs_rewritten(layer: nn.Module) -> bool:
     overrides = _overrides_in(type(layer))
     if not overrides:  # only its callers fuse
         return pending_forward_of(layer) not in (None, through)
+    # Hugging Face wraps the forward that a subclass inherits, such as the one that FSDP2 makes.
+    if wrapped := override_in(inspect.unwrap(type(layer).forward, stop=override_in)):
+        reached.add((wrapped.holder, wrapped.name))
     hidden = vars(layer).keys() - {"forward"}
     return all(
         each.is_current() and (each.holder, each.name) in reached and each.name not in hidden

@@ -17,7 +17,14 @@ from .consumers import Consumers, Step, activation_name, operations_in
 from .kept_inputs import KEEPS_INPUT
 from .patterns import LACKS_ACTIVATION, NO_ADD, RESIDUAL
 from .pending import pending_forward_of
-from .planning import Candidate, Fusion, holds_activation, marked_norms, plan_fusion
+from .planning import (
+    REPLACED_FORWARD,
+    Candidate,
+    Fusion,
+    holds_activation,
+    marked_norms,
+    plan_fusion,
+)
 from .roles import layer_at
 from .row_notes import row_note
 
@@ -71,8 +78,10 @@ def _row_notes(fusion: Fusion) -> dict[nn.Module, tuple[bool, str]]:
     notes = {}
     for norm, found in sites.items():
         if note := row_note(norm, found):
-            parents = (parent for parent, _ in found)
-            obstacles = (_replaced_method(p) if recipe_of(p) else _CHANGED for p in parents)
+            obstacles = (
+                site.refusal or (_replaced_method(parent) if recipe_of(parent) else _CHANGED)
+                for parent, site in found
+            )
             obstacle = next(filter(None, obstacles), None)
             notes[norm] = (False, f"not fused: {obstacle}") if obstacle else note
     return notes
@@ -128,7 +137,7 @@ def _obstacle(candidate: Candidate) -> str | None:
 
 def _replaced_method(parent: nn.Module) -> str | None:
     if has_other_forward(parent):
-        return "the forward of the module around it has been replaced, and may bypass the fusion"
+        return REPLACED_FORWARD
     if recipe_of(parent) and not runs_rewritten(parent):
         return f"a method of {type(parent).__name__} has been replaced since convert"
     return None

@@ -48,7 +48,8 @@ class Override:
     def install(self) -> None:
         # It takes any arguments, since a patch or a reload may bring another signature.
         def template(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            if self.is_current():
+            # A wrapper that someone has kept since a revert must find itself on the class again.
+            if self.is_current() and (self.inside is None or isinstance(layer, self.holder)):
                 return self.rewritten(layer, *arguments, **keywords)
             return self.fallback(layer)(*arguments, **keywords)
 

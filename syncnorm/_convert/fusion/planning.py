@@ -13,7 +13,7 @@ from ..forwards import TIMM_NORM_ACTS
 from ..fused_calls import fuses_after_add, is_identity
 from ..fusing_norms import MAY_FUSE, is_plain_norm, takes_add
 from ..fusing_row_norms import is_fusing_row_norm
-from ..hooks import set_class
+from ..hooks import has_other_forward, set_class
 from ..known_activations import is_known, twin_of
 from ..recognise.activation_trial import ActivationReading
 from ..recognise.trial_readings import reading_of
@@ -30,6 +30,10 @@ from .roles import attributes_in, layer_at, layers_of, roles_in
 Norms = dict[nn.Module, type[nn.Module]]
 # The call that each module leaves pending, by the guess for tests that only a call can decide.
 _Endings = dict[bool, dict[nn.Module, Finding]]
+
+REPLACED_FORWARD = (
+    "the forward of the module around it has been replaced, and may bypass the fusion"
+)
 
 
 class Candidate(NamedTuple):
@@ -127,7 +131,7 @@ def plan_fusion(model: nn.Module, norms: Norms, *, as_it_is: bool = False) -> Fu
                 except UnconvertibleError as refusal:
                     findings = [each._replace(refusal=str(refusal)) for each in findings]
                     own_endings = {} if ends_in_own_code else own_endings
-                    row_sites = []
+                    row_sites = [each._replace(refusal=str(refusal)) for each in row_sites]
             if earlier and not _is_like(earlier, recipe) and _has_fused_class(parent):
                 fusion.classes[parent] = earlier.original  # what was fused no longer may be
             fusion.candidates.extend(Candidate(parent, finding) for finding in findings)
@@ -235,6 +239,9 @@ def _findings(
 
 
 def _check_can_change_class(parent: nn.Module) -> None:
+    # It may call the old wrapper, and Hugging Face's checkpoints only while the class has that one.
+    if has_other_forward(parent) and hasattr(type(parent).forward, "__wrapped__"):
+        raise UnconvertibleError(REPLACED_FORWARD)
     if earlier := recipe_of(parent):
         unfused_class(parent, earlier)
         return
