@@ -127,7 +127,7 @@ void for_each_division(const Problem& problem, int most_chunks, int most_threads
     for (int cluster = 1; cluster <= kMaxCluster && limits.resident_clusters[cluster];
          cluster *= 2) {
       const int64_t needed = ceil_div(in_row, cluster * chunks);
-      for (int threads = 64; threads <= most_threads; threads *= 2) {
+      for (int threads = most_threads; threads >= 64; threads /= 2) {
         if (needed > threads || (cluster > 1 && needed <= threads / 2)) continue;
         body(Choice{chunks, threads, cluster});
       }

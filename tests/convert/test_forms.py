@@ -470,8 +470,8 @@ def test_real_models_give_the_same_outputs_and_gradients(device, make, norms):
     tokens, video = torch.randint(3, 50, (2, 6)).to(device), torch.randn(2, 12, 2, 3, 3).to(device)
 
     def run(model):
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return model(video) if make is wan_block else model(tokens, use_cache=False)[0]
+        return model(video) if make is wan_block else model(tokens, use_cache=False)[0]
 
     assert operators_in(run, converted).count("row_norm_forward") == norms
-    assert_same_function(converted, original, run, atol=1e-4, rtol=1e-4)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_same_function(converted, original, run, atol=1e-4, rtol=1e-4)

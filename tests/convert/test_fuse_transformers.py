@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import syncnorm
@@ -117,8 +118,9 @@ def distance(results, exact):
 
 
 @pytest.fixture(autouse=True)
-def _without_tf32():
-    with torch.backends.cudnn.flags(enabled=False):
+def _plain_kernels():
+    """No TF32; and torch 2.11's default attention gives the unconverted Flux NaN gradients."""
+    with torch.backends.cudnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH):
         yield
 
 

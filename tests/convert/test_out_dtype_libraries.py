@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from syncnorm._convert.reporting import rows_of
@@ -113,7 +114,9 @@ def test_a_model(device, name):
 
     def results(model, uses_autocast):
         def call(model):
-            with torch.autocast(x.device.type, torch.bfloat16, enabled=uses_autocast):
+            # torch 2.11's default attention gives the unconverted Flux NaN gradients on CUDA.
+            autocast = torch.autocast(x.device.type, torch.bfloat16, enabled=uses_autocast)
+            with autocast, sdpa_kernel(SDPBackend.MATH):
                 return run(model, x)
 
         return output_and_gradients(model, call)

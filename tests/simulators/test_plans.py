@@ -57,7 +57,7 @@ def every_path(family, gpu):
     ways += ["with a scale", "with a uniform scale"]
     ways += ["in consecutive segments", "in interleaved segments"]
     passes = {f"{name} {way}" for name in ("forward", "backward") for way in ways}
-    return passes | {"backward round the ring"}
+    return passes | {"backward round the ring", "forward with a chunk more"}
 
 
 def test_every_element_is_visited_once(sweep, family, gpu):

@@ -9,30 +9,30 @@ namespace {
 
 enum class Variant {
   kPlain,
+  kModulated,   // plain, with a scale and a shift in place of the weight and the bias
   kFused,       // with the add, the sum stored, or LayerNorm's weight offset
   kTwoOutputs,  // fused, with the second output
-  kScaled,      // fused, with the scales, the groups and RMSNorm's bias
-  kScaledLong,  // the same, with a chunk more
+  kScaled,      // fused, with any scales, the groups and RMSNorm's bias
   kGated,       // RMSNorm with the gate, the groups and the bias
   kLooping,     // everything, for a row that doesn't fit on the chip
 };
 
-// A lower bound leaves each thread more registers.
-template <Variant V>
-constexpr int kThreadBound = V == Variant::kLooping      ? kMaxLoopingThreads
-                             : V == Variant::kScaledLong ? kMaxLongThreads
-                             : V >= Variant::kTwoOutputs ? kMaxGreedyThreads
-                                                         : kMaxForwardThreads;
+// A lower bound leaves each thread more registers. A long kernel's threads hold a chunk more.
+template <Variant V, bool Long>
+constexpr int kThreadBound =
+    V == Variant::kLooping      ? kMaxLoopingThreads
+    : V >= Variant::kTwoOutputs ? (Long ? kMaxLongThreads : kMaxGreedyThreads)
+    : Long                      ? kMaxGreedyThreads
+                                : kMaxForwardThreads;
 
-template <Format F, Variant V>
-constexpr int kChunksOf = forward_chunks(F) + (V == Variant::kScaledLong);
-
-template <Variant V>
-constexpr bool kAdds = V != Variant::kPlain && V != Variant::kGated;
+template <Format F, bool Long>
+constexpr int kChunksOf = forward_chunks(F) + Long;
 
 template <Variant V>
-constexpr bool kScales =
-    V == Variant::kScaled || V == Variant::kScaledLong || V == Variant::kLooping;
+constexpr bool kAdds = V >= Variant::kFused && V != Variant::kGated;
+
+template <Variant V>
+constexpr bool kScales = V == Variant::kScaled || V == Variant::kLooping;
 
 template <bool Centred, Variant V>
 __device__ bool has_gate(const ForwardArgs& args) {
@@ -129,6 +129,11 @@ __device__ void write_outputs(const ForwardArgs& args, const Share<F, Chunks>& s
     share.round_to(args.normalised_dtype, x);
   }
 
+  if constexpr (V == Variant::kModulated) {
+    return store_affine<true>(
+        {args.output.rows, share.vector_of(args.scale), share.vector_of(args.shift)}, 1.f, share,
+        x);
+  }
   if (has_gate<Centred, V>(args)) {
     const Output output = of_group(args.output, share.plan, share.row);
     apply_affine(output.weight, args.weight_offset, output.bias, share, x);
@@ -149,11 +154,11 @@ __device__ void write_outputs(const ForwardArgs& args, const Share<F, Chunks>& s
   }
 }
 
-template <Format F, bool Centred, Variant V>
-__global__ void __launch_bounds__(kThreadBound<V>, 1)
+template <Format F, bool Centred, Variant V, bool Long = false>
+__global__ void __launch_bounds__((kThreadBound<V, Long>), 1)
     forward_kernel(const __grid_constant__ ForwardArgs args, const __grid_constant__ Plan plan) {
   constexpr bool kLooping = V == Variant::kLooping;
-  using ForwardShare = Share<F, kChunksOf<F, V>>;
+  using ForwardShare = Share<F, kChunksOf<F, Long>>;
   extern __shared__ uint4 shared[];
   TeamSum team_sum(plan, shared);
 
@@ -220,8 +225,12 @@ auto kernel_for(const ForwardArgs& args, const Plan& plan) {
     if (args.gate.rows.data) return forward_kernel<F, Centred, Variant::kGated>;
   }
   if constexpr (kLanesOf<F> == 8) {
-    if (plan.span > plan.team * forward_chunks(F) * 8)
-      return forward_kernel<F, Centred, Variant::kScaledLong>;
+    const bool is_long = plan.span > plan.team * forward_chunks(F) * kLanesOf<F>;
+    if (args.is_only_modulated(plan.shape)) {
+      return is_long ? forward_kernel<F, Centred, Variant::kModulated, true>
+                     : forward_kernel<F, Centred, Variant::kModulated>;
+    }
+    if (is_long) return forward_kernel<F, Centred, Variant::kScaled, true>;
   }
   if (args.is_scaled(plan.shape)) return forward_kernel<F, Centred, Variant::kScaled>;
   if (args.second.rows.data) return forward_kernel<F, Centred, Variant::kTwoOutputs>;

@@ -35,13 +35,13 @@ constexpr int lanes_of(Format format) {
 
 // Chunks that a thread has registers for. Backward needs most of them for the parameters' sums.
 constexpr int forward_chunks(Format format) { return format == Format::kOneOfAny ? 8 : 4; }
-constexpr int backward_chunks(Format format) { return format == Format::kOneOfAny ? 8 : 2; }
+constexpr int backward_chunks(Format format) { return format == Format::kOneOfAny ? 8 : 3; }
 
 constexpr int kMaxForwardThreads = 1024;
 constexpr int kMaxGreedyThreads = 768;   // forward
 constexpr int kMaxLongThreads = 640;     // forward, with a chunk more
 constexpr int kMaxLoopingThreads = 512;  // forward, where a row doesn't fit on the chip
-constexpr int kMaxBackwardThreads = 512;
+constexpr int kMaxBackwardThreads = 384;
 constexpr int kMaxStages = 4;
 
 struct Problem {

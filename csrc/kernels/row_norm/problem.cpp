@@ -71,9 +71,11 @@ Problem problem_of(const ForwardArgs& args, const Shape& shape) {
                      format)) {
     format = Format::kOneOfAny;
   }
-  Problem problem{shape, format,
-                  args.second.rows.data || args.gate.rows.data || args.is_scaled(shape)};
-  problem.may_be_long = lanes_of(format) == 8 && args.is_scaled(shape) && !args.gate.rows.data;
+  const bool has_eight = lanes_of(format) == 8, is_scaled = args.is_scaled(shape);
+  Problem problem{shape, format};
+  problem.greedy = args.second.rows.data || args.gate.rows.data ||
+                   (is_scaled && !(has_eight && args.is_only_modulated(shape)));
+  problem.may_be_long = has_eight && is_scaled && !args.gate.rows.data;
   return problem;
 }
 

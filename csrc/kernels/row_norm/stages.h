@@ -63,6 +63,13 @@ struct ForwardArgs {
            (!centred && output.bias.data);
   }
 
+  bool is_only_modulated(const Shape& shape) const {
+    const bool has_more = is_fused() || input_scale.data || output.weight.data ||
+                          output.bias.data || second.rows.data || shape.segments > 1;
+    return scale.data && shift.data && scale.dtype == shift.dtype && !scale.uniform &&
+           !shift.uniform && !has_more;
+  }
+
   SYNCNORM_HOST_DEVICE bool is_fused() const {
     return residual.data || input_bias.data || sum.data || sum_dtype != input.dtype ||
            (centred && weight_offset != 0.f);

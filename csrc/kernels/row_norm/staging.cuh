@@ -75,13 +75,12 @@ class Stage {
   Slot* slots_;
 };
 
-// Waits until the oldest of `stages` stages in flight has arrived.
-template <int Most = kMaxStages>
-__device__ void await_oldest_stage(int stages) {
-  if constexpr (Most > 1) {
-    if (stages < Most) return await_oldest_stage<Most - 1>(stages);
-  }
-  await_copy_groups<Most - 1>();
+// Waits until the oldest of `stages` stages in flight, at least two, has arrived.
+__device__ inline void await_oldest_stage(int stages) {
+  static_assert(kMaxStages == 4);
+  if (stages == 2) await_copy_groups<1>();
+  if (stages == 3) await_copy_groups<2>();
+  await_copy_groups<3>();
 }
 
 // A parameter's values for the block's slice, in float32.

@@ -17,13 +17,13 @@
 namespace syncnorm::kernels::row_norm {
 namespace {
 
-template <Variant V>
+template <Variant V, bool Long>
 bool is_forward_variant(const void* kernel) {
   const auto matches = [&](auto format) {
     constexpr Format kFormat = decltype(format)::value;
     constexpr bool kCentred = V != Variant::kGated;  // LayerNorm has no gated kernel
-    return kernel == reinterpret_cast<const void*>(forward_kernel<kFormat, kCentred, V>) ||
-           kernel == reinterpret_cast<const void*>(forward_kernel<kFormat, false, V>);
+    return kernel == reinterpret_cast<const void*>(forward_kernel<kFormat, kCentred, V, Long>) ||
+           kernel == reinterpret_cast<const void*>(forward_kernel<kFormat, false, V, Long>);
   };
   for (const Format format :
        {Format::kEightBFloat16, Format::kEightFloat16, Format::kFourOfAny, Format::kOneOfAny}) {
@@ -32,15 +32,17 @@ bool is_forward_variant(const void* kernel) {
   return false;
 }
 
-template <Variant... Variants>
-KernelBounds bounds_among(const void* kernel) {
-  const int threads = ((is_forward_variant<Variants>(kernel) ? kThreadBound<Variants> : 0) + ...);
-  return {threads, 0};
+template <bool Long, Variant... Variants>
+int bound_among(const void* kernel) {
+  return ((is_forward_variant<Variants, Long>(kernel) ? kThreadBound<Variants, Long> : 0) + ...);
 }
 
 KernelBounds forward_bounds(const void* kernel) {
   using enum Variant;
-  return bounds_among<kPlain, kFused, kTwoOutputs, kScaled, kScaledLong, kGated, kLooping>(kernel);
+  return {bound_among<false, kPlain, kModulated, kFused, kTwoOutputs, kScaled, kGated, kLooping>(
+              kernel) +
+              bound_among<true, kModulated, kScaled>(kernel),
+          0};
 }
 
 KernelBounds backward_bounds(const void* kernel) {
