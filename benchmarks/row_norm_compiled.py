@@ -30,7 +30,6 @@ from precompile import MOST_WORKERS
 from syncnorm import functional as F
 from syncnorm._common import operators, torch_compat
 from syncnorm._row_norm import compile as row_norm_compile
-from syncnorm._row_norm.reference import DTYPES
 from turns import take_turns
 
 ELEMENTS = 2**25  # of an activation
@@ -39,9 +38,7 @@ GATED_STREAM = 4096  # narrower rows are its heads
 EPS, BF16 = 1e-5, torch.bfloat16
 REPLAYS, TIMEOUT = 7, 120
 
-# "backward" is forward in torch's operators, with our kernel for backward.
-WAYS = ("torch", "kernels", "backward")
-RULES = {way: lambda *call: False for way in WAYS} | {"kernels": lambda *call: True}
+RULES = {"torch": lambda *call: False, "kernels": lambda *call: True}
 
 Figures = tuple[float, float]  # µs and MiB
 
@@ -67,47 +64,6 @@ class Case(NamedTuple):
     form: str
     width: int
     way: str
-
-
-class OurBackward(torch.autograd.Function):
-    """The norm of `total`. With `is_added` it returns that too, and adds its gradient itself."""
-
-    @staticmethod
-    def forward(ctx: Any, total: Tensor, weight: Tensor, bias: Any, is_added: bool) -> Any:
-        x = total.float()
-        if bias is None:
-            statistics = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + EPS)
-            output = x * statistics * weight
-        else:
-            output, mean, inverse = torch.native_layer_norm(x, weight.shape, weight, bias, EPS)
-            statistics = torch.cat([mean, inverse], dim=-1)
-        ctx.save_for_backward(total, statistics, weight)
-        ctx.centred = bias is not None
-        return (output.to(BF16), total.clone()) if is_added else output.to(BF16)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_sum: Tensor | None = None) -> Any:
-        total, statistics, weight = ctx.saved_tensors
-        code = {dtype: code for code, dtype in DTYPES.items()}[total.dtype]
-        gradients = torch.ops.syncnorm.row_norm_backward.default(
-            grad_output=grad,
-            grad_second=None,
-            grad_sum=grad_sum,
-            grad_statistics=None,
-            source=total,
-            statistics=statistics,
-            weight=weight,
-            bias=None,
-            second_weight=None,
-            dims=1,
-            centred=ctx.centred,
-            alpha=1.0,
-            zero_centered=False,
-            from_output=False,
-            dual=False,
-            gradient_dtypes=[code, -1, -1, code, code if ctx.centred else -1, *[-1] * 6],
-        )
-        return gradients[0], gradients[1], gradients[2] if ctx.centred else None, None
 
 
 def new_block(form: Form, width: int, stream: int) -> dict[str, Tensor]:
@@ -137,11 +93,12 @@ def gated_norm(x: Tensor, block: dict[str, Tensor]) -> Tensor:
 
 
 def stack(x: Tensor, blocks: list[dict[str, Tensor]], form: Form, way: str) -> Tensor:
+    """`way` keeps the two ways' compiled code apart."""
     branch: Any = None  # the last block's, and its gate, until they are added
     gate: Any = None
     for index, block in enumerate(blocks):
         is_fused = form.fuses_add and index % 2 == 1
-        if branch is not None and (way == "backward" or not is_fused):
+        if branch is not None and not is_fused:
             x = x + (branch if gate is None else gate * branch)
         options: dict[str, Any] = {
             name: block[name] for name in ("weight", "bias") if name in block
@@ -152,9 +109,6 @@ def stack(x: Tensor, blocks: list[dict[str, Tensor]], form: Form, way: str) -> T
             options["shift"], options["scale"], gate = block["modulation"].chunk(3, dim=-1)
         if form.norm == "gated":
             y = gated_norm(x, block)
-        elif way == "backward":
-            results = OurBackward.apply(x, block["weight"], block.get("bias"), is_fused)
-            y, x = results if is_fused else (results, x)
         elif is_fused:
             add_norm = F.add_rms_norm if form.norm == "rms" else F.add_layer_norm
             y, x = add_norm(branch, x, input_scale=input_scale, **options)
@@ -241,27 +195,20 @@ def as_cell(figures: Figures | None, torchs: Figures | None) -> str:
 
 
 def chosen_cases(arguments: argparse.Namespace) -> list[Case]:
-    """The third way comes last, so that it is the first to be left out."""
     rows = [
         (name, width)
         for name in arguments.forms
         for (width,) in shapes(FORMS[name].section)
         if not arguments.widths or width in arguments.widths
     ]
-    cases = [
-        Case(name, width, way)
-        for name, width in rows
-        for way in arguments.ways
-        if way != "backward" or (FORMS[name].norm in ("rms", "layer") and not arguments.inference)
-    ]
-    return sorted(cases, key=lambda case: case.way == "backward")
+    return [Case(name, width, way) for name, width in rows for way in arguments.ways]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS), help="only these")
     parser.add_argument("--widths", nargs="+", type=int, help="only these of the config's")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS, help="only these")
+    parser.add_argument("--ways", nargs="+", choices=RULES, default=list(RULES), help="only these")
     parser.add_argument("--inference", action="store_true", help="forward alone, under no_grad")
     parser.add_argument(
         "--compile-for",

@@ -32,6 +32,7 @@ LONG = (2, 40, 264)
 GATE_LAST = RowCase(SMALL, "rms", "gated", dtype=BF16)
 GATE_FIRST = replace(GATE_LAST, options={"gate_first": True})
 MODULATED = RowCase(SMALL, dtype=BF16, broadcast=MODULATION)
+ADAPTIVE = replace(MODULATED, without=("weight", "bias"))  # it has a kernel of its own
 SCALED_ADD = RowCase(SMALL, "rms", "pre", dtype=BF16, broadcast={"input_scale": "d"})
 DIT_BLOCK = RowCase(SMALL, "layer", "pre", dtype=BF16, broadcast=ALL_THREE)
 POST_NORM = replace(DIT_BLOCK, norm="rms", form="post")
@@ -72,8 +73,9 @@ def widths():
             yield replace(case, shape=(*rows, width), dtype=next(halves))
             yield beside(replace(case, shape=(*rows, width + 4), parameter_dtype=FP32), FP32)
             yield replace(case, shape=(*rows, width + 1), dtype=FP32)
-        for case in SCALED_ADD, POST_NORM, BIASED:
+        for case in SCALED_ADD, POST_NORM, BIASED, ADAPTIVE:
             yield replace(case, shape=(*rows, width))
+        yield beside(replace(ADAPTIVE, shape=(*rows, width), norm="rms", dtype=FP16), FP32)
 
 
 def dtypes():

@@ -177,6 +177,10 @@ def gated_and_scaled_cases():
             yield scaled(shape, dtype=dtype)
             if chunks < 1000:
                 yield scaled(shape, norm="rms", form="post", dtype=dtype)
+    for width in 264, 1024, 1152:  # a modulation alone, and threads with a chunk more
+        yield scaled((2, 9, width), dtype=BF16)
+        modulation = dict.fromkeys(("scale", "shift"), "b1d")
+        yield RowCase((2, 9, width), dtype=BF16, broadcast=modulation, without=("weight", "bias"))
     # Backward reuses its ring, and a block takes several segments.
     yield from (gated((3200, 257)), scaled((2, 1600, 257)), scaled((140, 9, 264), dtype=BF16))
     for pattern in "d", "1td", "b11", "bt1":

@@ -278,24 +278,9 @@ def test_row_norm_compiled(printed, tiny_blocks, monkeypatch):
     monkeypatch.setattr(torch, "autocast", torch.amp.autocast)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 2**20)
     header, *rows = printed(row_norm_compiled, "--widths", "8").tables["row_norm_compiled"]
-    assert header == ["form", "width", *row_norm_compiled.WAYS]
+    assert header == ["form", "width", *row_norm_compiled.RULES]
     assert [row[0] for row in rows] == list(row_norm_compiled.FORMS)
-    assert rows[0] == ["rms", "8", "1 / 1", *["1 / 1 (1.000 / 1.00)"] * 2]
-
-
-@pytest.mark.parametrize("form", ["rms_add", "layer_add"])
-def test_the_compiled_blocks_have_the_same_gradients_with_our_backward(
-    tiny_blocks, form, monkeypatch
-):
-    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    gradients = []
-    for way in "kernels", "backward":
-        torch.manual_seed(0)
-        with CudaIsCpu():
-            step, pair = row_norm_compiled.new_step(row_norm_compiled.Case(form, 8, way), True)
-        gradients.append(step(*pair))
-    for ours, expected in zip(*gradients, strict=True):
-        assert (ours - expected).abs().max() <= 2**-6 * expected.abs().max()
+    assert rows[0] == ["rms", "8", "1 / 1", "1 / 1 (1.000 / 1.00)"]
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-compile",)])
