@@ -103,6 +103,12 @@ def check_same(ours, expected, input, arguments):
         assert_close(got, wanted, rtol=0, atol=error)
 
 
+@pytest.fixture
+def written_out(monkeypatch):
+    monkeypatch.setattr(row_norm_compile, "keeps_kernels", lambda *call: False)
+
+
+@pytest.mark.usefixtures("written_out")
 @pytest.mark.parametrize(("name", "tensors", "options"), CALLS, ids=str)
 def test_a_written_out_call_gives_what_the_operator_gives(device, name, tensors, options):
     for dtype, autocast in (F32, False), (F32, True), (BF16, False), (BF16, True), (F64, False):
@@ -147,6 +153,7 @@ def compiled():
     return compile
 
 
+@pytest.mark.usefixtures("written_out")
 def test_one_graph_without_our_operators_holds_every_form(device, compiled):
     chosen = [CALLS[index] for index in (2, 8, 11, 15, 17, 21, 24)]
 
@@ -284,6 +291,7 @@ class Blocks(nn.Module):
         return nn.functional.layer_norm(x := gate * branch + x, (8,)) * (1 + scale) + shift, x
 
 
+@pytest.mark.usefixtures("written_out")
 @pytest.mark.parametrize("family", ["vit", "bert", "llama", "dit"])
 def test_backward_keeps_no_more_than_the_model_s_own_code_does(device, family):
     torch.compiler.reset()
