@@ -1,6 +1,5 @@
 """An option that is set on a converted layer works or raises."""
 
-import importlib
 import warnings
 
 import pytest
@@ -10,23 +9,16 @@ from torch.testing import assert_close
 
 import syncnorm
 from tests.compat import models
+from tests.convert.row_classes import (
+    HAND_WRITTEN,
+    TORCH_BASED,
+    CastsBack,
+    HasOutDtypeRMSNorm,
+    from_library,
+)
 from tests.support.twins import convert_quietly, converted_copy, perturb_vectors
 
 SHAPE = (8, 8, 8, 8)
-
-
-class CastsBack(nn.LayerNorm):
-    def forward(self, x):
-        return super().forward(x.float()).to(x.dtype)
-
-
-class HasOutDtypeRMSNorm(models.OffsetRMSNorm):
-    def __init__(self, width):
-        super().__init__(width)
-        self.out_dtype = torch.float32
-
-    def forward(self, x):
-        return super().forward(x.float()).to(self.out_dtype).float()
 
 
 class PassesItOn(models.OpaqueRMSNorm):
@@ -43,24 +35,6 @@ class Opaque(models.OpaqueRMSNorm):
 
 syncnorm.register(PassesItOn, pass_it_on, kind="rms")
 syncnorm.register(Opaque, models.run_opaque_rms_norm, kind="rms")
-
-
-def from_library(module, name):
-    return lambda width: getattr(importlib.import_module(module), name)(width)
-
-
-def from_transformers(family, name):
-    return from_library(f"transformers.models.{family}.modeling_{family}", name)
-
-
-TORCH_BASED = [nn.LayerNorm, nn.RMSNorm, models.PlainLayerNorm, CastsBack]
-TORCH_BASED += [models.ChannelsFirstLayerNorm, models.SquashedLayerNorm]
-HAND_WRITTEN = [
-    from_transformers("llama", "LlamaRMSNorm"),
-    from_transformers("gemma", "GemmaRMSNorm"),
-    from_transformers("t5", "T5LayerNorm"),
-    models.FunctionalRMSNorm,
-]
 
 
 @pytest.mark.parametrize("make", [*TORCH_BASED, *HAND_WRITTEN, PassesItOn])

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import syncnorm
 from tests.compat import models
 from tests.convert.fusing import reason
-from tests.convert.test_options import HAND_WRITTEN, TORCH_BASED, HasOutDtypeRMSNorm
+from tests.convert.row_classes import HAND_WRITTEN, TORCH_BASED, HasOutDtypeRMSNorm
 from tests.support.twins import convert_quietly, converted_copy, perturb_vectors
 
 GIVEN, STREAM = "; out_dtype=autocast", "; no out_dtype: it is the residual stream"
