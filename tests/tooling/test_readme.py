@@ -49,6 +49,10 @@ def unet_step_times(*columns):
     return [Source("model_steps/group_norms", "unet_b32", each) for each in columns]
 
 
+def dit_step_times(*columns):
+    return [Source("model_steps/other_norms", "dit_b16", each) for each in columns]
+
+
 def kernel_means(table, *columns):
     """Of forward plus backward, which follows forward alone in each cell."""
     return [Source(table, "geometric mean", each, position=1) for each in columns]
@@ -72,6 +76,10 @@ SOURCES = {
         "syncnorm": unet_step_times("autocast", "autocast_compiled"),
         "torch": unet_step_times("torch", "torch_compiled"),
     },
+    "a diffusion transformer's step, likewise, on an H200": {
+        "syncnorm": dit_step_times("autocast", "autocast_compiled"),
+        "torch": dit_step_times("torch", "torch_compiled"),
+    },
     "peak memory at batch 256, with leaky ReLU and `memory_efficient`": {
         "syncnorm": peak_memory("memory_efficient collective"),
         "torch": peak_memory("nn.BatchNorm2d"),
@@ -84,11 +92,11 @@ SOURCES = {
         "syncnorm": kernel_means("group_norm_kernels/silu", "syncnorm"),
         "torch": kernel_means("group_norm_kernels/silu", "torch", "torch.compile"),
     },
-    "RMSNorm kernels": {
+    "RMSNorm kernels, on an H200": {
         "syncnorm": kernel_means("row_norm_kernels/RMSNorm", "syncnorm"),
         "torch": kernel_means("row_norm_kernels/RMSNorm", "torch", "torch.compile"),
     },
-    "LayerNorm kernels": {
+    "LayerNorm kernels, on an H200": {
         "syncnorm": kernel_means("row_norm_kernels/LayerNorm", "syncnorm"),
         "torch": kernel_means("row_norm_kernels/LayerNorm", "torch", "torch.compile"),
     },
