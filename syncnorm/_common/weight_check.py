@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import torch_compat
+from .precision import OutDType, split_out_dtype
 
 _TINY_WEIGHT = 1e-4
 _TOLERATED_ERROR = 0.05  # in the normalised value that is recovered
@@ -16,7 +17,7 @@ class Affine(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     zero_centered: bool
-    out_dtype: torch.dtype | None
+    out_dtype: OutDType
 
 
 class ChecksWeight(nn.Module):
@@ -40,8 +41,9 @@ class ChecksWeight(nn.Module):
         if not self.memory_efficient:
             return
         weight, _, _, out_dtype = self._affine()
+        dtype, _ = split_out_dtype(out_dtype)
         if weight is not None:
-            self._check_weight_once(out_dtype or weight.dtype, known_as)
+            self._check_weight_once(dtype or weight.dtype, known_as)
 
     @torch_compat.run_while_tracing
     def _check_weight_once(self, output_dtype: torch.dtype, known_as: str) -> None:

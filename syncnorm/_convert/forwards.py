@@ -47,8 +47,7 @@ class HasFormula(ChecksWeight):
     _formula: Formula
 
     def _affine(self) -> Affine:
-        dtype, _ = split_out_dtype(_out_dtype_of(self))
-        return Affine(*_parameters_of(self), self._formula.zero_centered, dtype)
+        return Affine(*_parameters_of(self), self._formula.zero_centered, _out_dtype_of(self))
 
 
 def _parameters_of(layer: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -171,7 +170,7 @@ class IsRerouted(ChecksWeight):
 
     def _affine(self) -> Affine:
         weight, bias = getattr(self, "weight", None), getattr(self, "bias", None)
-        return Affine(weight, bias, False, split_out_dtype(_out_dtype_of(self))[0])
+        return Affine(weight, bias, False, _out_dtype_of(self))
 
 
 def run_rerouted(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -134,8 +134,7 @@ class _RowNorm(ChecksWeight):
         return cast_output(modulated if modulated is output else modulated.to(output.dtype), dtype)
 
     def _affine(self) -> Affine:
-        dtype, _ = split_out_dtype(self.out_dtype)
-        return Affine(self.weight, self._bias(), self.zero_centered_weight, dtype)
+        return Affine(self.weight, self._bias(), self.zero_centered_weight, self.out_dtype)
 
     def extra_repr(self) -> str:
         changed = [
