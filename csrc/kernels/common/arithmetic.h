@@ -12,6 +12,9 @@ namespace syncnorm::kernels {
 
 constexpr int kWarpSize = 32;
 
+// Asynchronous copies run at full speed only if a warp's target in shared memory starts on one.
+struct alignas(128) SharedLine {};
+
 SYNCNORM_HOST_DEVICE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;
 }

@@ -67,7 +67,7 @@ struct AnyArray {
 
   __device__ void start_copy(uint4* shared_target, int64_t offset, bool wanted) const {
     start_last_copy(shared_target, at(offset), wanted && is_wide());
-    if (wanted && !is_wide()) kernels::start_copy<kVectorBytes / 2>(shared_target, at(offset));
+    kernels::start_copy<kVectorBytes / 2>(shared_target, at(offset), wanted && !is_wide());
   }
 
   template <int Lanes, typename... Hint>

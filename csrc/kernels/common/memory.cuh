@@ -75,17 +75,6 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 // Starts a copy from global to shared memory, which holds no register while it is in flight.
 template <int Bytes>
-__device__ void start_copy(void* shared_target, const void* source) {
-  const uint32_t target = shared_address(shared_target);
-  if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(source), "n"(Bytes)
-                 : "memory");
-  }
-}
-
-template <int Bytes>
 __device__ void start_copy(void* shared_target, const void* source, int wanted) {
   const uint32_t target = shared_address(shared_target);
   if constexpr (Bytes == 16) {

@@ -285,7 +285,7 @@ __global__ void __launch_bounds__(kMaxThreads, ResidentBlocks)
     on_chip_kernel(const __grid_constant__ Direction direction,
                    const __grid_constant__ OnChipPlan plan,
                    const __grid_constant__ Workspace workspace) {
-  extern __shared__ uint4 on_chip_memory[];
+  extern __shared__ SharedLine on_chip_memory[];
   __shared__ BlockState state;
   char* const shared = reinterpret_cast<char*>(on_chip_memory);
   warm_up(direction, plan, workspace);

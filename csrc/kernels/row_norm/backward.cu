@@ -1,5 +1,7 @@
 // The backward pass of both norms and every fusion. Blocks stay for many rows of one segment, so
 // that the parameters' gradients stay in registers.
+#include <algorithm>
+
 #include "row_norm/row_gradient.cuh"
 #include "row_norm/team_sum.cuh"
 
@@ -19,8 +21,8 @@ __global__ void __launch_bounds__(kMaxBackwardThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArgs args, const __grid_constant__ Plan plan,
                     const __grid_constant__ ColumnSums column_sums, const SliceSums slice_sums) {
   using Gradient = RowGradient<F, V>;
-  extern __shared__ uint4 shared_words[];
-  char* const shared = reinterpret_cast<char*>(shared_words);
+  extern __shared__ SharedLine shared_lines[];
+  char* const shared = reinterpret_cast<char*>(shared_lines);
   TeamSum team_sum(plan, shared);
 
   const unsigned slices = plan.slices, slice = blockIdx.x % slices, group = blockIdx.x / slices;
@@ -57,7 +59,7 @@ __global__ void __launch_bounds__(kMaxBackwardThreads, 1)
     const auto share = columns.in_row(row);
     const Stage<F> stage(plan, shared, oldest);
     await_oldest_stage(plan.stages);
-    const float2 statistics = stage.statistics(args.centred);
+    const float2 statistics = stage.statistics(gradient.is_centred());
     float2 sums{};
     if (rows_left > 0) sums = gradient.take_in(stage, share, statistics);
 
@@ -69,15 +71,16 @@ __global__ void __launch_bounds__(kMaxBackwardThreads, 1)
         sums = {sums.x + part.x, sums.y + part.y};
       }
     }
-    sums = team_sum.of_both(sums);
+    sums = team_sum.of_own_team<Gradient::kMayCentre>(sums);
+    if (!gradient.writing_reads_stage()) fetch(oldest, plan.stages);
     if (rows_left > 0 && !slice_sums.gathering) {
       const float2 means{statistics.y >= args.floored_inverse ? 0.f : sums.x * plan.inverse_width,
-                         args.centred ? sums.y * plan.inverse_width : 0.f};
+                         gradient.is_centred() ? sums.y * plan.inverse_width : 0.f};
       gradient.write_out(stage, share, means, statistics);
     } else if (slice_sums.gathering && threadIdx.x == 0) {
       slice_sums.sums[row * slices + slice] = sums;
     }
-    fetch(oldest, plan.stages);
+    if (gradient.writing_reads_stage()) fetch(oldest, plan.stages);
     oldest = oldest + 1 < plan.stages ? oldest + 1 : 0;
   }
 
@@ -124,14 +127,21 @@ void backward(const BackwardArgs& args, float* partials, const Plan& plan, const
     if (args.dual) return backward_kernel<kFormat, Variant::kDual>;
     if (args.gate.rows.data) return backward_kernel<kFormat, Variant::kGated>;
     if (args.input_scale.data) return backward_kernel<kFormat, Variant::kScaled>;
-    return args.is_fused(plan.shape) ? backward_kernel<kFormat, Variant::kFused>
-                                     : backward_kernel<kFormat, Variant::kPlain>;
+    if (args.is_fused()) return backward_kernel<kFormat, Variant::kFused>;
+    return args.is_only_weighted(plan.shape) ? backward_kernel<kFormat, Variant::kUncentred>
+                                             : backward_kernel<kFormat, Variant::kPlain>;
   });
   allow_shared_bytes(reinterpret_cast<const void*>(kernel), queue.limits.shared_bytes,
                      queue.limits.device);
+  // Blocks start wherever the kernel before makes room. If two fitted one multiprocessor, they
+  // could share it and leave another idle.
+  const Grid grid(plan.groups * plan.slices, plan.cluster);
+  const bool is_one_wave = grid.blocks <= queue.limits.multiprocessors;
+  const int shared_bytes =
+      std::max(plan.shared_bytes, is_one_wave ? queue.limits.shared_bytes / 2 + 1 : 0);
   const auto run = [&](SliceSums slice_sums) {
-    launch(kernel, Grid(plan.groups * plan.slices, plan.cluster), dim3(plan.team, plan.teams),
-           plan.shared_bytes, queue, args, plan, sums, slice_sums);
+    launch(kernel, grid, dim3(plan.team, plan.teams), shared_bytes, queue, args, plan, sums,
+           slice_sums);
   };
   if (plan.fits_on_chip()) {
     run({nullptr, false});

@@ -44,7 +44,7 @@ Plan with_ring(const Problem& problem, const Choice& choice) {
   const int chunks = backward_chunks(problem.format), lanes = lanes_of(problem.format);
   const int slot_bytes = std::min(lanes * 4, kVectorBytes);
   const int table_bytes = chunks * lanes * 4 * std::max<int>(plan.team, kWarpSize);
-  plan.tables_offset = plan.shared_bytes;
+  plan.tables_offset = ceil_div(plan.shared_bytes, sizeof(SharedLine)) * sizeof(SharedLine);
   plan.tables = problem.tables;
   plan.ring_offset = plan.tables_offset + problem.tables * table_bytes;
   // A thread's slots for each array, and 8 bytes for its row's statistics.
@@ -103,7 +103,7 @@ Choice choose_forward(const Problem& problem, const DeviceLimits& limits) {
 // One block a multiprocessor leaves the fewest partial sums. Its ring keeps the loads in flight;
 // a deeper one takes longer to fill and to drain, and gains no bandwidth.
 Choice choose_backward(const Problem& problem, const DeviceLimits& limits) {
-  constexpr int kRingBytes = 72 * 1024;
+  constexpr int kChunksInFlight = 72 * 1024 / kVectorBytes;
   Choice choice{backward_chunks(problem.format), kMaxBackwardThreads, 1, 2};
   for (;; choice.threads /= 2) {
     const int capacity = choice.chunks * choice.threads;
@@ -112,7 +112,9 @@ Choice choose_backward(const Problem& problem, const DeviceLimits& limits) {
     const Plan plan = with_ring(problem, choice);
     if (plan.shared_bytes > limits.shared_bytes) continue;
     const int room = (limits.shared_bytes - plan.ring_offset) / plan.stage_bytes;
-    const int wanted = std::clamp(kRingBytes / plan.stage_bytes, 2, kMaxStages);
+    const int64_t chunks_in_stage =
+        problem.streams * plan.teams * ceil_div(chunks_in_row(problem), plan.slices);
+    const int wanted = std::clamp<int64_t>(kChunksInFlight / chunks_in_stage, 2, kMaxStages);
     choice.stages = std::min(room, wanted);
     return choice;
   }

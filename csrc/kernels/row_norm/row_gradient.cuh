@@ -13,9 +13,10 @@
 namespace syncnorm::kernels::row_norm {
 
 enum class BackwardVariant {
-  kPlain,
-  kFused,   // with the add, the modulation, the groups and the backward from the output
-  kScaled,  // fused, with the input's scale, but never from the output
+  kUncentred,  // RMSNorm with only a weight
+  kPlain,      // either norm, with the bias, the modulation and the groups
+  kFused,      // plain, with the add and the backward from the output
+  kScaled,     // fused, with the input's scale, but never from the output
   kDual,
   kGated,  // with the groups
 };
@@ -34,8 +35,11 @@ struct RowGradient {
   using Values = typename Columns::Values;
   static constexpr bool kScaled = V == Variant::kScaled, kFused = kScaled || V == Variant::kFused;
   static constexpr bool kDual = V == Variant::kDual, kGated = V == Variant::kGated;
-  static constexpr bool kHasSegments = kFused || kGated;
-  static constexpr int kLanes = Columns::kLanes, kSums = kDual || kScaled ? 4 : kFused ? 3 : 2;
+  static constexpr bool kMayModulate = kFused || V == Variant::kPlain;
+  static constexpr bool kHasSegments = kMayModulate || kGated;
+  static constexpr bool kMayCentre = V != Variant::kUncentred && !kGated;
+  static constexpr int kLanes = Columns::kLanes;
+  static constexpr int kSums = V == Variant::kUncentred ? 1 : kDual || kScaled ? 4 : kFused ? 3 : 2;
   // Places in a stage. grad_sum and the unscaled input follow those that are present.
   static constexpr int kSource = 0, kGradOutput = 1, kGradSecondOutput = 2, kGate = 2;
 
@@ -46,6 +50,7 @@ struct RowGradient {
   Values column_sums[kSums];
   Values normalised, weighted;
 
+  __device__ bool is_centred() const { return kMayCentre && args.centred; }
   __device__ bool is_from_output() const { return V == Variant::kFused && args.from_output; }
   __device__ int grad_sum_stream() const { return args.grad_second_output.data ? 3 : 2; }
   __device__ int unscaled_stream() const { return grad_sum_stream() + !!args.grad_sum.data; }
@@ -78,7 +83,7 @@ struct RowGradient {
       others.fill(other, loaded_other, 0.f, 0.f);
     }
     Values values;
-    if (kFused && args.scale.data) {
+    if (kMayModulate && args.scale.data) {
       unrolled<Columns::kChunks>([&](int c) { weights.read(c, values[c]); });
       for_each_value(args.scale, columns, segment, [&](int c, int l, float scale) {
         values[c][l] = fmaf(values[c][l], scale, values[c][l]);
@@ -100,7 +105,7 @@ struct RowGradient {
   }
 
   __device__ void fetch(const Stage<F>& stage, const Columns& share) const {
-    stage.fetch_statistics(args.statistics, args.centred, share.row);
+    stage.fetch_statistics(args.statistics, is_centred(), share.row);
     stage.fetch(kSource, args.source, share);
     stage.fetch(kGradOutput, args.grad_output, share);
     if ((kFused || kDual) && args.grad_second_output.data) {
@@ -177,8 +182,13 @@ struct RowGradient {
   __device__ void add_affine_gradients(int first_sum, int chunk, const float (&grad)[kLanes]) {
     unrolled<kLanes>([&](int l) {
       column_sums[first_sum][chunk][l] += grad[l] * normalised[chunk][l];
-      column_sums[first_sum + 1][chunk][l] += grad[l];
+      if constexpr (kSums > 1) column_sums[first_sum + 1][chunk][l] += grad[l];
     });
+  }
+
+  // If not, the next row may take the stage's place before write_out.
+  __device__ bool writing_reads_stage() const {
+    return kSums == 4 || (kFused && args.grad_sum.data) || (kGated && args.gate.first);
   }
 
   // `means` are those of g * n and of g.
@@ -238,8 +248,8 @@ struct RowGradient {
     const auto with = [&](const SegmentVectors& vectors, auto use) {
       for_each_value(vectors, columns, segment, use);
     };
-    Values &products = column_sums[kOfWeight], &terms = column_sums[kOfBias];
-    if constexpr (kFused) {
+    if constexpr (kMayModulate) {
+      Values &products = column_sums[kOfWeight], &terms = column_sums[kOfBias];
       if (args.grad_shift.data) write(kOfShift, terms);
       if (args.grad_scale.data) {
         Values part;

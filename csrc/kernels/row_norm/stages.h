@@ -97,9 +97,13 @@ struct BackwardArgs {
   // A row with this inverse deviation, or a larger one, had its variance raised to the floor.
   float floored_inverse = std::numeric_limits<float>::infinity();
 
-  bool is_fused(const Shape& shape) const {
+  bool is_fused() const {
     return grad_second_output.data || grad_sum.data || from_output || grad_residual.data ||
-           grad_input_bias.data || scale.data || grad_shift.data || shape.segments > 1;
+           grad_input_bias.data;
+  }
+
+  bool is_only_weighted(const Shape& shape) const {
+    return !centred && !grad_bias.data && !scale.data && !grad_shift.data && shape.segments == 1;
   }
 };
 

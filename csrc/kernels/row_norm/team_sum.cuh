@@ -39,9 +39,11 @@ class TeamSum {
 
   // The same for a block that stays for many rows, and has at most 16 warps. Its teams don't wait
   // for each other, so that one computes while another sums.
-  __device__ float2 of_both(float2 own) {
-    if (plan_.parts == 1 || plan_.cluster > 1) return of<true>(own);
-    own = sum_lanes<true>(own);
+  template <bool Both>
+  __device__ float2 of_own_team(float2 own) {
+    if (!Both) own.y = 0.f;
+    if (plan_.parts == 1 || plan_.cluster > 1) return of<Both>(own);
+    own = sum_lanes<Both>(own);
     float2* const parts = buffer<float2>(calls_++ % 2);
     if (threadIdx.x % kWarpSize == 0) parts[threadIdx.x / kWarpSize] = own;
     sync_warps(1 + threadIdx.y, plan_.team);
@@ -50,7 +52,7 @@ class TeamSum {
       const unsigned part = threadIdx.x % 4 + 4 * i;
       read[i] = part < plan_.parts ? parts[part] : float2{};
     });
-    return sum_lanes<true>({(read[0].x + read[1].x) + (read[2].x + read[3].x),
+    return sum_lanes<Both>({(read[0].x + read[1].x) + (read[2].x + read[3].x),
                             (read[0].y + read[1].y) + (read[2].y + read[3].y)},
                            4);
   }

@@ -182,7 +182,7 @@ std::vector<SegmentVectors*> column_gradients(const Case& of, BackwardArgs& args
 
 void check_ring(const Plan& plan) {
   REQUIRE(2 <= plan.stages && plan.stages <= kMaxStages);
-  REQUIRE((plan.tables_offset | plan.ring_offset | plan.stage_bytes) % kVectorBytes == 0);
+  REQUIRE((plan.tables_offset | plan.ring_offset | plan.stage_bytes) % sizeof(SharedLine) == 0);
   REQUIRE(plan.ring_offset + plan.stages * plan.stage_bytes <= plan.shared_bytes);
   // The teams add up their column sums where the ring was.
   REQUIRE(plan.ring_offset + plan.teams * plan.span * int64_t{sizeof(float)} <= plan.shared_bytes);

@@ -228,7 +228,7 @@ template <typename Direction, typename Traverser>
 __global__ void __launch_bounds__(kResidentThreads, 1)
     on_chip_kernel(const __grid_constant__ Direction direction, const __grid_constant__ Plan plan,
                    const __grid_constant__ Workspace workspace, const Needs needs) {
-  extern __shared__ uint4 on_chip_memory[];
+  extern __shared__ SharedLine on_chip_memory[];
   __shared__ BlockState state;
   char* const shared = reinterpret_cast<char*>(on_chip_memory);
   // With peers, the next kernel must wait: its blocks would take the room that a fallback frees.

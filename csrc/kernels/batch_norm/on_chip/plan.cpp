@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kMostElements = int64_t{1} << 31;
 constexpr int kReservedBytes = 1024;  // of shared memory, which CUDA takes for each block
-constexpr int kStaticBytes = 128;     // the kernel's own
+constexpr int kStaticBytes = sizeof(SharedLine);  // the kernel's own, and the gap after them
 
 // A team's vectors must hold whole channels, and all of them where rows are folded together.
 bool divide_columns(Plan& plan, int lanes) {

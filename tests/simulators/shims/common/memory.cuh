@@ -38,7 +38,7 @@ inline void store_vector(const uint32_t* words, void* target, bool /*evict_first
 }
 
 template <int Bytes>
-void start_copy(void* shared_target, const void* source, int wanted = true) {
+void start_copy(void* shared_target, const void* source, int wanted) {
   if (wanted) simulate_copy(shared_target, source, Bytes);
 }
 
