@@ -6,6 +6,9 @@ SANITIZER ?= compute-sanitizer
 SANITIZER_TOOLS ?= memcheck racecheck initcheck
 # One rank a GPU, but at least two, so that there is something to synchronise.
 RANKS ?= $$("$$python" -c "import torch; print(max(2, torch.cuda.device_count()))")
+# Some tests read a whole GPU's free memory, so they must run alone. A worker starts ranks of its
+# own, hence the cap.
+TEST_WORKERS := 1 if torch.cuda.is_available() else min(4, len(os.sched_getaffinity(0)))
 
 # What `make test-quick` runs, within 3 minutes on two cores. Every family must be here. A new test
 # is quick if its file or folder is listed whole, and otherwise runs only in `make test`.
@@ -30,35 +33,55 @@ QUICK_TESTS := \
 
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: train test test-quick sanitize benchmark lint
+.PHONY: train test test-quick wheel docs sanitize benchmark lint
 .ONESHELL:
 .SHELLFLAGS := -ec
 .SILENT:
 
-# The optional packages serve image folders and plots; the digits need none of them.
+# The optional packages serve image folders, their models and plots; the digits need none of them.
 train:
-	python=$$("$(PYTHON)" scripts/environment.py train --optional matplotlib pillow torchvision)
-	"$$python" -m syncnorm build
+	python=$$("$(PYTHON)" scripts/environment.py train --optional matplotlib pillow timm torchvision)
+	"$$python" -m syncnorm build --for-this-machine
 	"$$python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
 		--nproc-per-node $(RANKS) launch/train.py "$(CONFIG)"
 
+# `-n auto` lets --pdb in ARGS ask for one process, as `-n 0` does.
 test:
 	python=$$("$(PYTHON)" scripts/environment.py test)
-	"$$python" -m syncnorm build
-	"$$python" -m pytest $(ARGS)
+	"$$python" -m syncnorm build --for-this-machine
+	workers=$$("$$python" -c "import os, torch; print($(TEST_WORKERS))")
+	parallel=
+	if [ "$$workers" -gt 1 ]; then
+		export OMP_NUM_THREADS=1 PYTEST_XDIST_AUTO_NUM_WORKERS=$$workers
+		parallel="-n auto --dist loadfile"
+	fi
+	"$$python" -m pytest $$parallel $(ARGS)
 
 # These tensors are small, and on a busy machine torch's threads would spin waiting for each other.
 test-quick:
 	python=$$("$(PYTHON)" scripts/environment.py test)
-	"$$python" -m syncnorm build
+	"$$python" -m syncnorm build --for-this-machine
 	OMP_NUM_THREADS=1 "$$python" -m pytest $(QUICK_TESTS) $(ARGS)
+
+# The wheel is for $(PYTHON)'s torch, which pip's isolated build can't see. So the build tools go to
+# a folder of their own. The wheel is also for other machines, so this one's GPUs are hidden.
+wheel:
+	python=$$("$(PYTHON)" scripts/environment.py --optional ninja)
+	"$$python" -m pip install -q -U --no-deps --target build/tools 'setuptools>=77' 'ninja>=1.11'
+	export PYTHONPATH="$(CURDIR)/build/tools:$$PYTHONPATH" PATH="$(CURDIR)/build/tools/bin:$$PATH"
+	CUDA_VISIBLE_DEVICES= SYNCNORM_REQUIRE_OPERATORS=1 \
+		"$$python" -m pip wheel --verbose --no-build-isolation --no-deps --wheel-dir dist .
+
+docs:
+	python=$$("$(PYTHON)" scripts/environment.py)
+	"$$python" scripts/api_reference.py
 
 # Without torch's cache each tensor is an allocation of its own, whose bounds the tools can see.
 # initcheck must follow torch's kernels too, or it takes what they wrote for uninitialised.
 # API errors are left to the callers, which raise: the tools would also report those that are handled.
 sanitize:
 	python=$$("$(PYTHON)" scripts/environment.py)
-	"$$python" -m syncnorm build
+	"$$python" -m syncnorm build --for-this-machine
 	failed=
 	for tool in $(SANITIZER_TOOLS); do
 		case $$tool in
@@ -77,7 +100,7 @@ sanitize:
 benchmark:
 	python=$$("$(PYTHON)" scripts/environment.py benchmark \
 		--optional diffusers mmcv-lite timm transformers)
-	"$$python" -m syncnorm build
+	"$$python" -m syncnorm build --for-this-machine
 	"$$python" benchmarks/publish.py $(ARGS)
 
 lint:

@@ -1,9 +1,12 @@
-"""Stage one of the build: compile the CUDA kernels, and ship the operators' sources.
+"""Compile the CUDA kernels if there is an nvcc, and the operators if there is a torch.
 
-Nothing here imports torch or needs a GPU. Stage two is syncnorm/_build/operators.py.
+pip hides the user's torch unless it is given --no-build-isolation. The operators' sources always
+ship too, for any other torch. Nothing here needs a GPU.
 """
 
 import importlib
+import importlib.util
+import os
 import shutil
 import sys
 import types
@@ -15,34 +18,60 @@ from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
 
-# Reach syncnorm._build without running syncnorm/__init__.py, which imports torch.
-_package = types.ModuleType("syncnorm_build")
-_package.__path__ = [str(ROOT / "syncnorm" / "_build")]
+# Reach the build's modules without running syncnorm/__init__.py, which imports torch.
+_package = types.ModuleType("syncnorm_source")
+_package.__path__ = [str(ROOT / "syncnorm")]
 sys.modules[_package.__name__] = _package
-kernels = importlib.import_module("syncnorm_build.kernels")
-NVCC = importlib.import_module("syncnorm_build.toolchain").find_nvcc()
+gpus = importlib.import_module("syncnorm_source._build.gpus")
+kernels = importlib.import_module("syncnorm_source._build.kernels")
+toolchain = importlib.import_module("syncnorm_source._build.toolchain")
+
+NVCC = toolchain.find_nvcc()
+# `make wheel` sets this. An ordinary install can do without them, as the first use compiles them.
+NEEDS_OPERATORS = os.environ.get("SYNCNORM_REQUIRE_OPERATORS") == "1"
+TRIES_OPERATORS = NEEDS_OPERATORS or importlib.util.find_spec("torch") is not None
 
 
-class BuildWithKernels(build_py):
+def add_operators(folder: Path, kernel_library: Path | None) -> None:
+    """They come through the cache, where a checkout that has been used has them already."""
+    native = importlib.import_module("syncnorm_source._native")
+    if native.find_operators(kernel_library) is None:
+        toolchain.cxx_command()  # the next line's error would advise making a wheel
+    libraries = [native.build_operators(kernel_library), native.build_fast_call()]
+    for library in filter(None, libraries):
+        shutil.copy2(library, folder)
+    native.operators.write_record(folder, kernel_library, fast_call=libraries[1])
+
+
+class BuildWithLibraries(build_py):
     def run(self) -> None:
         super().run()
         package = ROOT / "syncnorm" if self.editable_mode else Path(self.build_lib, "syncnorm")
         # An earlier build's files must not ride along.
         shutil.rmtree(package / "lib", ignore_errors=True)
-        if not self.editable_mode:
-            shutil.rmtree(package / "csrc", ignore_errors=True)
-            shutil.copytree(ROOT / "csrc", package / "csrc")
+        (package / "lib").mkdir()
+        kernel_library = None
         if NVCC is None:
             self.warn("nvcc was not found: syncnorm will run on the CPU only")
+        else:
+            kernel_library = kernels.build(NVCC, ROOT / "build" / "kernels", gpus.from_driver())
+            shutil.copy2(kernel_library, package / "lib")
+        if self.editable_mode:
             return
-        library = kernels.build(NVCC, ROOT / "build" / "kernels")
-        (package / "lib").mkdir()
-        shutil.copy2(library, package / "lib")
+        shutil.rmtree(package / "csrc", ignore_errors=True)
+        shutil.copytree(ROOT / "csrc", package / "csrc")
+        try:
+            if TRIES_OPERATORS:
+                add_operators(package / "lib", kernel_library)
+        except (toolchain.BuildError, ImportError) as error:
+            if NEEDS_OPERATORS:
+                sys.exit(f"syncnorm could not compile its operators: {error}")
+            self.warn(f"the operators are left to the first use: {error}")
 
 
-class KernelDistribution(Distribution):
+class NativeDistribution(Distribution):
     def has_ext_modules(self) -> bool:
-        return NVCC is not None
+        return NVCC is not None or TRIES_OPERATORS
 
 
 class WheelForAnyPython(bdist_wheel):
@@ -51,6 +80,6 @@ class WheelForAnyPython(bdist_wheel):
 
 
 setup(
-    distclass=KernelDistribution,
-    cmdclass={"build_py": BuildWithKernels, "bdist_wheel": WheelForAnyPython},
+    distclass=NativeDistribution,
+    cmdclass={"build_py": BuildWithLibraries, "bdist_wheel": WheelForAnyPython},
 )

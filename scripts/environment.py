@@ -22,9 +22,9 @@ TESTED_TORCH = ("torch==2.14.1", "torchvision==0.29.1")
 
 # The pip requirement for an nvcc to match torch, if a GPU is present and nvcc is not.
 _MISSING_NVCC = """
-import torch
 from syncnorm import _native
-if torch.cuda.is_available() and not _native.find_kernels() and not _native.find_nvcc():
+gpus = _native.visible_gpus()
+if gpus and _native.lacks_kernels(gpus) and not _native.find_nvcc():
     print(_native.nvcc_requirement() or "")
 """
 

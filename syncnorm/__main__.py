@@ -15,10 +15,16 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, what is built, and how to mend what is wrong")
     building = commands.add_parser("build", help="compile now what the first use would need")
-    building.add_argument(
+    kernels = building.add_mutually_exclusive_group()
+    kernels.add_argument(
         "--kernels",
         action="store_true",
         help="compile the CUDA kernels even if some exist, for TORCH_CUDA_ARCH_LIST if it is set",
+    )
+    kernels.add_argument(
+        "--for-this-machine",
+        action="store_true",
+        help="compile no CUDA kernels unless this machine has a GPU",
     )
     checking = commands.add_parser(
         "check", help="under any launcher: verify synchronised training, and time it"
@@ -41,7 +47,7 @@ def main() -> None:
         if arguments.command == "info":
             sys.exit(0 if info.run() else 1)
         elif arguments.command == "build":
-            build.run(arguments.kernels)
+            build.run(arguments.kernels, arguments.for_this_machine)
         else:
             check.run(arguments.device, arguments.backend, arguments.timeout)
     except (BuildError, LaunchError, check.CheckError) as error:

@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 
-from .toolchain import BuildError
+from .toolchain import BuildError, say
 
 
 def cache_folder() -> Path:
@@ -18,20 +17,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "syncnorm")
 
 
-def cached(name: str, build: Callable[[Path], Path], *, rebuild: bool = False) -> Path:
-    """Return the cache's library `name`, calling `build(scratch_folder)` if it isn't there.
+def cached(
+    name: str, build: Callable[[Path], Path], *, serves: Callable[[Path], bool] = lambda _: True
+) -> Path:
+    """Return the cache's library `name`, calling `build(scratch_folder)` unless one there `serves`.
 
     Of many processes, one builds and the others wait. The lock is the operating system's, so it
     dies with its holder, and the library appears by a rename, so it is never seen half-written.
     """
     folder = cache_folder()
     library = folder / name
-    if library.is_file() and not rebuild:
+    if os.path.isfile(library) and serves(library):
         return library
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{name}.lock"):
-            if rebuild or not library.is_file():
+            if not (library.is_file() and serves(library)):
                 _build_into(library, build)
     except OSError as error:
         raise BuildError(
@@ -42,7 +43,7 @@ def cached(name: str, build: Callable[[Path], Path], *, rebuild: bool = False) -
 
 
 def _build_into(library: Path, build: Callable[[Path], Path]) -> None:
-    print(f"syncnorm: building {library} (once; a minute or more)", file=sys.stderr, flush=True)
+    say(f"building {library} (once; a minute or more)")
     prefix = f"{library.name}.build-"
     for abandoned in library.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)

@@ -5,15 +5,21 @@ import re
 import shutil
 import subprocess
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
+from .fatbin import Target, targets, unserved
+from .gpus import Capability, supported
 from .sources import CSRC, digest, files_in
 from .toolchain import BuildError, build_library, cxx_command, nvcc_version
 
 SOURCES = CSRC / "kernels"
 
-# 8.0's code also runs on 8.6 and 8.9, and 9.0's PTX on any later GPU that isn't listed.
+# For a build that sees no GPU. 8.0's code also runs on 8.6 and 8.9, and 9.0's PTX on any later GPU.
 DEFAULT_ARCHITECTURES = "8.0 9.0+PTX 10.0 12.0"
+
+# From sm_90 on the kernels use st.async, which came with this version.
+_NVCC_FOR_SM_90 = (12, 1)
 
 # The names that torch accepts in TORCH_CUDA_ARCH_LIST.
 _NAMED_ARCHITECTURES = {
@@ -55,18 +61,61 @@ def gencode_flags(architectures: str) -> list[str]:
     return list(dict.fromkeys(flags))
 
 
-def _wanted_gencode_flags(nvcc: Path) -> list[str]:
-    if architectures := os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip():
-        return gencode_flags(architectures)
-    known = subprocess.run([nvcc, "--list-gpu-arch"], capture_output=True, text=True).stdout.split()
-    flags = gencode_flags(DEFAULT_ARCHITECTURES)
-    return [flag for flag in flags if any(f"arch={name}," in flag for name in known)]
+def _flag(target: Target) -> str:
+    return f"-gencode=arch=compute_{target.major}{target.minor},code={target}"
 
 
-def nvcc_problem(nvcc: Path) -> str | None:
+def _listed_flags() -> list[str]:
+    architectures = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    return gencode_flags(architectures) if architectures else []
+
+
+def _known_to(nvcc: Path) -> list[Capability]:
+    output = subprocess.run([nvcc, "--list-gpu-arch"], capture_output=True, text=True).stdout
+    return [(int(major), int(minor)) for major, minor in re.findall(r"compute_(\d+)(\d)", output)]
+
+
+def _wanted_flags(nvcc: Path, gpus: Sequence[Capability]) -> list[str]:
+    if listed := _listed_flags():
+        return listed
+    known, flags = _known_to(nvcc), []
+    for gpu in supported(gpus):
+        # For a GPU that is newer than nvcc, the driver compiles the nearest one's PTX.
+        nearest = max((each for each in known if each <= gpu), default=gpu)
+        flags.append(_flag(Target(*nearest, is_ptx=nearest != gpu)))
+    prefixes = tuple(f"-gencode=arch=compute_{major}{minor}," for major, minor in known)
+    defaults = gencode_flags(DEFAULT_ARCHITECTURES)
+    return flags or [flag for flag in defaults if flag.startswith(prefixes)]
+
+
+def _kept_flags(nvcc: Path, replaced: Sequence[Path]) -> list[str]:
+    known, version, flags = _known_to(nvcc), nvcc_version(nvcc) or _NVCC_FOR_SM_90, []
+    for library in replaced:
+        for target in targets(library):
+            gpu = target.major, target.minor
+            if gpu in known and (target.major == 8 or version >= _NVCC_FOR_SM_90):
+                flags.append(_flag(target))
+            else:
+                warnings.warn(
+                    f"{library} has code for {target}, which {nvcc} can't compile. Machines with "
+                    f"such a GPU now need a SYNCNORM_CACHE_DIR of their own.",
+                    stacklevel=2,
+                )
+    return flags
+
+
+def is_enough(library: Path, gpus: Sequence[Capability]) -> bool:
+    """Whether it runs on the GPUs, or at least has all that TORCH_CUDA_ARCH_LIST asks for."""
+    if not unserved(library, gpus):
+        return True
+    listed = set(_listed_flags())
+    return bool(listed) and listed <= set(map(_flag, targets(library)))
+
+
+def nvcc_problem(nvcc: Path, gpus: Sequence[Capability] = ()) -> str | None:
     """Why this nvcc is too old for the wanted GPUs, if it is."""
     version = nvcc_version(nvcc)
-    if version is None or version >= (12, 1):
+    if version is None or version >= _NVCC_FOR_SM_90:
         return None
     problem = (
         f"{nvcc} is version {version[0]}.{version[1]}, but syncnorm's kernels need nvcc 12.1 or "
@@ -74,20 +123,26 @@ def nvcc_problem(nvcc: Path) -> str | None:
     )
     if version < (12, 0):
         return problem
-    # From sm_90 on the kernels use st.async, which came with 12.1.
-    if all("arch=compute_8" in flag for flag in _wanted_gencode_flags(nvcc)):
+    if all("arch=compute_8" in flag for flag in _wanted_flags(nvcc, gpus)):
         return None
     return f"{problem} Or build only for GPUs before 9.0, with TORCH_CUDA_ARCH_LIST=8.0."
 
 
-def build(nvcc: Path, folder: Path) -> Path:
-    """Build the kernel library in `folder`, and return its path."""
-    if problem := nvcc_problem(nvcc):
+def build(
+    nvcc: Path, folder: Path, gpus: Sequence[Capability] = (), replaced: Sequence[Path] = ()
+) -> Path:
+    """Build the kernel library in `folder`, and return its path.
+
+    It is for TORCH_CUDA_ARCH_LIST, or else for `gpus`, or else for the default architectures. It
+    also keeps the GPUs of the `replaced` libraries, which other machines may be using.
+    """
+    if problem := nvcc_problem(nvcc, gpus):
         raise BuildError(problem)
     name = library_name()
     # nvcc takes one program: not CXX's flags, nor a wrapper such as ccache before it.
     host_compiler = [word for word in cxx_command() if shutil.which(word)][-1]
-    base = [str(nvcc), f"-ccbin={host_compiler}", *_wanted_gencode_flags(nvcc)]
+    flags = dict.fromkeys([*_wanted_flags(nvcc, gpus), *_kept_flags(nvcc, replaced)])
+    base = [str(nvcc), f"-ccbin={host_compiler}", *flags]
     compiler = [
         *base,
         "-std=c++17",
@@ -104,4 +159,6 @@ def build(nvcc: Path, folder: Path) -> Path:
         f"-L{nvcc.parents[1] / 'lib'}",  # where NVIDIA's pip packages keep the runtime
         f"-Xlinker=-soname={name},--exclude-libs=ALL",
     ]
-    return build_library(folder, name, files_in(SOURCES, ".cu", ".cpp"), compiler, linker)
+    title = f"CUDA kernels for {' '.join(flag.rpartition('=')[2] for flag in flags)}"
+    sources = files_in(SOURCES, ".cu", ".cpp")
+    return build_library(folder, name, sources, compiler, linker, title=title)

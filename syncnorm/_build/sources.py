@@ -8,6 +8,9 @@ PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds csrc inside the package; a checkout holds it beside.
 CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
 
+# The libraries that setup.py built.
+INSTALLED = PACKAGE / "lib"
+
 
 def files_in(folder: Path, *suffixes: str) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.suffix in suffixes)

@@ -1,17 +1,27 @@
 """Finding the compilers, and running ninja."""
 
+import contextlib
 import importlib.util
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
+import time
 from collections.abc import Iterable
 from pathlib import Path
+
+PROGRESS_SECONDS = 10.0
 
 
 class BuildError(RuntimeError):
     """Native code could not be built. The message says how to mend that."""
+
+
+def say(news: str) -> None:
+    """In one write, since two libraries may be building at once."""
+    print(f"syncnorm: {news}\n", end="", file=sys.stderr, flush=True)
 
 
 def find_nvcc() -> Path | None:
@@ -39,10 +49,8 @@ def cxx_command() -> list[str]:
     command = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(command[0]) is None:
         raise BuildError(
-            f"syncnorm compiles its operators against your torch, but the C++ compiler "
-            f"{command[0]!r} was not found. Install g++ 11 or newer (`apt install g++`) or set "
-            f"CXX; or run `python -m syncnorm build` on a machine that has one, and copy the "
-            f"folder that it prints to SYNCNORM_CACHE_DIR here."
+            f"the C++ compiler {command[0]!r} was not found. Install g++ 11 or newer "
+            f"(`apt install g++`) or set CXX."
         )
     return command
 
@@ -54,8 +62,13 @@ def build_library(
     compiler: list[str],
     linker: list[str],
     libraries: Iterable[str] = (),
+    *,
+    title: str,
 ) -> Path:
-    """Compile the sources and link them into `folder / name`, through ninja."""
+    """Compile the sources and link them into `folder / name`, through ninja.
+
+    `title` names the library in the lines that show the progress.
+    """
     try:
         import ninja
     except ImportError:
@@ -78,9 +91,28 @@ def build_library(
     if program is None:
         raise BuildError("the ninja program was not found: run `pip install -I ninja`.")
     jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
-    result = subprocess.run(
-        [program, *jobs], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    if result.returncode != 0:
-        raise BuildError(f"building {name} failed:\n{result.stdout}")
+    status, output = _run_ninja([program, *jobs], folder, title, steps=len(objects) + 1)
+    if status != 0:
+        raise BuildError(f"building {name} failed:\n{output}")
     return folder / name
+
+
+def _run_ninja(command: list[str], folder: Path, title: str, steps: int) -> tuple[int, str]:
+    """Reports by the clock, since one step can take minutes, and in whole lines, to suit a log."""
+    log, start = folder / "ninja.log", time.monotonic()
+    environment = os.environ | {"NINJA_STATUS": "[%f/%t] "}
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, cwd=folder, env=environment, stdout=file, stderr=file) as ninja,
+    ):
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                ninja.wait(PROGRESS_SECONDS)
+            output, seconds = log.read_text(errors="replace"), time.monotonic() - start
+            if ninja.returncode is not None:
+                break
+            counts = re.findall(r"^\[(\d+/\d+)\]", output, re.MULTILINE) or [f"0/{steps}"]
+            say(f"{title}: {counts[-1].replace('/', ' of ')} steps done after {seconds:.0f} s")
+    if ninja.returncode == 0:
+        say(f"{title}: built in {seconds:.0f} s")
+    return ninja.returncode, output

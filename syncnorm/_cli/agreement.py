@@ -10,30 +10,34 @@ from torch import Tensor, nn
 
 from .._batch_norm.modules import SyncBatchNorm
 from .._exchange.groups import Exchange
+from .._group_norm.modules import GroupNorm
 from .._row_norm.modules import AddRMSNorm, LayerNorm
 
 STEPS = 4
 TOLERANCE = 1e-4  # of a tensor's largest value; float32's rounding comes to about 1e-6
 
 _BATCH_SIZES = (2, 5, 0, 3)  # they move on by one rank at each step
-_CHANNELS, _SIDE = 32, 6
+_CHANNELS, _GROUPS, _SIDE = 32, 4, 6
 _EPS, _LEARNING_RATE = 1e-5, 0.1
 
 
 class _Network(nn.Module):
-    """Both layouts of batch norm, then both row norms, from torch's own layers."""
+    """Batch norm and group norm in both layouts, then both row norms, from torch's own layers."""
 
     def __init__(self) -> None:
         super().__init__()
         self.planes: nn.Module = nn.BatchNorm2d(_CHANNELS, _EPS)
         self.columns: nn.Module = nn.BatchNorm2d(_CHANNELS, _EPS)
+        self.plane_groups: nn.Module = nn.GroupNorm(_GROUPS, _CHANNELS, _EPS)
+        self.column_groups: nn.Module = nn.GroupNorm(_GROUPS, _CHANNELS, _EPS)
         self.layer_norm: nn.Module = nn.LayerNorm(_CHANNELS, _EPS)
         self.rms_norm: nn.Module = nn.RMSNorm(_CHANNELS, _EPS)
         self.mixers = nn.Parameter(torch.empty(2, _CHANNELS, _CHANNELS))
 
     def forward(self, images: Tensor) -> Tensor:
-        pixels = self._mix(0, self._planes_and_silu(images).permute(0, 2, 3, 1))
-        pixels = self.columns(pixels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        planes = self.plane_groups(self._planes_and_silu(images))
+        columns = self._mix(0, planes.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        pixels = self.column_groups(self.columns(columns)).permute(0, 2, 3, 1)
         return self._add_and_rms_norm(self._mix(1, self.layer_norm(pixels)), pixels)
 
     def _mix(self, index: int, pixels: Tensor) -> Tensor:
@@ -57,6 +61,8 @@ class _SynchronisedNetwork(_Network):
             SyncBatchNorm, _CHANNELS, _EPS, process_group=group, exchange=exchange
         )
         self.planes, self.columns = batch_norm(activation="silu"), batch_norm()
+        self.plane_groups = GroupNorm(_GROUPS, _CHANNELS, _EPS)
+        self.column_groups = GroupNorm(_GROUPS, _CHANNELS, _EPS)
         self.layer_norm, self.rms_norm = LayerNorm(_CHANNELS, _EPS), AddRMSNorm(_CHANNELS, _EPS)
 
     def _planes_and_silu(self, images: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _native
-from .._build import __version__
+from .._build import __version__, fatbin
 from .._cluster import collect, devices
 from .._cluster.groups import init_distributed, new_sync_group
 from .._cluster.launchers import find_launch
@@ -40,12 +40,11 @@ def run(wanted_device: str | None, backend: str | None, timeout: float) -> None:
 
 
 def _check(launcher: str, device: torch.device) -> None:
-    lacks_kernels = device.type == "cuda" and _native.find_kernels() is None
-    own = (socket.gethostname(), devices.identity(device), lacks_kernels)
+    own = (socket.gethostname(), devices.identity(device), _lacks_kernels(device))
     answers = [tuple(each) for each in collect.from_every_rank(own, device)]
     if hosts := sorted({host for host, _, lacks in answers if lacks}):
         raise CheckError(
-            f"the CUDA kernels are not built on {', '.join(hosts)}: "
+            f"the CUDA kernels are not built for the GPUs of {', '.join(hosts)}: "
             f"`python -m syncnorm info` there says how to build them"
         )
     machines = len({host for host, _, _ in answers})
@@ -69,6 +68,13 @@ def _check(launcher: str, device: torch.device) -> None:
     elif len(set(answers)) < len(answers):
         _say("Ranks share a GPU and take turns on it, so these times say nothing about speed.")
     _say("\nThe check passed.")
+
+
+def _lacks_kernels(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    library, gpu = _native.find_kernels(), torch.cuda.get_device_capability(device)
+    return library is None or bool(fatbin.unserved(library, [gpu]))
 
 
 def _check_agreement(device: torch.device, group: dist.ProcessGroup, exchange: Exchange) -> None:

@@ -16,14 +16,11 @@ import torch
 import torch.distributed as dist
 
 from .. import _native
-from .._build import __version__, kernels, operators
+from .._build import __version__, fatbin, gpus, kernels, operators
 from .._build.cache import cache_folder
-from .._build.sources import CSRC, PACKAGE, files_in
-from .._build.toolchain import cxx_command, find_nvcc, nvcc_version
+from .._build.sources import CSRC, INSTALLED, PACKAGE, files_in
+from .._build.toolchain import BuildError, cxx_command, find_nvcc, nvcc_version
 from .._cluster.launchers import find_launch
-from . import fatbin
-
-_OLDEST_GPU = (8, 0)
 
 # Run in another process, since a damaged library can take its loader down with it.
 _TRIAL = """
@@ -79,13 +76,8 @@ def _torch() -> str:
     return finding
 
 
-def _capabilities() -> list[tuple[int, int]]:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [torch.cuda.get_device_capability(index) for index in range(count)]
-
-
 def _gpus() -> str:
-    capabilities = _capabilities()
+    capabilities = _native.visible_gpus()
     if not capabilities:
         return _why_no_gpu()
     names = collections.Counter(
@@ -93,7 +85,7 @@ def _gpus() -> str:
         for index, (major, minor) in enumerate(capabilities)
     )
     finding = ", ".join(f"{count} x {name}" for name, count in names.items())
-    if min(capabilities) < _OLDEST_GPU:
+    if min(capabilities) < gpus.OLDEST:
         raise Problem(
             finding, "the kernels need sm_80 or newer. Hide older GPUs with CUDA_VISIBLE_DEVICES."
         )
@@ -119,13 +111,14 @@ def _output(*command: str | Path) -> str:
 
 def _compiler() -> str:
     try:
-        command = cxx_command()
-    except RuntimeError as error:
-        if _operator_library().is_file():
+        _native.require_compiler(_native.find_kernels())
+    except BuildError as error:
+        if _operator_library():
             return "not found, and not needed while the operators are built"
         raise Problem("not found", str(error)) from None
+    command = cxx_command()
     finding = _output(*command, "--version").partition("\n")[0] or " ".join(command)
-    if _operator_library().is_file():
+    if _operator_library():
         return finding
     trial = [*command, "-std=c++20", "-fsyntax-only", "-xc++", "-"]
     if subprocess.run(trial, input=b"#include <span>\n", capture_output=True).returncode:
@@ -140,7 +133,9 @@ def _nvcc() -> str:
         return "not found; only building the kernels needs it"
     version = nvcc_version(nvcc)
     finding = f"{'.'.join(map(str, version)) if version else 'unknown version'} at {nvcc}"
-    if _capabilities() and not _native.find_kernels() and (problem := kernels.nvcc_problem(nvcc)):
+    present = _native.visible_gpus()
+    is_needed = present and _native.lacks_kernels(present)
+    if is_needed and (problem := kernels.nvcc_problem(nvcc, present)):
         raise Problem(finding, problem)
     return finding
 
@@ -151,53 +146,55 @@ def _cache() -> str:
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return str(folder)
     finding = f"{folder} (can't be written to)"
-    if _operator_library().is_file():
+    if _operator_library():
         return finding
     raise Problem(finding, "set SYNCNORM_CACHE_DIR to a folder that you can write to.")
 
 
 def _kernels() -> str:
-    library, capabilities = _native.find_kernels(), _capabilities()
+    library, present = _native.find_kernels(), _native.visible_gpus()
+    remedy = "Run `python -m syncnorm build`." if find_nvcc() else _native.how_to_get_nvcc()
     if library is None:
-        remedy = "Run `python -m syncnorm build`." if find_nvcc() else _native.how_to_get_nvcc()
-        if capabilities:
+        if present:
             raise Problem("not built", f"CUDA tensors will be refused. {remedy}")
         return "not built; CPU only"
-    targets = fatbin.targets(library)
-    finding = f"for {' '.join(map(str, targets)) or 'unknown GPUs'}: {library}"
-    supported = sorted({each for each in capabilities if each >= _OLDEST_GPU})
-    if targets and not all(any(each.runs_on(gpu) for each in targets) for gpu in supported):
-        wanted = " ".join(f"{major}.{minor}" for major, minor in supported)
-        raise Problem(
-            finding,
-            f"they don't run on this machine's GPUs. "
-            f"Run `TORCH_CUDA_ARCH_LIST='{wanted}' python -m syncnorm build --kernels`.",
-        )
+    finding = fatbin.describe(library)
+    if unserved := fatbin.unserved(library, present):
+        if os.environ.get("TORCH_CUDA_ARCH_LIST"):
+            remedy = f"Unset TORCH_CUDA_ARCH_LIST. {remedy}"
+        raise Problem(finding, f"they don't run on this machine's {gpus.names(unserved)}. {remedy}")
     return finding
 
 
-def _operator_library() -> Path:
-    return cache_folder() / operators.library_name(_native.find_kernels())
+def _operator_library() -> Path | None:
+    return _native.find_operators(_native.find_kernels())
+
+
+def _not_built(*, fast_call: bool) -> str:
+    cause = operators.why_not_installed(_native.find_kernels(), fast_call=fast_call)
+    try:
+        cxx_command()
+    except BuildError:
+        return f"{cause}, and there is no compiler"
+    return f"{cause}; the first use or `python -m syncnorm build` builds what is missing"
 
 
 def _operators() -> str:
-    if (library := _operator_library()).is_file():
-        return str(library)
-    return "not built for this torch; the first use or `python -m syncnorm build` does it"
+    return str(_operator_library() or f"not built for this torch: {_not_built(fast_call=False)}")
 
 
 def _fast_call() -> str:
-    if (library := cache_folder() / operators.fast_call_name()).is_file():
+    if library := _native.find_fast_call():
         return str(library)
     if operators.has_python_headers():
-        return "not built; the first use or `python -m syncnorm build` does it"
+        return f"not built: {_not_built(fast_call=True)}"
     return "not built; it needs Python.h (python3-dev), and saves a few µs a call"
 
 
 def _trial() -> str:
-    if not _operator_library().is_file():
+    if (library := _operator_library()) is None:
         return "not run, since the operators aren't built"
-    capabilities = _capabilities() if _native.find_kernels() else []
+    capabilities = _native.visible_gpus() if _native.find_kernels() else []
     one_of_each_kind = sorted({capabilities.index(each) for each in capabilities})
     devices = ["cpu", *(f"cuda:{index}" for index in one_of_each_kind)]
     # The other process must import this very copy of syncnorm.
@@ -208,10 +205,11 @@ def _trial() -> str:
         return f"a layer loads and runs on {', '.join(devices)}"
     errors = re.findall(r"^[\w.]*Error: .*", trial.stderr, re.MULTILINE)
     reason = errors[0] if errors else f"it ended with status {trial.returncode}"
+    remedy = f"delete the libsyncnorm files in {cache_folder()} and run `python -m syncnorm build`"
+    if library.parent == INSTALLED:
+        remedy = "install a wheel that `make wheel` built on a Linux no newer than this one"
     raise Problem(
-        "failed",
-        f"{reason}\n  If a library is damaged or from another system, delete the libsyncnorm files "
-        f"in {cache_folder()} and run `python -m syncnorm build`.",
+        "failed", f"{reason}\n  If a library is damaged or from another system, {remedy}."
     )
 
 

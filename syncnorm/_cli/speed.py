@@ -14,6 +14,7 @@ from .._batch_norm.modules import SyncBatchNorm
 from .._batch_norm.reference import message_length
 from .._common.torch_compat import torch_sync_batch_norm
 from .._exchange.groups import Exchange
+from .._group_norm.modules import GroupNorm
 from .._row_norm.modules import LayerNorm, RMSNorm
 
 CHANNELS = 256
@@ -73,6 +74,8 @@ def comparisons(device: torch.device) -> Iterator[Comparison]:
     ours = SyncBatchNorm(CHANNELS, exchange="collective")
     theirs, name = _torch_batch_norm(on_gpu)
     yield Comparison("SyncBatchNorm", images, seconds(ours, images), seconds(theirs, images), name)
+    times = [seconds(kind(32, CHANNELS, dtype=dtype), images) for kind in (GroupNorm, nn.GroupNorm)]
+    yield Comparison("GroupNorm", images, times[0], times[1], "nn.GroupNorm")
     for our_kind, their_kind in ((LayerNorm, nn.LayerNorm), (RMSNorm, nn.RMSNorm)):
         times = [seconds(kind(rows[-1], dtype=dtype), rows) for kind in (our_kind, their_kind)]
         yield Comparison(our_kind.__name__, rows, times[0], times[1], f"nn.{their_kind.__name__}")

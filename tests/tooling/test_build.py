@@ -1,20 +1,23 @@
-"""The two-stage build: architectures, the cache, packaging, and the errors for a missing tool."""
+"""The two-stage build: architectures, the cache, progress, and the errors for a missing tool."""
 
+import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from syncnorm import _native
-from syncnorm._build import cache, kernels, sources, toolchain
+from syncnorm._build import cache, kernels, operators, sources, toolchain
 from syncnorm._build.toolchain import BuildError
 from tests.support.jobs import ROOT
+from tests.tooling import fake_cuda
 
 
 @pytest.fixture
@@ -66,7 +69,7 @@ def write_library(folder):
     return folder / "out"
 
 
-def test_many_callers_build_once(empty_cache):
+def test_many_callers_build_once_and_one_says_so(empty_cache, capsys):
     builds = []
 
     def slow_build(folder):
@@ -78,6 +81,7 @@ def test_many_callers_build_once(empty_cache):
         texts = list(pool.map(lambda _: cache.cached("lib.so", slow_build).read_text(), range(6)))
     assert texts == ["whole"] * 6
     assert len(builds) == 1
+    assert capsys.readouterr().err.count("building") == 1
 
 
 def test_a_killed_build_leaves_nothing_in_the_way(empty_cache):
@@ -104,11 +108,14 @@ def test_a_compiler_error_is_shown(tmp_path):
     source.write_text("#error the reason\n")
     compiler = toolchain.cxx_command()
     with pytest.raises(BuildError, match="the reason"):
-        toolchain.build_library(tmp_path / "build", "lib.so", [source], compiler, compiler)
+        toolchain.build_library(
+            tmp_path / "build", "lib.so", [source], compiler, compiler, title=""
+        )
 
 
 def test_a_missing_cxx_compiler_says_how_to_mend_it(empty_cache):
     result = python("-c", "import syncnorm; syncnorm.SyncBatchNorm(1)", CXX="no-such-compiler")
+    assert "came with no compiled operators" in result.stderr
     assert "'no-such-compiler' was not found. Install g++" in result.stderr
 
 
@@ -181,31 +188,46 @@ def test_the_first_call_of_a_process_may_be_compiled():
     assert result.stdout == "[1.0, 1.0]\n", result.stderr
 
 
-def test_a_wheel_built_without_nvcc_runs_on_the_cpu_and_refuses_cuda(tmp_path, device, empty_cache):
-    checkout = tmp_path / "checkout"
-    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "build", "lib", "*.egg*"))
-    (tmp_path / "hidden/nvidia").mkdir(parents=True)
-    (tmp_path / "hidden/nvidia/__init__.py").touch()  # shadows an nvcc from pip
-    code = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    built = python(
-        "-c", code, cwd=checkout, CUDA_HOME=str(tmp_path), PYTHONPATH=str(tmp_path / "hidden")
-    )
-    assert "CPU only" in built.stderr, built.stderr
-    (wheel,) = checkout.glob("dist/syncnorm-*-py3-none-any.whl")
-    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    (entry_points,) = tmp_path.glob("site/syncnorm-*.dist-info/entry_points.txt")
-    assert "syncnorm = syncnorm.__main__:main" in entry_points.read_text()
-    info = python("-m", "syncnorm", "info", cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
-    assert f"in {tmp_path / 'site/syncnorm'}\n" in info.stdout, info.stderr
-    assert ("CUDA tensors will be refused" in info.stdout) == torch.cuda.is_available()
+def test_the_operators_call_the_kernel_library():
+    if _native.find_kernels() is None:
+        pytest.skip("needs the kernel library: `python -m syncnorm build --kernels`")
+    _native.load()
+    for name in ("batch_norm_statistics", "group_norm_forward", "row_norm_forward"):
+        assert "CUDA: registered at " in (table := torch._C._dispatch_dump(f"syncnorm::{name}"))
+        assert "/cuda.cpp" in table
 
-    code = (
-        f"import syncnorm, torch; print(syncnorm.__file__); "
-        f"print(syncnorm.SyncBatchNorm(1).to('{device}')(torch.ones(2, 1).to('{device}')).tolist())"
-    )
-    result = python("-c", code, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
-    assert str(tmp_path / "site") in result.stdout, result.stderr
-    if device == "cpu":
-        assert "[[0.0], [0.0]]" in result.stdout, result.stderr
-    else:
-        assert "its CUDA kernels are not built. Install the CUDA toolkit" in result.stderr
+
+def test_a_long_build_shows_its_progress_in_whole_lines(tmp_path, monkeypatch):
+    """Each step ends only once the build has said that it got that far."""
+    script = f"""for output; do :; done
+case $output in *.o) done=0 ;; *) done=1 ;; esac
+timeout 60 sh -c "until grep -q '$done of 2' '{tmp_path}/log'; do sleep 0.01; done"
+: > "$output\""""
+    compiler = [str(fake_cuda.write_program(tmp_path / "slow", script))]
+    (tmp_path / "one.cpp").touch()
+    monkeypatch.setattr(toolchain, "PROGRESS_SECONDS", 0.05)
+    monkeypatch.setenv("NINJA_STATUS", "the user's own ")
+    with (tmp_path / "log").open("w") as log, contextlib.redirect_stderr(log):
+        toolchain.build_library(
+            tmp_path, "lib.so", [tmp_path / "one.cpp"], compiler, compiler, title="work"
+        )
+    lines = re.sub(r"\d+ s$", "N s", (tmp_path / "log").read_text(), flags=re.M).splitlines()
+    assert lines[0] == "syncnorm: work: 0 of 2 steps done after N s"
+    assert "syncnorm: work: 1 of 2 steps done after N s" in lines
+    assert lines[-1] == "syncnorm: work: built in N s"
+
+
+@pytest.mark.parametrize("max_jobs", ["", "1"])
+def test_the_fast_call_path_builds_beside_the_operators(max_jobs, empty_cache, monkeypatch):
+    both = threading.Barrier(1 if max_jobs else 2, timeout=60)
+
+    def build(*arguments):
+        both.wait()
+        return write_library(arguments[-1])
+
+    monkeypatch.setenv("MAX_JOBS", max_jobs)
+    monkeypatch.setattr(operators, "has_python_headers", lambda: True)
+    for name in ("build", "build_fast_call"):
+        monkeypatch.setattr(operators, name, build)
+    assert _native.build_operators(None).read_text() == "whole"
+    assert bool(_native.find_fast_call()) == (not max_jobs)

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from syncnorm import _native
-from syncnorm._build import cache, kernels
-from syncnorm._cli import fatbin, info
+from syncnorm._build import cache, fatbin, kernels
+from syncnorm._cli import info
 from tests.support import jobs
 from tests.support.jobs import ROOT
 
@@ -50,7 +50,7 @@ def test_check_passes_under_torchrun(device):
     batch_norm = (
         "nn.BatchNorm2d, which exchanges nothing" if device == "cpu" else "nn.SyncBatchNorm"
     )
-    assert peers == [batch_norm, "nn.LayerNorm", "nn.RMSNorm"]
+    assert peers == [batch_norm, "nn.GroupNorm", "nn.LayerNorm", "nn.RMSNorm"]
     sharing = device == "cuda" and torch.cuda.device_count() == 1
     assert ("these times say nothing about speed" in output) == sharing
 
@@ -76,6 +76,11 @@ FAULTS = {
         "syncnorm.SyncBatchNorm.forward = "
         "lambda layer, x: (layer.running_var.data.mul_(factor), forward(layer, x))[1]",
         "running statistics",
+    ),
+    "a wrong GroupNorm": (
+        "import syncnorm; forward = syncnorm.GroupNorm.forward; "
+        "syncnorm.GroupNorm.forward = lambda layer, x: forward(layer, x) * 1.1",
+        "outputs, input gradients, parameter gradients, trained parameters, running statistics",
     ),
 }
 
@@ -127,7 +132,7 @@ def test_info_names_an_old_nvcc_where_kernels_are_needed(monkeypatch, capsys):
         monkeypatch.setattr(module, "nvcc_version", lambda nvcc: (11, 8))
     monkeypatch.setattr(_native, "find_kernels", lambda: None)
     for gpus in ([], [(9, 0)]):
-        monkeypatch.setattr(info, "_capabilities", gpus.copy)
+        monkeypatch.setattr(_native, "visible_gpus", gpus.copy)
         assert info.run() == (not gpus)
         assert ("need nvcc 12.1 or newer" in capsys.readouterr().out) == bool(gpus)
 
@@ -141,8 +146,9 @@ def test_info_survives_a_damaged_library(own_cache, capsys):
 
 
 def test_info_reads_the_gpus_from_the_library(own_cache, monkeypatch, capsys):
-    if (nvcc := _native.find_nvcc()) is None:
-        pytest.skip("needs nvcc")
+    has_kernels = (own_cache[1] / kernels.library_name()).is_file()
+    if not has_kernels or (nvcc := _native.find_nvcc()) is None:
+        pytest.skip("runs nvcc, so only where it built the kernels: `syncnorm build --kernels`")
     own_cache[0].mkdir()
     source, library = own_cache[0] / "one.cu", own_cache[0] / kernels.library_name()
     source.write_text("__global__ void kernel() {}")
@@ -152,15 +158,15 @@ def test_info_reads_the_gpus_from_the_library(own_cache, monkeypatch, capsys):
 
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "a GPU")
     for capability, runs in (((8, 0), False), ((8, 9), True), ((12, 0), True)):
-        monkeypatch.setattr(info, "_capabilities", lambda gpu=capability: [gpu])
+        monkeypatch.setattr(_native, "visible_gpus", lambda gpu=capability: [gpu])
         assert info.run() == runs
-        remedy = "TORCH_CUDA_ARCH_LIST='8.0' python -m syncnorm build --kernels"
+        remedy = "they don't run on this machine's sm_80. "
         assert (remedy in capsys.readouterr().out) != runs
 
 
 @pytest.mark.parametrize("has_tqdm", [True, False])
 def test_make_train_demands_only_what_the_digits_need(has_tqdm, monkeypatch, capsys):
-    absent = ["matplotlib", "pillow>=10.1", "torchvision", *["tqdm"] * (not has_tqdm)]
+    absent = ["matplotlib", "pillow>=10.1", "timm", "torchvision", *["tqdm"] * (not has_tqdm)]
     recipe = re.search(r"^train:\n.*environment.py (.*)\)", (ROOT / "Makefile").read_text(), re.M)
     main, install = runpy.run_path(ROOT / "scripts/environment.py")["main"], mock.Mock()
     main.__globals__.update(is_installed=lambda name: name not in absent, complete_own_venv=install)
