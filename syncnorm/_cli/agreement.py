@@ -35,7 +35,8 @@ class _Network(nn.Module):
         self.mixers = nn.Parameter(torch.empty(2, _CHANNELS, _CHANNELS))
 
     def forward(self, images: Tensor) -> Tensor:
-        planes = self.plane_groups(self._planes_and_silu(images))
+        # Without its SiLU, the next batch norm would cancel the group norm's bias and its gradient.
+        planes = self._with_silu(self.plane_groups, self._with_silu(self.planes, images))
         columns = self._mix(0, planes.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         pixels = self.column_groups(self.columns(columns)).permute(0, 2, 3, 1)
         return self._add_and_rms_norm(self._mix(1, self.layer_norm(pixels)), pixels)
@@ -44,8 +45,8 @@ class _Network(nn.Module):
         """In float64, so that no TF32 setting can be taken for a fault."""
         return (pixels.double() @ self.mixers[index].double()).to(pixels.dtype)
 
-    def _planes_and_silu(self, images: Tensor) -> Tensor:
-        return nn.functional.silu(self.planes(images))
+    def _with_silu(self, norm: nn.Module, images: Tensor) -> Tensor:
+        return nn.functional.silu(norm(images))
 
     def _add_and_rms_norm(self, input: Tensor, residual: Tensor) -> Tensor:
         output: Tensor = self.rms_norm(input + residual)
@@ -61,12 +62,12 @@ class _SynchronisedNetwork(_Network):
             SyncBatchNorm, _CHANNELS, _EPS, process_group=group, exchange=exchange
         )
         self.planes, self.columns = batch_norm(activation="silu"), batch_norm()
-        self.plane_groups = GroupNorm(_GROUPS, _CHANNELS, _EPS)
+        self.plane_groups = GroupNorm(_GROUPS, _CHANNELS, _EPS, activation="silu")
         self.column_groups = GroupNorm(_GROUPS, _CHANNELS, _EPS)
         self.layer_norm, self.rms_norm = LayerNorm(_CHANNELS, _EPS), AddRMSNorm(_CHANNELS, _EPS)
 
-    def _planes_and_silu(self, images: Tensor) -> Tensor:
-        output: Tensor = self.planes(images)
+    def _with_silu(self, norm: nn.Module, images: Tensor) -> Tensor:
+        output: Tensor = norm(images)
         return output
 
     def _add_and_rms_norm(self, input: Tensor, residual: Tensor) -> Tensor:
