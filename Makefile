@@ -116,7 +116,7 @@ lint:
 build/sweep_%: benchmarks/sweep_%.cu $(wildcard benchmarks/*.cuh csrc/kernels/*/*.* csrc/kernels/*/*/*.*)
 	python=$$("$(PYTHON)" scripts/environment.py)
 	nvcc=$$("$$python" -c "from syncnorm._native import find_nvcc; print(find_nvcc() or 'nvcc')")
-	kernels=$$("$$python" -c "from syncnorm._native import build_kernels; print(build_kernels())")
+	kernels=$$("$$python" -c "from syncnorm import _native as n; print(n.build_kernels(n.visible_gpus()))")
 	mkdir -p build
 	"$$nvcc" -std=c++17 -O3 -arch=$(SWEEP_ARCH) -Icsrc/kernels -L"$$(dirname "$$nvcc")/../lib" \
 		-Xlinker="$$kernels,-rpath,$$(dirname "$$kernels")" $< -o $@

@@ -19,6 +19,9 @@ from syncnorm._build.toolchain import BuildError
 from tests.support.jobs import ROOT
 from tests.tooling import fake_cuda
 
+# Another worker may be building in the cache, and these files then vanish while they are copied.
+OTHERS_BUILDS = ("*.build-*", "*.lock")
+
 
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
@@ -155,7 +158,8 @@ esac""")
 
 def test_a_moved_cache_needs_no_compiler(tmp_path):
     _native.load()
-    moved = shutil.copytree(cache.cache_folder(), tmp_path / "moved")
+    without = shutil.ignore_patterns(*OTHERS_BUILDS)
+    moved = shutil.copytree(cache.cache_folder(), tmp_path / "moved", ignore=without)
     code = "import syncnorm, torch; print(syncnorm.SyncBatchNorm(1)(torch.ones(2, 1)).tolist())"
     result = python("-c", code, CXX="no-such-compiler", SYNCNORM_CACHE_DIR=str(moved))
     assert result.stdout == "[[0.0], [0.0]]\n", result.stderr
@@ -164,7 +168,7 @@ def test_a_moved_cache_needs_no_compiler(tmp_path):
 @pytest.mark.parametrize("has_headers", [False, True])
 def test_the_row_norms_run_without_the_fast_call_path(tmp_path, has_headers):
     _native.load()
-    without = shutil.ignore_patterns("libsyncnorm_call-*")
+    without = shutil.ignore_patterns("libsyncnorm_call-*", *OTHERS_BUILDS)
     moved = shutil.copytree(cache.cache_folder(), tmp_path / "moved", ignore=without)
     code = (
         f"import syncnorm, torch; "

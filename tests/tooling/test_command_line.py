@@ -138,7 +138,9 @@ def test_info_names_an_old_nvcc_where_kernels_are_needed(monkeypatch, capsys):
 
 
 def test_info_survives_a_damaged_library(own_cache, capsys):
-    shutil.copytree(own_cache[1], own_cache[0], ignore=shutil.ignore_patterns("*.build-*"))
+    shutil.copytree(
+        own_cache[1], own_cache[0], ignore=shutil.ignore_patterns("*.build-*", "*.lock")
+    )
     library = _native.build_operators(_native.find_kernels())
     library.write_bytes(library.read_bytes()[:5000])
     assert not info.run()
