@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from training import output
 from training.config import Config
 from training.failures import RunError
 
@@ -41,7 +42,7 @@ class ImageFiles:
 
 def find_splits(root: Path, config: Config) -> tuple[ImageFiles, ImageFiles, list[str]]:
     """The training images, the validation images, and the name of each label's class."""
-    training = _names_by_class(root, config.validation_data)
+    training = _names_by_class(root, config.output, config.validation_data)
     classes = list(training)
     training_splits = [name for name in classes if name.lower() in _TRAINING_SPLITS]
     if training_splits and any(name.lower() in _OTHER_SPLITS for name in classes):
@@ -59,7 +60,7 @@ def find_splits(root: Path, config: Config) -> tuple[ImageFiles, ImageFiles, lis
         if not any(validation.values()):
             raise RunError(f"held_out {config.held_out} leaves no image of {root} to validate on")
     else:
-        validation = _names_by_class(config.validation_data)
+        validation = _names_by_class(config.validation_data, config.output)
         if unknown := [label for label in validation if label not in training]:
             raise RunError(f"{config.validation_data / unknown[0]} is a class that {root} lacks")
     return (
@@ -80,7 +81,14 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
-def _names_by_class(root: Path, validation_root: Path | None = None) -> dict[str, list[str]]:
+def _is_earlier_output(files: list[str]) -> bool:
+    """One such name may be chance. A run that saved nothing leaves only its lock."""
+    return len(output.FILES.intersection(files)) > 1 or files == [output.LOCK]
+
+
+def _names_by_class(
+    root: Path, own_output: Path | None, validation_root: Path | None = None
+) -> dict[str, list[str]]:
     """Sorted, since the order of a listing differs from one file system to the next."""
 
     def refuse(error: OSError) -> NoReturn:
@@ -89,12 +97,21 @@ def _names_by_class(root: Path, validation_root: Path | None = None) -> dict[str
     found: dict[str, list[str]] = {}
     skipped: list[str] = []
     visited: dict[str, str] = {}
+    outputs: list[tuple[str, ...]] = []  # each run's folder, by its parts
+    around_outputs: set[str] = set()  # these are classes only if they hold images too
+    real_output = os.path.realpath(own_output) if own_output else ""
     real_validation_root = os.path.realpath(validation_root) if validation_root else None
     for folder, sub_folders, files in os.walk(root, onerror=refuse, followlinks=True):
         sub_folders[:] = sorted(name for name in sub_folders if not _is_hidden(name))
         parts = Path(folder).relative_to(root).parts
         real = os.path.realpath(folder)
-        if visited.setdefault(real, folder) != folder:
+        is_output = real == real_output or _is_earlier_output(files)
+        if is_output:
+            files = [file for file in files if file not in output.FILES]
+            outputs.append(parts)
+        if is_output or real_output.startswith(real + os.sep):
+            around_outputs.update(parts[:1])
+        if visited.setdefault(real, folder) != folder and (sub_folders or not is_output):
             raise RunError(
                 f"{folder} is {visited[real]} again, through a symbolic link, "
                 f"so its images would count more than once: remove the link"
@@ -109,6 +126,13 @@ def _names_by_class(root: Path, validation_root: Path | None = None) -> dict[str
         for file in sorted(file for file in files if not _is_hidden(file)):
             is_example = parts and file.lower().endswith(SUFFIXES)
             (found[parts[0]] if is_example else skipped).append("/".join((*parts, file)))
+    for parts in filter(None, outputs):
+        if images := [name for name in found[parts[0]] if name.startswith("/".join(parts) + "/")]:
+            raise RunError(
+                f"{root.joinpath(*parts)} is a run's output folder, but also holds images such as "
+                f"{images[0]}, which may or may not be a class's: keep runs outside {root}"
+            )
+    found = {label: names for label, names in found.items() if names or label not in around_outputs}
     if not found:
         raise RunError(f"{root} needs a sub-folder for each class, but has none")
     if empty := [label for label, names in found.items() if not names]:

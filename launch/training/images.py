@@ -1,5 +1,6 @@
 """Reading and augmenting the files of an image folder."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from training.image_folder import ImageFiles
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+LONGEST_RATIO = 32  # of the sides of an image that is resized whole
 
 
 def read_rgb(path: Path) -> Image.Image:
@@ -29,6 +31,22 @@ def read_rgb(path: Path) -> Image.Image:
     return image.convert("RGB")
 
 
+def centre(image: Image.Image, size: int) -> Image.Image:
+    """The middle square of `size`, once the shorter side is resized to 8/7 of that."""
+    short = round(size / 0.875)
+    if max(image.size) <= LONGEST_RATIO * min(image.size):
+        cropped: Image.Image = v2.CenterCrop(size)(v2.Resize(short)(image))
+        return cropped
+    # Resized whole, a strip of 2000 x 1 would take 500 MB. This differs only by roundings.
+    spans = []
+    for side in image.size:
+        resized = int(short * side / min(image.size))
+        start = round((resized - size) / 2)
+        spans.append((start * side / resized, (start + size) * side / resized))
+    (left, right), (top, bottom) = spans
+    return image.resize((size, size), Image.Resampling.BILINEAR, (left, top, right, bottom))
+
+
 class Images(Dataset[tuple[Tensor, int, str]]):
     """Maps (index, seed) to (pixels, label, why the file is unreadable or "").
 
@@ -40,7 +58,7 @@ class Images(Dataset[tuple[Tensor, int, str]]):
         if augment:
             crop = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()]
         else:
-            crop = [v2.Resize(round(size / 0.875)), v2.CenterCrop(size)]
+            crop = [functools.partial(centre, size=size)]
         to_float = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
         self.transform = v2.Compose([*crop, *to_float, v2.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
 

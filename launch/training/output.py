@@ -12,20 +12,25 @@ import torch.distributed as dist
 from training import checkpoint, metrics
 from training.failures import RunError, failing_together, require
 
+CHECKPOINT, METRICS, PLOT, LOCK = "checkpoint.pt", "metrics.jsonl", "curves.png", ".lock"
+FILES = {CHECKPOINT, METRICS, PLOT, LOCK}
+
 
 class Output:
+    """Nothing is written before `load_checkpoint`, so a run that can't start leaves no trace."""
+
     def __init__(self, folder: Path, run: dict[str, Any]) -> None:
         self.folder, self.run = folder, run
-        self.checkpoint_path = folder / "checkpoint.pt"
+        self.checkpoint_path = folder / CHECKPOINT
+        self.resumes = dist.get_rank() == 0 and os.path.lexists(self.checkpoint_path)
         with failing_together():
             if dist.get_rank() == 0:
                 require("matplotlib", "the plot in the output folder")
-                self._claim_folder()
 
     def _claim_folder(self) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.folder / ".lock").open("w")
+            self._lock = (self.folder / LOCK).open("a")
         except OSError as error:
             raise RunError(f"can't use {self.folder} as the output folder: {error}") from None
         try:
@@ -36,12 +41,24 @@ class Output:
                 raise RunError(f"another run is writing to {self.folder}") from None
 
     def load_checkpoint(self, accept_changed_images: bool = False) -> checkpoint.Checkpoint | None:
+        """Take the folder for this run. Returns the state to resume from, if there is one."""
         saved: list[checkpoint.Checkpoint | None] = [None]
         with failing_together():
-            if dist.get_rank() == 0 and os.path.lexists(self.checkpoint_path):
-                saved[0] = checkpoint.read(self.checkpoint_path, self.run, accept_changed_images)
+            if dist.get_rank() == 0:
+                self._claim_folder()
+                saved[0] = self._read(accept_changed_images)
         dist.broadcast_object_list(saved, src=0)
         return saved[0]
+
+    def _read(self, accept_changed_images: bool) -> checkpoint.Checkpoint | None:
+        if self.resumes or os.path.lexists(self.checkpoint_path):
+            return checkpoint.read(self.checkpoint_path, self.run, accept_changed_images)
+        if found := [name for name in (METRICS, PLOT) if os.path.lexists(self.folder / name)]:
+            raise RunError(
+                f"a new run would overwrite {' and '.join(found)} in {self.folder}, which has no "
+                f"{CHECKPOINT} to resume from. Put that file back, or set another output folder."
+            )
+        return None
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         with failing_together():
@@ -54,8 +71,8 @@ class Output:
             if dist.get_rank() == 0 and history:
                 title = "{model}, norm: {norm}, {world_size} rank(s) of {batch_size} images"
                 plot = metrics.plot(history, title.format_map(self.run))
-                write_atomically(self.folder / "metrics.jsonl", metrics.json_lines(history))
-                write_atomically(self.folder / "curves.png", plot)
+                write_atomically(self.folder / METRICS, metrics.json_lines(history))
+                write_atomically(self.folder / PLOT, plot)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
