@@ -4,4 +4,7 @@ epochs: 15
 batch_size: 32
 lr: 0.003
 weight_decay: 0.05
+decay_norms_and_biases: false
 width: 64
+memory_efficient: true
+cuda_graphs: true

@@ -12,6 +12,9 @@ norm: syncnorm # torch or local, to compare
 group_size: node # share statistics within each machine
 precision: bfloat16
 channels_last: true
+fuse: true
+exchange: auto # or peer, once `syncnorm check` has passed on your GPUs
+cuda_graphs: true
 compile: false
 
 epochs: 90
@@ -19,6 +22,7 @@ batch_size: 32 # images a rank
 optimiser: sgd
 lr: 0.1
 weight_decay: 1e-4
+decay_norms_and_biases: false
 
 output: runs/resnet50 # the same command resumes from here
 checkpoint_every: 1000 # steps

@@ -1,7 +1,7 @@
 """Train an image classifier with synchronised batch norm, on an image folder or on the digits.
 
 torchrun --standalone --nproc-per-node 2 launch/train.py configs/digits.yaml
-torchrun --standalone --nproc-per-node 8 launch/train.py configs/image_folder.yaml data=photos
+torchrun --standalone --nproc-per-node 8 launch/train.py configs/fine_tune.yaml data=photos
 """
 
 import argparse
@@ -36,6 +36,7 @@ from training.metrics import Record
 from training.output import Output
 from training.trainer import Trainer, new_optimiser
 from training.validation import check_readable, count_correct, validate
+from training.weights import load_first_weights
 
 __all__ = [
     "autocast",
@@ -67,7 +68,8 @@ def train(
             f"{len(data.labels)} training images"
         )
     steps = config.epochs * steps_per_epoch
-    trainer = Trainer(model, config, steps)
+    any_batch = next(own_batches(data, dataclasses.replace(config, workers=0), steps_per_epoch))
+    trainer = Trainer(model, config, steps, any_batch)
 
     def report_epoch() -> None:
         """A checkpoint is saved before this, so a run that resumes from there does it again."""
@@ -79,7 +81,6 @@ def train(
             output.save_metrics(history)
 
     if output and (saved := output.load_checkpoint(config.accept_changed_images)):
-        any_batch = next(own_batches(data, dataclasses.replace(config, workers=0), steps_per_epoch))
         trainer.resume(saved, output.checkpoint_path, any_batch)
         del saved
         say(f"Resuming from {output.checkpoint_path} at step {trainer.progress.step} of {steps}.")
@@ -146,7 +147,7 @@ def check_ranks_agree(description: dict[str, Any]) -> None:
 
 
 def new_group(config: Config) -> dist.ProcessGroup | None:
-    if config.group_size == "all" or config.norm == "local":
+    if config.group_size == "all" or not config.synchronises:
         return None
     try:
         return syncnorm.new_sync_group(config.group_size)
@@ -157,7 +158,7 @@ def new_group(config: Config) -> dist.ProcessGroup | None:
 def actual_group_size(config: Config, group: dist.ProcessGroup | None) -> int | list[int]:
     """What `node` or `all` comes to in this job. Groups of several sizes give a list."""
     sizes = [0] * dist.get_world_size()
-    dist.all_gather_object(sizes, 1 if config.norm == "local" else dist.get_world_size(group))
+    dist.all_gather_object(sizes, dist.get_world_size(group) if config.synchronises else 1)
     return sizes[0] if len(set(sizes)) == 1 else sorted(set(sizes))
 
 
@@ -181,11 +182,15 @@ def run(config: Config, device: torch.device) -> None:
     say_what_was_found(description["classes"], train_set, validation_set)
     group = new_group(config)
     description["group_size"] = actual_group_size(config, group)
+    output = Output(config.output, description) if config.output else None
     with failing_together():
         torch.manual_seed(config.seed)
         size = train_set.images.size(-1) if isinstance(train_set, Examples) else config.image_size
         model = new_model(config, size, len(description["classes"]), device, group)
-    output = Output(config.output, description) if config.output else None
+        if dist.get_rank() == 0 and not (output and output.resumes):
+            load_first_weights(model, config, size, description["classes"])
+    if config.norm != "syncnorm":
+        say(f"With norm {config.norm}, fuse, exchange and memory_efficient have no effect.")
     if output is None:
         say("Nothing will be saved: set output to a folder to keep the model and the metrics.")
     say(

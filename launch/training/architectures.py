@@ -27,21 +27,17 @@ def new_model(
     group: dist.ProcessGroup | None = None,
 ) -> nn.Module:
     """A model with random weights, whose batch norms share their statistics within `group`."""
-    library, _, name = config.model.rpartition("/")
-    if library:
-        build = _torchvision_model if library == "torchvision" else _timm_model
-        model = build(name, classes, image_size).to(device)
+    model = plain_model(config, image_size, classes).to(device)
+    if library := config.model.rpartition("/")[0]:
         _try_one_step(model, config, image_size, group)
-    elif name == "cnn":
-        model = residual_cnn(config.width, classes, channels=3 if config.data else 1).to(device)
-    elif config.width % HEADS:
-        raise ConfigError(f"width {config.width} can't be divided among {HEADS} attention heads")
-    else:
-        torch_norms = config.norm != "syncnorm"
-        model = Transformer(config.width, classes, image_size, torch_norms).to(device)
-
     if config.norm == "syncnorm":
-        model = syncnorm.convert(model, group)
+        model = syncnorm.convert(
+            model,
+            group,
+            fuse=config.fuse,
+            exchange=config.exchange,
+            memory_efficient=config.memory_efficient,
+        )
     elif config.norm == "torch":
         has_batch_norm = any(isinstance(module, BatchNormBase) for module in model.modules())
         if has_batch_norm and torch.device(device).type == "cpu":
@@ -55,6 +51,23 @@ def new_model(
             if parameter.dim() == 4:  # Module.to would fail on a parameter of five dimensions
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
     return model
+
+
+def plain_model(config: Config, image_size: int, classes: int) -> nn.Module:
+    """The model as its library builds it."""
+    library, _, name = config.model.partition("/")
+    if library == "cnn":
+        return residual_cnn(config.width, classes, channels=3 if config.data else 1)
+    if library == "transformer":
+        if config.width % HEADS:
+            raise ConfigError(
+                f"width {config.width} can't be divided among {HEADS} attention heads"
+            )
+        torch_norms = config.norm != "syncnorm"
+        return Transformer(config.width, classes, image_size, torch_norms, config.memory_efficient)
+    build = _torchvision_model if library == "torchvision" else timm_model
+    with _naming_image_size(config.model, image_size):
+        return build(name, classes, image_size)
 
 
 def heads(output: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
@@ -72,18 +85,18 @@ def _torchvision_model(name: str, classes: int, image_size: int) -> nn.Module:
         options["input_size"] = (image_size, image_size)
     elif name in ("googlenet", "inception_v3"):
         options["init_weights"] = True  # their default, but they warn unless it is given
-    with _naming_image_size(f"torchvision/{name}", image_size):
-        model: nn.Module = models.get_model(name, num_classes=classes, **options)
+    model: nn.Module = models.get_model(name, num_classes=classes, **options)
     return model
 
 
-def _timm_model(name: str, classes: int, image_size: int) -> nn.Module:
+def timm_model(name: str, classes: int, image_size: int, pretrained: bool = False) -> nn.Module:
     timm = require("timm", f"model timm/{name}")
-    _check_name(name, "timm", timm.list_models())
+    _check_name(name, "timm", timm.list_pretrained() if "." in name else timm.list_models())
     fixed_size = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
     options = {"img_size": image_size} if fixed_size else {}
-    with _naming_image_size(f"timm/{name}", image_size):
-        model: nn.Module = timm.create_model(name, num_classes=classes, **options)
+    model: nn.Module = timm.create_model(
+        name, pretrained=pretrained, num_classes=classes, **options
+    )
     return model
 
 
@@ -98,6 +111,8 @@ def _check_name(name: str, library: str, names: list[str]) -> None:
 def _naming_image_size(model: str, image_size: int) -> Iterator[None]:
     try:
         yield
+    except ConfigError:
+        raise
     except (AssertionError, RuntimeError, ValueError) as error:
         raise ConfigError(f"model {model} fails at image_size {image_size}: {error}") from None
 
@@ -110,7 +125,7 @@ def _try_one_step(
     DistributedDataParallel would wait for those gradients.
     """
     trial = copy.deepcopy(model)  # a step changes the running statistics
-    shared = config.norm != "local" and dist.is_initialized() and dist.get_world_size(group) > 1
+    shared = config.synchronises and dist.is_initialized() and dist.get_world_size(group) > 1
     batch = 1 if config.batch_size == 1 and not shared else 2  # a batch norm may refuse one image
     images = torch.randn(batch, 3, image_size, image_size, device=next(model.parameters()).device)
     with _naming_image_size(f"{config.model} with batch_size {config.batch_size}", image_size):

@@ -59,7 +59,7 @@ def _read(
     from training.images import Images  # imports torchvision
 
     loader = DataLoader(
-        Images(data, config.image_size, augment),
+        Images(data, config.image_size, augment, config.pretrained_name),
         batch_sampler=(
             [(index, seed_for("image", config.seed, epoch, index)) for index in indices.tolist()]
             for epoch, indices in batches

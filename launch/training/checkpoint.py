@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import zipfile
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,10 +23,14 @@ _FREE_KEYS = {
     "accept_changed_images", "checkpoint_every", "data", "device", "output", "timeout",
     "validation_data", "workers",
 }  # fmt: skip
+# These may change too, as they alter only roundings, but all ranks must have the same.
+# What exchange=local alters shows in the group size.
+_SPEED_KEYS = {"cuda_graphs", "exchange", "fuse", "memory_efficient"}
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:
     settings = dataclasses.asdict(config)
+    settings["start_from"] = config.start_from and str(config.start_from)
     return {key: value for key, value in settings.items() if key not in _FREE_KEYS}
 
 
@@ -37,7 +42,7 @@ def describe_run(
     return _fixed_settings(config) | run | {"file_sizes": file_sizes}
 
 
-def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
+def differences(theirs: dict[str, Any], ours: dict[str, Any], ignored: Collection[str] = ()) -> str:
     """How two descriptions of a run differ, or nothing."""
     theirs = _fixed_settings(Config()) | theirs  # a key added since then had its default
     return "; ".join(
@@ -45,7 +50,7 @@ def differences(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
         if key in ("classes", "images", "file_sizes")
         else f"{key} is {theirs.get(key)} there and {ours.get(key)} here"
         for key in theirs | ours
-        if theirs.get(key) != ours.get(key)
+        if theirs.get(key) != ours.get(key) and key not in ignored
     )
 
 
@@ -55,8 +60,8 @@ def encode(run: dict[str, Any], state: dict[str, Any]) -> bytes:
     return file.getvalue()
 
 
-def read(path: Path, run: dict[str, Any], accept_changed_images: bool = False) -> Checkpoint:
-    """The checkpoint, if it is whole and `run` can go on from it."""
+def load(path: Path, refusal: Callable[[Path, str], RunError]) -> Checkpoint:
+    """The checkpoint, if it is whole."""
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load ignores the checksums
             intact = archive.testzip() is None
@@ -75,10 +80,15 @@ def read(path: Path, run: dict[str, Any], accept_changed_images: bool = False) -
         )
     if missing := _PARTS - saved.keys():
         raise refusal(path, f"it is damaged: it lacks {', '.join(sorted(missing))}")
-    sizes = {"file_sizes": saved["run"].get("file_sizes")}
-    if changed := differences(saved["run"], run | sizes):
+    return saved
+
+
+def read(path: Path, run: dict[str, Any], accept_changed_images: bool = False) -> Checkpoint:
+    """The checkpoint, if it is whole and `run` can go on from it."""
+    saved = load(path, refusal)
+    if changed := differences(saved["run"], run, ignored={*_SPEED_KEYS, "file_sizes"}):
         raise refusal(path, f"it is from another run: {changed}")
-    if differences(saved["run"], run) and not accept_changed_images:
+    if differences(saved["run"], run, ignored=_SPEED_KEYS) and not accept_changed_images:
         raise refusal(
             path,
             "the images have the same names but other file sizes. If you replaced some on purpose, "

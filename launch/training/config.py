@@ -25,7 +25,7 @@ class Config:
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     channels_last: bool = False
     seed: int = 0
-    model: str = "cnn"  # or transformer, torchvision/NAME, timm/NAME
+    model: str = "cnn"  # or transformer, torchvision/NAME, timm/NAME, timm/NAME.TAG
     optimiser: Literal["auto", "sgd", "adamw"] = "auto"
     norm: Literal["syncnorm", "torch", "local"] = "syncnorm"
     group_size: int | Literal["all", "node"] = "all"  # ranks that share their statistics
@@ -40,6 +40,23 @@ class Config:
     accept_changed_images: bool = False  # resume though files were replaced under the same names
     device: Literal["auto", "cpu", "cuda"] = "auto"
     timeout: float | None = None  # seconds for the ranks to meet, and for each collective
+    # A new key's default must give the run that a file without it has always given.
+    start_from: Path | None = None  # another run's output folder or checkpoint, for its weights
+    decay_norms_and_biases: bool = True
+    fuse: bool = False  # this and the next two are syncnorm.convert's
+    exchange: Literal["auto", "collective", "peer", "local"] = "auto"
+    memory_efficient: bool = False
+    cuda_graphs: bool = False
+
+    @property
+    def pretrained_name(self) -> str | None:
+        """timm's name for the weights, if the model's has a tag, as timm/resnet18.a1_in1k does."""
+        library, _, name = self.model.partition("/")
+        return name if library == "timm" and "." in name else None
+
+    @property
+    def synchronises(self) -> bool:
+        return self.norm == "torch" or (self.norm == "syncnorm" and self.exchange != "local")
 
 
 _TYPES = {field.name: field.type for field in dataclasses.fields(Config)}

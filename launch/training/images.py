@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
+from training.failures import require
 from training.image_folder import ImageFiles
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -53,14 +54,20 @@ class Images(Dataset[tuple[Tensor, int, str]]):
     The seed fixes the augmentation, whichever process reads the image, and whenever it does.
     """
 
-    def __init__(self, files: ImageFiles, size: int, augment: bool) -> None:
+    def __init__(
+        self, files: ImageFiles, size: int, augment: bool, pretrained_name: str | None = None
+    ) -> None:
         self.files, self.size = files, size
+        mean, std = IMAGENET_MEAN, IMAGENET_STD
+        if pretrained_name:  # timm knows these without the hub
+            known = require("timm", "a timm model").get_pretrained_cfg(pretrained_name)
+            mean, std = known.mean, known.std
         if augment:
             crop = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()]
         else:
             crop = [functools.partial(centre, size=size)]
         to_float = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
-        self.transform = v2.Compose([*crop, *to_float, v2.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
+        self.transform = v2.Compose([*crop, *to_float, v2.Normalize(mean, std)])
 
     def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, int, str]:
         index, seed = key

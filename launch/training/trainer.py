@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from training import checkpoint
 from training.batches import seed_for
@@ -16,6 +15,7 @@ from training.digits import Examples
 from training.failures import RunError, failing_together
 from training.forward import losses
 from training.metrics import Record
+from training.parallel import in_parallel
 
 _SMALLEST_LOSS_SCALE = 2.0**-16  # it starts at 2^16, and each skipped step halves it
 
@@ -28,11 +28,15 @@ class Progress:
 
 
 def new_optimiser(model: nn.Module, config: Config) -> torch.optim.Optimizer:
+    groups: list[dict[str, Any]] = [{"params": []}]
+    if not config.decay_norms_and_biases:
+        groups.append({"params": [], "weight_decay": 0.0})
+    for name, parameter in model.named_parameters():
+        is_norm_or_bias = parameter.dim() <= 1 or name.endswith("bias")
+        groups[-1 if is_norm_or_bias else 0]["params"].append(parameter)
     if config.optimiser == "adamw" or (config.optimiser, config.model) == ("auto", "transformer"):
-        return torch.optim.AdamW(model.parameters(), config.lr, weight_decay=config.weight_decay)
-    return torch.optim.SGD(
-        model.parameters(), config.lr, momentum=0.9, weight_decay=config.weight_decay
-    )
+        return torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay)
+    return torch.optim.SGD(groups, config.lr, momentum=0.9, weight_decay=config.weight_decay)
 
 
 def _non_finite(model: nn.Module) -> list[str]:
@@ -44,12 +48,10 @@ def _non_finite(model: nn.Module) -> list[str]:
 class Trainer:
     """Everything that a step changes, and so everything that a checkpoint holds."""
 
-    def __init__(self, model: nn.Module, config: Config, steps: int) -> None:
+    def __init__(self, model: nn.Module, config: Config, steps: int, any_batch: Examples) -> None:
         self.config = config
         self.device = next(model.parameters()).device
-        # Each forward starts from rank 0's buffers, so a checkpoint needs no other rank's.
-        self.parallel = DistributedDataParallel(model)
-        self.forward = torch.compile(self.parallel) if config.compile else self.parallel
+        self.forward = in_parallel(model, config, any_batch)
         self.optimiser = new_optimiser(model, config)
         self.schedule = torch.optim.lr_scheduler.OneCycleLR(self.optimiser, config.lr, steps)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.precision == "float16")

@@ -1,5 +1,8 @@
 """A small vision transformer, in which each residual add is fused into the norm that follows it."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -20,9 +23,8 @@ class AddThenLayerNorm(nn.LayerNorm):
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, torch_norms: bool = False) -> None:
+    def __init__(self, width: int, rms_norm: Callable[[int], nn.Module]) -> None:
         super().__init__()
-        rms_norm = nn.RMSNorm if torch_norms else syncnorm.RMSNorm
         self.projection = nn.Linear(width, 3 * width)
         self.query_norm = rms_norm(width // HEADS)
         self.key_norm = rms_norm(width // HEADS)
@@ -42,20 +44,27 @@ class Transformer(nn.Module):
     """For square images of one channel."""
 
     def __init__(
-        self, width: int, classes: int, image_size: int, torch_norms: bool = False
+        self,
+        width: int,
+        classes: int,
+        image_size: int,
+        torch_norms: bool = False,
+        memory_efficient: bool = False,
     ) -> None:
         super().__init__()
+        rms_norm = functools.partial(syncnorm.RMSNorm, memory_efficient=memory_efficient)
+        add_norm = functools.partial(
+            syncnorm.AddLayerNorm, residual_dtype=torch.float32, memory_efficient=memory_efficient
+        )
         tokens = ((image_size - PATCH) // PATCH_STRIDE + 1) ** 2
         self.patches = nn.Conv2d(1, width, PATCH, PATCH_STRIDE)
         self.positions = nn.Parameter(torch.randn(tokens, width) * 0.5)
         self.branches = nn.ModuleList()
         for _ in range(DEPTH):
             mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
-            self.branches.extend([Attention(width, torch_norms), mlp])
+            self.branches.extend([Attention(width, nn.RMSNorm if torch_norms else rms_norm), mlp])
         self.norms = nn.ModuleList(
-            AddThenLayerNorm(width)
-            if torch_norms
-            else syncnorm.AddLayerNorm(width, residual_dtype=torch.float32)
+            AddThenLayerNorm(width) if torch_norms else add_norm(width)
             for _ in range(2 * DEPTH + 1)
         )
         self.head = nn.Linear(width, classes)

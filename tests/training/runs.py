@@ -13,6 +13,7 @@ from training.config import ConfigError
 from training.failures import RunError
 
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
+SMALL = {"width": 4, "image_size": 8, "batch_size": 2, "epochs": 1, "workers": 0}
 
 
 def write_images(root, per_class, classes=tuple(COLOURS)):
@@ -38,6 +39,14 @@ def run_on_rank(rank, config):
 
 def read_checkpoint(folder):
     return torch.load(folder / "checkpoint.pt", map_location="cpu", weights_only=True)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def without_speed(history):
+    return [{k: v for k, v in record.items() if k != "images_per_second"} for record in history]
 
 
 def read_metrics(folder):

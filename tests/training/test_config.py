@@ -9,9 +9,14 @@ CONFIGS = ROOT / "configs"
 
 
 def test_the_shipped_configs():
-    assert read_config(CONFIGS / "digits.yaml") == Config()
-    mixed = Config(precision="bfloat16", channels_last=True)
+    on = {"fuse": True, "cuda_graphs": True, "decay_norms_and_biases": False}
+    assert read_config(CONFIGS / "digits.yaml") == Config(**on)
+    mixed = Config(precision="bfloat16", channels_last=True, **on)
     assert read_config(CONFIGS / "digits_bf16.yaml") == mixed
+    for name, weights in [("image_folder", None), ("fine_tune", "resnet18.a1_in1k")]:
+        config = read_config(CONFIGS / f"{name}.yaml")
+        assert vars(config).items() >= on.items()
+        assert config.pretrained_name == weights
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -41,6 +46,9 @@ def test_a_file_saved_on_windows_with_an_exponent(tmp_path, encoding):
         ("seed: 1\nlr:\xa00.1\nepochs: 2", "line 2 has a tab or a no-break space"),
         ("lr:\t0.1", "line 1 has a tab"),
         ("norm: sync", "norm must be syncnorm or torch or local"),
+        ("exchange: nccl", "exchange must be auto or collective or peer or local"),
+        ("cuda_graphs: auto", "cuda_graphs must be true or false"),
+        ("start_from: [a]", "start_from must be the path of a folder"),
         ("group_size: 0", "group_size must be all, node or a positive whole number"),
         ("held_out: 20", "held_out must be a number between 0 and 1"),
         ("epochs: 1:30", "epochs must be a positive whole number, but is '1:30'"),

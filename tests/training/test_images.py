@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms import v2
 
 from tests.training.runs import write_images
-from training.batches import own_batches
+from training.batches import batches_in_order, own_batches
 from training.config import Config
 from training.failures import RunError
 from training.image_folder import find_splits
-from training.images import read_rgb
+from training.images import IMAGENET_MEAN, IMAGENET_STD, centre, read_rgb
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -91,6 +92,101 @@ def test_links_are_followed_but_not_to_a_folder_twice(photos, tmp_path):
     (photos / "red/up").symlink_to("..")
     with pytest.raises(RunError, match=f"{photos / 'red/up'} is {photos} again"):
         find_splits(photos, Config())
+
+
+RUN = [".lock", "checkpoint.pt", "curves.png", "metrics.jsonl"]
+
+
+def write_run(folder, names=RUN):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        (folder / name).touch()
+    return folder
+
+
+@pytest.mark.parametrize("place", [".", "run", "runs/first/a", "red/run"])
+@pytest.mark.parametrize(
+    ("names", "is_own"),
+    [(RUN, True), ([], True), (RUN, False), (RUN[:1], False), (RUN[2:], False)],
+)
+def test_a_runs_folder_among_the_images_changes_nothing(photos, tmp_path, place, names, is_own):
+    validation = write_images(tmp_path / "val", per_class=2)
+    config = Config(validation_data=validation)
+    expected = find_splits(photos, config)
+    write_run(validation / place)
+    own = photos / place if is_own else None
+    write_run(photos / place, names)
+    assert find_splits(photos, dataclasses.replace(config, output=own)) == expected
+
+
+def test_nor_does_a_link_to_one_or_a_folder_that_will_hold_one(photos, tmp_path):
+    expected = find_splits(photos, Config())
+    for name in ("latest", "red/best"):
+        (photos / name).symlink_to(write_run(tmp_path / "elsewhere"))
+    (photos / "runs").mkdir()
+    (tmp_path / "link").symlink_to(photos / "runs")
+    assert find_splits(photos, Config(output=tmp_path / "link/new")) == expected
+
+
+def test_a_folder_that_is_both_a_runs_and_a_classs_is_refused(photos):
+    write_run(photos / "red", ["curves.png"])  # alone, this is an image like any other
+    assert sum(len(split.names) for split in find_splits(photos, Config())[:2]) == 31
+    with pytest.raises(RunError, match=f"{photos / 'red'} is a run's output folder, but also"):
+        find_splits(photos, Config(output=photos / "red"))
+    write_run(write_run(photos / "run") / "plots", ["confusion.png"])
+    with pytest.raises(RunError, match=r"also holds images such as run/plots/confusion\.png"):
+        find_splits(photos, Config())
+
+
+def noise(width, height):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("shape", "roundings"),
+    [
+        *[(each, 0) for each in [(1, 1), (9, 7), (75, 100), (500, 333), (1280, 40)]],
+        *[(each, 1) for each in [(2000, 1), (1, 2001), (333, 7), (50, 6000), (4001, 90)]],
+    ],
+)
+def test_validation_takes_the_centre_that_torchvision_does(shape, roundings):
+    """Only a strip may differ, and by one of the 255 levels."""
+    expected = v2.CenterCrop(28)(v2.Resize(32)(noise(*shape)))
+    assert np.abs(np.asarray(centre(noise(*shape), 28), int) - expected).max() <= roundings
+
+
+@pytest.mark.parametrize("shape", [(2000, 1), (1, 2000)])
+def test_a_strip_is_never_enlarged_whole(photos, monkeypatch, shape):
+    config = Config(data=photos, workers=0)
+    validation = find_splits(photos, config)[1]
+    noise(*shape).save(photos / validation.names[0])
+    sizes, resize = [], Image.Image.resize
+
+    def noting_size(image, size, *rest, **options):
+        sizes.append(size)
+        return resize(image, size, *rest, **options)
+
+    monkeypatch.setattr(Image.Image, "resize", noting_size)
+    next(batches_in_order(validation, config, slice(1)))
+    assert sizes == [(224, 224)]
+
+
+@pytest.mark.parametrize(
+    ("model", "mean", "std"),
+    [
+        ("timm/vit_tiny_patch16_224.augreg_in21k", [0.5] * 3, [0.5] * 3),
+        ("timm/vit_tiny_patch16_224", IMAGENET_MEAN, IMAGENET_STD),
+    ],
+)
+def test_pretrained_weights_get_their_own_mean_and_deviation(photos, model, mean, std):
+    pytest.importorskip("timm")
+    for path in photos.glob("*/*"):
+        Image.new("RGB", (8, 8), "white").save(path)
+    config = Config(model=model, data=photos, image_size=8, workers=0)
+    data = find_splits(photos, config)[0]
+    for batches in own_batches(data, config, 1), batches_in_order(data, config, slice(1)):
+        pixel = next(batches).images[0, :, 0, 0]
+        torch.testing.assert_close(pixel, (1 - torch.tensor(mean)) / torch.tensor(std))
 
 
 @pytest.mark.parametrize("content", [b"P5 1 1 65535\n\x40\x00", b"P5 1 1 1023\n\x01\x00"])

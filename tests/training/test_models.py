@@ -58,7 +58,8 @@ def test_auxiliary_heads_are_trained(alone):
     config = Config(model="torchvision/googlenet", weight_decay=0)
     model = new_model(config, 32, classes=3)
     before = model.aux1.fc2.bias.clone()
-    Trainer(model, config, steps=10).step(Examples(torch.randn(2, 3, 32, 32), torch.tensor([0, 1])))
+    batch = Examples(torch.randn(2, 3, 32, 32), torch.tensor([0, 1]))
+    Trainer(model, config, 10, batch).step(batch)
     assert not torch.equal(model.aux1.fc2.bias, before)
 
 
@@ -69,9 +70,10 @@ def test_a_parameter_that_the_model_never_uses_does_not_stop_ddp(alone, monkeypa
     model.spare = nn.Parameter(torch.ones(1))
     monkeypatch.setattr(torchvision.models, "get_model", lambda name, **options: model)
     config = Config(model="torchvision/resnet18")
-    trainer = Trainer(new_model(config, 2), config, steps=10)
+    batch = Examples(torch.randn(2, 3, 2, 2), torch.tensor([0, 1]))
+    trainer = Trainer(new_model(config, 2), config, 10, batch)
     for _ in range(2):
-        trainer.step(Examples(torch.randn(2, 3, 2, 2), torch.tensor([0, 1])))
+        trainer.step(batch)
     assert (model.spare.requires_grad, model[1].weight.requires_grad) == (False, True)
 
 
@@ -106,6 +108,7 @@ def test_torchs_norms_compute_the_same_function(model):
     [
         ({"model": "torchvision/resnet51"}, "no image classifier named 'resnet51'; did you mean"),
         ({"model": "torchvision/fcn_resnet50"}, "no image classifier named 'fcn_resnet50'"),
+        ({"model": "timm/resnet18.a1_in1"}, "^model: timm has no .* mean timm/resnet18.a1_in1k"),
         ({"model": "torchvision/vit_b_16"}, "fails at image_size 8: .* patch size"),
         ({"model": "torchvision/squeezenet1_0"}, "fails at image_size 8"),
         ({"model": "torchvision/shufflenet_v2_x0_5", "batch_size": 1}, "with batch_size 1 fails"),
@@ -157,9 +160,10 @@ def test_a_skipped_float16_step_and_a_mask_are_not_divergence(alone_on):
     config = Config(width=4, precision="float16")
     model = new_model(config, 8, device=alone_on)
     model.register_buffer("mask", torch.tensor([-math.inf], device=alone_on))
-    trainer = Trainer(model, config, steps=10)
+    batch = Examples(torch.randn(4, 1, 8, 8), torch.arange(4))
+    trainer = Trainer(model, config, 10, batch)
     trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": 2.0**100})
-    trainer.step(Examples(torch.randn(4, 1, 8, 8), torch.arange(4)))
+    trainer.step(batch)
     assert trainer.scaler.get_scale() == 2.0**99  # so the step was skipped
     trainer.stop_if_diverged()
     model.get_buffer("0.1.running_var")[0] = math.inf
@@ -170,9 +174,10 @@ def test_a_skipped_float16_step_and_a_mask_are_not_divergence(alone_on):
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 def test_a_run_whose_every_float16_step_overflows_has_diverged(alone_on):
     config = Config(width=4, precision="float16")
-    trainer = Trainer(new_model(config, 8, device=alone_on), config, steps=50)
+    batch = Examples(torch.full((4, 1, 8, 8), 1e6), torch.arange(4))
+    trainer = Trainer(new_model(config, 8, device=alone_on), config, 50, batch)
     for _ in range(33):
-        trainer.step(Examples(torch.full((4, 1, 8, 8), 1e6), torch.arange(4)))
+        trainer.step(batch)
     with pytest.raises(RunError, match="overflowed at every loss scale"):
         trainer.stop_if_diverged()
 

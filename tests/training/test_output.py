@@ -16,9 +16,18 @@ from torch import nn
 
 import syncnorm
 import train
-from tests.support.jobs import ROOT
+from tests.support import jobs
 from tests.support.ranks import WORLD_SIZE
-from tests.training.runs import read_checkpoint, read_metrics, run_on_rank, write_images
+from tests.training import stalling_job
+from tests.training.runs import (
+    SMALL,
+    contents,
+    read_checkpoint,
+    read_metrics,
+    run_on_rank,
+    without_speed,
+    write_images,
+)
 from training import metrics
 from training.architectures import new_model
 from training.config import Config, read_config
@@ -29,10 +38,6 @@ from training.output import Output
 from training.trainer import Trainer
 
 CPU = torch.device("cpu")
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture
@@ -70,6 +75,8 @@ def test_a_checkpoint_that_doesnt_fit_is_refused_and_kept(finished):
         assert contents(finished.output) == before
 
     check_refused("lr is 0.1 there and 0.2 here; .*norm is syncnorm there", lr=0.2, norm="local")
+    check_refused("decay_norms_and_biases is True there", decay_norms_and_biases=False)
+    check_refused("start_from is None there", start_from=finished.output)
     weight = good.index(saved["model"]["6.weight"].numpy().tobytes())
     one_bit_off = good[:weight] + bytes([good[weight] ^ 1]) + good[weight + 1 :]
     for damaged in (b"", good[: len(good) // 2], one_bit_off):
@@ -89,8 +96,29 @@ def test_a_checkpoint_that_doesnt_fit_is_refused_and_kept(finished):
     check_refused("the images differ")
 
 
-def test_the_device_and_the_timeout_may_change(finished, capsys):
-    train.run(dataclasses.replace(finished, device="cpu", timeout=5.0), CPU)
+@pytest.mark.parametrize("lost", [[], ["metrics.jsonl"], ["curves.png"]])
+def test_a_new_run_overwrites_no_file_of_an_old_one(finished, lost):
+    (finished.output / "checkpoint.pt").rename(finished.output / "best.pt")
+    for name in lost:
+        (finished.output / name).unlink()
+    before = contents(finished.output)
+    kept = " and ".join(name for name in ("metrics.jsonl", "curves.png") if name not in lost)
+    with pytest.raises(RunError, match=f"would overwrite {kept} in {finished.output}, which"):
+        train.run(finished, CPU)
+    assert contents(finished.output) == before
+
+
+def test_a_run_inside_its_data_resumes(alone, tmp_path, capsys):
+    data = write_images(tmp_path / "photos", per_class=5)
+    for _ in range(2):
+        train.run(Config(data=data, output=data / "runs/a", **SMALL), CPU)
+    assert "at step 6 of 6" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:syncnorm.convert. memory_efficient is off")
+def test_the_device_the_timeout_and_the_keys_for_speed_may_change(finished, capsys):
+    speed = {"fuse": True, "exchange": "collective", "memory_efficient": True, "cuda_graphs": True}
+    train.run(dataclasses.replace(finished, device="cpu", timeout=5.0, **speed), CPU)
     printed = capsys.readouterr().out
     assert "at step 4 of 4" in printed
     assert "Nothing will be saved" not in printed
@@ -127,7 +155,7 @@ def run_with_a_mishap(rank, config, step, mishap, *arguments):
 
 
 def spoil_a_weight(trainer):
-    next(trainer.parallel.parameters()).data.fill_(float("nan"))
+    next(trainer.forward.parameters()).data.fill_(float("nan"))
 
 
 def empty_files(trainer, paths):
@@ -184,6 +212,8 @@ def test_the_same_ranks_on_fewer_machines_are_another_run(ranks, tmp_path):
     assert "Validation accuracy" in ranks.run(run_on_machines_of, 2, config)[0]
     for printed in ranks.run(run_on_machines_of, 4, config):
         assert "another run: group_size is 2 there and 4 here" in printed
+    for printed in ranks.run(run_on_machines_of, 2, dataclasses.replace(config, exchange="local")):
+        assert "another run: group_size is 2 there and 1 here" in printed
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(finished, monkeypatch):
@@ -207,9 +237,8 @@ def test_ranks_score_the_saved_model_on_each_image_once(ranks, tmp_path):
     data = write_images(tmp_path / "photos", per_class=7)
     for images in (3, 9):
         validation = write_images(tmp_path / f"val{images}", per_class=images // 3)
-        small = {"width": 4, "image_size": 8, "batch_size": 2, "epochs": 1, "workers": 0}
         output = tmp_path / f"run{images}"
-        config = Config(data=data, validation_data=validation, norm="local", output=output, **small)
+        config = Config(data=data, validation_data=validation, norm="local", output=output, **SMALL)
         printed = ranks.run(run_on_rank, config)
         assert f" of {images})" in printed[0]
         assert printed[1:] == [""] * 3
@@ -237,81 +266,60 @@ def test_an_unreadable_image_stops_every_rank_before_anything_is_saved(ranks, tm
     assert not (config.output / "checkpoint.pt").exists()
 
 
-def run_with_another_lr_on_rank_2(rank):
-    return run_on_rank(rank, Config(lr=0.2 if rank.index == 2 else 0.1))
+def run_with_other_settings_on_rank_2(rank):
+    return run_on_rank(rank, Config(lr=0.2, fuse=True) if rank.index == 2 else Config())
 
 
 def test_every_rank_names_a_bad_setting(ranks, tmp_path):
     for printed in ranks.run(run_on_rank, Config(group_size=3)):
         assert printed.startswith("error: group_size 3: 4 rank(s) can't be divided")
-    for printed in ranks.run(run_with_another_lr_on_rank_2):
-        assert "on rank 2: rank 0 has another run: lr is 0.1 there and 0.2 here" in printed
+    for printed in ranks.run(run_with_other_settings_on_rank_2):
+        assert "on rank 2: rank 0 has another run: lr is 0.1 there and 0.2 here; fuse" in printed
     (tmp_path / "file").touch()
     for printed in ranks.run(run_on_rank, Config(output=tmp_path / "file")):
         assert f"can't use {tmp_path / 'file'} as the output folder" in printed
 
 
-def stop_rank_0_in_mid_epoch(job, pid_file, output, steps_per_epoch):
-    """Stop it after the first epoch, when its checkpoint is mid-epoch. Returns its id and step."""
-    seen = None
-    while job.poll() is None:
-        time.sleep(0.01)
-        if not (output / "metrics.jsonl").exists():
-            continue
-        status = (output / "checkpoint.pt").stat()
-        if seen != (seen := (status.st_ino, status.st_mtime_ns)):
-            pid = int(pid_file.read_text())
-            os.kill(pid, signal.SIGSTOP)
-            step = read_checkpoint(output)["progress"]["step"]
-            if step % steps_per_epoch:
-                return pid, step
-            os.kill(pid, signal.SIGCONT)
-    return None, None
+def run_with_dropout(rank, config):
+    with stalling_job.with_dropout():
+        return run_on_rank(rank, config)
 
 
-def without_speed(history):
-    return [{k: v for k, v in record.items() if k != "images_per_second"} for record in history]
-
-
-def test_a_killed_rank_is_restarted_and_the_result_is_the_same(ranks, tmp_path, monkeypatch):
+def test_a_killed_rank_is_restarted_and_the_result_is_the_same(ranks, tmp_path):
     """With augmentation, dropout, loader workers, a loss scaler and two groups of ranks."""
     on_cpu = ranks.device == "cpu"
-    # Ranks that share a GPU exchange slowly, so they get few norms.
-    model = "torchvision/mobilenet_v3_small" if on_cpu else "cnn"
     path = tmp_path / "run.yaml"
     path.write_text(
-        f"model: {model}\ndata: {write_images(tmp_path / 'photos', per_class=25)}\n"
-        f"image_size: 32\nbatch_size: 3\nepochs: 3\nlr: 0.01\nprecision: float16\n"
-        f"group_size: 2\ncheckpoint_every: 2\n"
+        f"data: {write_images(tmp_path / 'photos', per_class=25)}\nwidth: 4\n"
+        f"image_size: 8\nbatch_size: 3\nepochs: 3\nlr: 0.01\nprecision: float16\n"
+        f"group_size: 2\ncheckpoint_every: 2\nfuse: true\ndecay_norms_and_biases: false\n"
     )
-    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
-    printed = ranks.run(run_on_rank, read_config(path, [f"output={unbroken}", "workers=0"]))
-    assert "Validation accuracy" in printed[0]
+    unbroken, broken, note = tmp_path / "unbroken", tmp_path / "broken", tmp_path / "pid"
+    config = read_config(path, [f"output={unbroken}", "workers=0"])
+    assert "Validation accuracy" in ranks.run(run_with_dropout, config)[0]
 
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    if on_cpu:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torchrun = [sys.executable, ROOT / "tests/support/loopback_torchrun.py", "--max-restarts=1"]
-    (tmp_path / "note_pid.sh").write_text('echo $$ > "pid$RANK"; exec "$@"')
-    noting_pid = ["--no-python", "sh", "note_pid.sh"]
-    program = [sys.executable, ROOT / "launch/train.py", path, f"output={broken}", "workers=1"]
-    command = [*torchrun, f"--nproc-per-node={WORLD_SIZE}", *noting_pid, *program]
+    torchrun = [sys.executable, jobs.ROOT / "tests/support/loopback_torchrun.py"]
+    options = ["--max-restarts=1", f"--nproc-per-node={WORLD_SIZE}"]
+    program = [stalling_job.__file__, path, f"output={broken}", "workers=1"]
+    variables = jobs.environment(ranks.device, {"PID_FILE": note})
+    variables["PYTHONPATH"] += f":{jobs.ROOT / 'launch'}"
     log = tmp_path / "log"
     with log.open("w") as file:
-        job = subprocess.Popen(command, cwd=tmp_path, stdout=file, stderr=file)
+        command = [*torchrun, *options, *program]
+        job = subprocess.Popen(command, env=variables, stdout=file, stderr=file)
     try:
-        pid, step = stop_rank_0_in_mid_epoch(job, tmp_path / "pid0", broken, steps_per_epoch=5)
-        assert pid, log.read_text()
+        while not note.is_symlink():
+            assert job.poll() is None, log.read_text()
+            time.sleep(0.1)
         if on_cpu:  # a GPU would now be busy with the ranks that wait
-            second_run = read_config(path, [f"output={broken}", "workers=0"])
+            second_run = dataclasses.replace(config, output=broken)
             assert f"another run is writing to {broken}" in ranks.run(run_on_rank, second_run)[0]
-        os.kill(pid, signal.SIGKILL)
+        os.kill(int(os.readlink(note)), signal.SIGKILL)
         assert job.wait(timeout=600) == 0, log.read_text()
     finally:
         job.terminate()  # torchrun then ends its ranks
         job.wait()
-    assert f"at step {step} of 15" in log.read_text()
+    assert "at step 8 of 15" in log.read_text()
 
     expected, resumed = read_checkpoint(unbroken), read_checkpoint(broken)
     curves = [without_speed(read_metrics(folder)) for folder in (unbroken, broken)]

@@ -66,7 +66,10 @@ def accuracy(result):
     return float(percent)
 
 
-def test_the_demo_reaches_97_percent_under_torchrun(device, monkeypatch):
+def test_the_demo_reaches_97_percent_under_torchrun(device, monkeypatch, tmp_path):
+    for unneeded in ("matplotlib", "PIL", "timm", "torchvision"):
+        (tmp_path / f"{unneeded}.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     torchrun = [ROOT / "tests/support/loopback_torchrun.py", "--nproc-per-node=2"]
     result = run_program(torchrun, ROOT / "configs/digits.yaml", device, monkeypatch)
     assert accuracy(result) >= 97

@@ -1,0 +1,47 @@
+"""The model as a training step calls it: under DDP, and perhaps compiled or in CUDA graphs."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import syncnorm
+from training.config import Config, ConfigError
+from training.digits import Examples
+from training.failures import failing_together
+from training.forward import autocast, losses, to_device
+
+
+def in_parallel(model: nn.Module, config: Config, any_batch: Examples) -> Any:
+    """A collective. Each forward starts from rank 0's buffers, so a checkpoint needs no others."""
+    device = next(model.parameters()).device
+    if config.norm == "syncnorm" and (config.exchange == "peer" or config.memory_efficient):
+        # Only a step shows whether the GPUs reach each other, or the model overwrites an output.
+        with _blaming(config, "exchange", "memory_efficient", "fuse"):
+            losses(copy.deepcopy(model), any_batch, config, device)[0].backward()
+    if not config.cuda_graphs:
+        parallel = DistributedDataParallel(model)
+        return torch.compile(parallel) if config.compile else parallel
+
+    # torch.compile would trace past the graphs, so here it goes inside them.
+    inner: Any = torch.compile(model) if config.compile else model
+    with _blaming(config, "cuda_graphs"), autocast(config, device):
+        syncnorm.graphed(inner, to_device(any_batch, config, device).images)
+    return DistributedDataParallel(inner, gradient_as_bucket_view=True)
+
+
+@contextlib.contextmanager
+def _blaming(config: Config, *keys: str) -> Iterator[None]:
+    """syncnorm refuses on all the ranks of a group, so none is left in the block's exchanges."""
+    with failing_together():
+        try:
+            yield
+        except torch.OutOfMemoryError:  # this may strike one rank alone
+            raise
+        except (RuntimeError, ValueError) as error:
+            settings = " ".join(f"{key}={getattr(config, key)}".lower() for key in keys)
+            raise ConfigError(f"{config.model} can't train with {settings}: {error}") from None

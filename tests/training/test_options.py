@@ -1,0 +1,133 @@
+"""The keys that turn on syncnorm's options and CUDA graphs, and weight decay's groups."""
+
+import dataclasses
+import gc
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import syncnorm
+import train
+from tests.support import jobs
+from tests.support.cpu_graphs import graphs_on
+from tests.training import speed_job
+from tests.training.runs import SMALL, read_checkpoint, read_metrics, run_on_rank, write_images
+from training.architectures import new_model
+from training.config import Config, ConfigError
+from training.digits import Examples, load_splits
+from training.trainer import new_optimiser
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.filterwarnings("ignore:syncnorm.convert. memory_efficient is off")
+
+
+def test_the_options_reach_the_layers():
+    plain, fused = (new_model(Config(fuse=fuse), 8) for fuse in (False, True))
+    assert "relu" not in str(syncnorm.report(plain)).lower()
+    assert "relu" in str(syncnorm.report(fused)).lower()
+    for model, kind, count in [
+        ("cnn", syncnorm.SyncBatchNorm, 6),
+        ("transformer", syncnorm.RMSNorm | syncnorm.AddLayerNorm, 13),
+    ]:
+        layers = new_model(Config(model=model, memory_efficient=True), 8).modules()
+        assert [each.memory_efficient for each in layers if isinstance(each, kind)] == [
+            True
+        ] * count
+    assert new_model(Config(exchange="local"), 8)[0][1].exchange == "local"
+
+
+@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
+@pytest.mark.parametrize("decays", [True, False])
+def test_which_parameters_decay(optimiser, decays):
+    model = nn.ModuleDict(
+        {"conv": nn.Conv2d(2, 2, 1), "batch": nn.BatchNorm2d(2), "row": syncnorm.RMSNorm(2)}
+    )
+    model.position_bias = nn.Parameter(torch.empty(2, 2))
+    for parameter in model.parameters():
+        nn.init.ones_(parameter).grad = torch.zeros_like(parameter)
+    new_optimiser(model, Config(optimiser=optimiser, decay_norms_and_biases=decays)).step()
+    shrunk = [name for name, parameter in model.named_parameters() if (parameter < 1).all()]
+    assert shrunk == (list(dict(model.named_parameters())) if decays else ["conv.weight"])
+
+
+def test_two_ranks_learn_the_same_with_all_the_keys_for_speed(device, tmp_path):
+    """The test set ends in a short batch. On the CPU, tests/support/cpu_graphs.py replays."""
+    torchrun = [sys.executable, jobs.ROOT / "tests/support/loopback_torchrun.py"]
+    status, output = jobs.run(
+        [*torchrun, "--nproc-per-node=2", speed_job.__file__, tmp_path],
+        device,
+        PYTHONPATH=":".join(sys.path),
+        TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES=1,
+    )
+    assert status == 0, output
+    assert "runs this call eagerly" not in output
+    plain = tmp_path / "plain"
+    for name in ["collective", *(speed_job.GPU_RUNS if device == "cuda" else [])]:
+        run = tmp_path / name
+        assert [(run / f"replays{rank}").read_text() for rank in (0, 1)] == ["12"] * 2  # 6 steps
+        for key in "train_loss", "val_loss":
+            curves = [[record[key] for record in read_metrics(each)] for each in (run, plain)]
+            assert curves[0] == pytest.approx(curves[1], rel=1e-3), name
+        weights = [read_checkpoint(each)["model"] for each in (run, plain)]
+        assert_close(*weights, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("error:syncnorm.graphed", "ignore:Detected call of `lr_scheduler")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"precision": "bfloat16", "channels_last": True, "fuse": True},
+        {"precision": "float16", "norm": "local"},
+        {"model": "transformer", "memory_efficient": True},
+        {"compile": True, "fuse": True},
+    ],
+    ids=str,
+)
+def test_every_step_is_replayed(alone_on, monkeypatch, settings):
+    compile_ = torch.compile  # Inductor would take a minute
+    monkeypatch.setattr(torch, "compile", lambda model: compile_(model, backend="aot_eager"))
+    data = Examples(*(tensor[:35] for tensor in load_splits(alone_on)[0]))
+    curves = []
+    for graphed in (False, True):
+        config = Config(width=8, epochs=2, lr=0.01, cuda_graphs=graphed, **settings)
+        torch.manual_seed(0)
+        with graphs_on(alone_on) as replays:
+            history = train.train(new_model(config, 8, device=alone_on), data, config, data)
+        assert replays == [0, 1] * 4 * graphed
+        curves.append([each[key] for each in history for key in ("train_loss", "val_loss")])
+        torch.compiler.reset()
+        gc.collect()  # collected during a later capture, these graphs would fail it
+    assert curves[1] == pytest.approx(curves[0], rel=0 if alone_on == CPU else 1e-2)
+
+
+@pytest.mark.parametrize("ranks", ["cpu"], indirect=True)
+def test_the_peer_exchange_is_refused_on_the_cpu_before_anything_is_written(ranks, tmp_path):
+    config = Config(width=4, exchange="peer", group_size=2, output=tmp_path / "run")
+    for printed in ranks.run(run_on_rank, config):
+        assert printed.startswith("error: cnn can't train with exchange=peer")
+        assert "the input is not on a GPU" in printed
+    assert not config.output.exists()
+
+
+def test_a_model_that_overwrites_its_norms_outputs_needs_fuse_to_save_memory(alone, tmp_path):
+    data, output = write_images(tmp_path / "photos", per_class=3), tmp_path / "run"
+    model = "torchvision/shufflenet_v2_x0_5"
+    config = Config(model=model, data=data, output=output, memory_efficient=True, **SMALL)
+    with pytest.raises(ConfigError, match=r"memory_efficient=true fuse=false: .*in place"):
+        train.run(config, CPU)
+    assert not output.exists()
+    train.run(dataclasses.replace(config, fuse=True, lr=1e-4), CPU)
+    assert len(read_metrics(output)) == 1
+
+
+def test_a_model_that_cant_be_captured_is_named(alone):
+    class ReadsValue(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * x.sum().item()
+
+    data = Examples(torch.randn(16, 2), torch.zeros(16, dtype=torch.long))
+    with graphs_on("cpu"), pytest.raises(ConfigError, match=r"cuda_graphs=true: .*\.item\(\)"):
+        train.train(ReadsValue(2, 2), data, Config(cuda_graphs=True))
