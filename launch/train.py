@@ -189,7 +189,8 @@ def run(config: Config, device: torch.device) -> None:
         model = new_model(config, size, len(description["classes"]), device, group)
         if dist.get_rank() == 0 and not (output and output.resumes):
             load_first_weights(model, config, size, description["classes"])
-    if config.norm != "syncnorm":
+    has_options = config.fuse or config.memory_efficient or config.exchange != "auto"
+    if has_options and config.norm != "syncnorm":
         say(f"With norm {config.norm}, fuse, exchange and memory_efficient have no effect.")
     if output is None:
         say("Nothing will be saved: set output to a folder to keep the model and the metrics.")

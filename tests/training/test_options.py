@@ -79,8 +79,9 @@ def test_two_ranks_learn_the_same_with_all_the_keys_for_speed(device, tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"precision": "bfloat16", "channels_last": True, "fuse": True},
-        {"precision": "float16", "norm": "local"},
+        {"precision": "bfloat16", "channels_last": True},
+        {"precision": "float16", "fuse": True},
+        {"norm": "local", "fuse": True},
         {"model": "transformer", "memory_efficient": True},
         {"compile": True, "fuse": True},
     ],
@@ -121,6 +122,11 @@ def test_a_model_that_overwrites_its_norms_outputs_needs_fuse_to_save_memory(alo
     assert not output.exists()
     train.run(dataclasses.replace(config, fuse=True, lr=1e-4), CPU)
     assert len(read_metrics(output)) == 1
+
+
+def test_other_norms_say_that_they_ignore_the_options(alone, capsys):
+    train.run(Config(width=4, epochs=1, batch_size=500, norm="local", exchange="peer"), CPU)
+    assert "fuse, exchange and memory_efficient have no effect" in capsys.readouterr().out
 
 
 def test_a_model_that_cant_be_captured_is_named(alone):

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from tests.support import jobs
 from tests.training.runs import read_checkpoint, read_metrics, without_speed, write_images
 
-RELEASE = "704cbde"
+RELEASE = "704cbde331be8a765ffb79c7cc03f2b58a832468"
 # Takes a program's folder and its runs' arguments. It keeps a copy of each run after step 3.
 TRAIN_EACH = """
 import shutil, sys
