@@ -38,6 +38,12 @@ from training.output import Output
 from training.trainer import Trainer
 
 CPU = torch.device("cpu")
+# Imports take most of a small job's time, so these ranks are forks of one process that has them.
+FORKING_TORCHRUN = """
+import multiprocessing, runpy
+multiprocessing.set_forkserver_preload(["train", "training.images", "torch.distributed.run"])
+runpy.run_module("tests.support.loopback_torchrun", run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -298,7 +304,8 @@ def test_a_killed_rank_is_restarted_and_the_result_is_the_same(ranks, tmp_path):
     config = read_config(path, [f"output={unbroken}", "workers=0"])
     assert "Validation accuracy" in ranks.run(run_with_dropout, config)[0]
 
-    torchrun = [sys.executable, jobs.ROOT / "tests/support/loopback_torchrun.py"]
+    forking = ["-c", FORKING_TORCHRUN, "--run-path", "--start-method=forkserver"]
+    torchrun = [sys.executable, *(forking if on_cpu else ["-m", "tests.support.loopback_torchrun"])]
     options = ["--max-restarts=1", f"--nproc-per-node={WORLD_SIZE}"]
     program = [stalling_job.__file__, path, f"output={broken}", "workers=1"]
     variables = jobs.environment(ranks.device, {"PID_FILE": note})
