@@ -12,7 +12,7 @@ cuda_graphs: true
 epochs: 10
 batch_size: 16 # images a rank
 optimiser: adamw
-lr: 0.001
+lr: 0.003
 weight_decay: 0.05
 decay_norms_and_biases: false
 
