@@ -1,4 +1,7 @@
-"""Synchronised batch norm, LayerNorm, RMSNorm and GroupNorm for PyTorch, on its own kernels."""
+"""Synchronised batch norm, LayerNorm, RMSNorm and GroupNorm for PyTorch, on its own kernels.
+
+`convert` puts them into an existing model. docs/api.md explains every public name.
+"""
 
 from . import _released, functional
 from ._batch_norm.modules import SyncBatchNorm

@@ -16,11 +16,24 @@ __all__ = ["SyncNorm"]
 
 
 class SyncNorm:
-    """A `LayerSync` plugin, which converts the model for `fit` and reverts it afterwards.
+    """A Lightning plugin that converts the model for `fit`, and reverts it afterwards.
+
+    Write `Trainer(plugins=[SyncNorm()])` instead of `sync_batchnorm=True`. Lightning's DDP and FSDP
+    strategies then call `apply` and `revert`. Its single-device strategy calls neither, so use
+    `convert` yourself there. See docs/converting.md for what is converted.
 
     Args:
-        group_size: for `syncnorm.new_sync_group`; by default, all ranks synchronise.
-        options: the keyword options of `syncnorm.convert`.
+        group_size: How many ranks synchronise with each other, or "node" for those of one machine,
+            as in `new_sync_group`. None means all ranks.
+        **options: Any of the keyword-only options of `convert`, such as `fuse=True`.
+
+    Attributes:
+        group_size: The size that was given.
+        options: The options that were given, as a dict.
+
+    Raises:
+        ImportError: Neither `lightning` nor `pytorch_lightning` has been imported yet.
+        TypeError: `convert` has no such option.
     """
 
     def __init__(self, group_size: int | Literal["node"] | None = None, **options: Any) -> None:
@@ -37,6 +50,14 @@ class SyncNorm:
             importlib.import_module(f"{package}.plugins").LayerSync.register(SyncNorm)
 
     def apply(self, model: nn.Module) -> nn.Module:
+        """Convert the model in place. Lightning calls this on every rank before it trains.
+
+        Args:
+            model: The `LightningModule`.
+
+        Returns:
+            `model` itself.
+        """
         group = None if self.group_size is None else new_sync_group(self.group_size)
         before = set(_our_layers(model).values())
         convert(model, group, **self.options)
@@ -44,6 +65,14 @@ class SyncNorm:
         return model
 
     def revert(self, model: nn.Module) -> nn.Module:
+        """Undo the last `apply`, in place. Layers that were syncnorm's before it stay so.
+
+        Args:
+            model: The module that `apply` was given.
+
+        Returns:
+            `model` itself.
+        """
         layers = _our_layers(model).items()
         revert_layers({name: layer for name, layer in layers if id(layer) in self._converted})
         vars(model).pop(FUSE_ASKED, None)

@@ -30,22 +30,67 @@ FX_LEAF = {"__module__": "torch.nn"}
 
 # Not an nn.SyncBatchNorm, so that DistributedDataParallel takes it on the CPU unaided.
 class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
-    """activation((input - mean) / sqrt(var + eps) * weight + bias + residual)
+    """Batch norm over all ranks' batches, with an optional residual add and activation.
 
-    In training, the mean and variance are those of all ranks' inputs together, as if one device
-    held them. The positional arguments and the state dict are `torch.nn.SyncBatchNorm`'s.
+        output = activation((input - mean) / sqrt(var + eps) * weight + bias + residual)
+
+    In training, each channel's mean and variance are those of all ranks' inputs together, as if one
+    device held them. Every rank of the group must make the same training calls in the same order,
+    or the job can hang. In eval mode the layer uses its running statistics, and never communicates.
+
+    The positional arguments and the state dict are those of `torch.nn.SyncBatchNorm`. `eps`,
+    `momentum`, `activation`, `memory_efficient` and `exchange` can be read and set as attributes of
+    the same names. See docs/batch-norm.md for the details, and docs/troubleshooting.md if a job
+    hangs.
 
     Args:
-        process_group: the ranks to synchronise with; by default, all.
-        bias: with `affine`, whether to learn a bias as well as a weight.
-        activation: None, "relu", "leaky_relu", "silu", "relu6", "hardswish", "gelu", or the
-            matching `torch.nn` module, which may have another slope or be `nn.GELU("tanh")`.
-        memory_efficient: keep the output for backward, and not the input. The activation must be
-            none or a leaky ReLU, and a zero weight can't be trained.
-        exchange: "auto" all-reduces unless the group is one rank or there is none; "collective"
-            all-reduces on a group of one too; "peer" has the kernels write to the other GPUs of
-            this machine; "local" never communicates, and uses this rank's own statistics. It can
-            be changed between steps.
+        num_features: The number of channels, `C`.
+        eps: A positive number that is added to the variance, so that nothing is divided by zero.
+        momentum: How far each training batch moves the running statistics:
+            `running = (1 - momentum) * running + momentum * batch`. None gives the plain average of
+            all batches so far.
+        affine: Whether to learn a weight and a bias for each channel.
+        track_running_stats: Whether to keep running statistics for eval mode. Without them, eval
+            mode uses the statistics of this rank's own batch.
+        process_group: The ranks whose batches are normalised together, such as a group from
+            `new_sync_group`. None means all ranks.
+        device: Where to make the parameters and buffers. None means torch's default device.
+        dtype: The dtype of the parameters and the running statistics. None means torch's default
+            dtype.
+        bias: False learns a weight alone. It matters only with `affine`.
+        activation: The activation to apply last, in the same kernel: None, "relu", "leaky_relu"
+            (with slope 0.01), "silu", "relu6", "hardswish" or "gelu". The matching `torch.nn`
+            module works too, and can give other options, as `nn.LeakyReLU(0.2)` and
+            `nn.GELU("tanh")` do.
+        memory_efficient: Whether backward keeps the output instead of the input, which saves memory
+            if the next layer keeps the output anyway. The gradients are then less precise, and a
+            weight of zero gets none. The activation must be None or a leaky ReLU of positive slope.
+            The output and the residual must not be changed in place.
+        exchange: How the ranks add up their statistics. "auto" uses an all-reduce, unless there is
+            only one rank or no process group. "collective" uses it even on one rank. "peer" writes
+            straight into the other GPUs' memory, within one machine. "local" never communicates, so
+            each rank uses its own statistics.
+
+    Attributes:
+        weight: The learned factors, of shape `(C,)`. None without `affine`.
+        bias: The learned offsets, of shape `(C,)`. None if the layer learns no bias.
+        running_mean: The running mean, of shape `(C,)`. None without `track_running_stats`.
+        running_var: The running unbiased variance, of shape `(C,)`. None without
+            `track_running_stats`.
+        num_batches_tracked: An int64 tensor that counts the batches in the running statistics. None
+            without `track_running_stats`.
+        process_group: The layer's group, or None for all ranks. It can be set. A copy of the layer
+            shares the group. A pickle can't hold a sub-group, so set this again after loading one.
+
+    Raises:
+        ValueError: `activation` or `exchange` is unknown, or `memory_efficient` can't be used with
+            the activation.
+
+    Example:
+        norm = syncnorm.SyncBatchNorm(8, activation="relu")
+        images, shortcut = torch.randn(4, 8, 5, 5), torch.randn(4, 8, 5, 5)
+        expected = torch.relu(nn.BatchNorm2d(8)(images) + shortcut)  # on one rank
+        torch.testing.assert_close(norm(images, shortcut), expected)
     """
 
     # What the other ranks know this layer by, once `convert` has named it.
@@ -85,6 +130,7 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
 
     @property
     def process_group(self) -> Any:
+        """The ranks whose batches are normalised together, or None for all ranks."""
         group = self._sync_group
         return None if group is None else held_by(group)
 
@@ -98,6 +144,7 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
             self.process_group = vars(self).pop("process_group")
 
     def reset_parameters(self) -> None:
+        """Set the weight to 1 and the bias to 0, and reset the running statistics."""
         self.reset_running_stats()
         if self.weight is not None:
             torch.nn.init.ones_(self.weight)
@@ -107,9 +154,27 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
     def forward(
         self, input: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
     ) -> Tensor:
-        """`mask` is bool, of the input's shape without the channels, and True where a value counts.
+        """Normalise a batch. In training, also update the running statistics.
 
-        Elsewhere the output and the gradients of the input and the residual are 0.
+        Args:
+            input: This rank's batch, of shape `(N, C, ...)`, in float32, float16, bfloat16 or
+                float64. Ranks may differ in every size but `C`, and `N` may be 0. The layer's
+                parameters must have the input's dtype, or float32 if the input has 16 bits.
+            residual: A float tensor of the input's shape, which is added before the activation.
+            mask: For a padded batch, a bool tensor that is True at the positions that count. It has
+                the input's shape without the channels, such as `(N, L)` for `(N, C, L)`. Where it
+                is False, the output and the gradients of the input and the residual are 0.
+
+        Returns:
+            A tensor of the input's shape. It has the input's dtype, or that of `input + residual`
+            if there is a residual.
+
+        Raises:
+            RuntimeError: A tensor's shape, dtype or device doesn't fit; `exchange` is "collective"
+                or "peer", and there is no process group; or ranks have mixed the statistics of
+                different layers, which is noticed only after `convert`.
+            ValueError: The input has fewer than two dimensions; or a channel has only one value to
+                take statistics from, and no other rank takes part.
         """
         if isinstance(input, Proxy):
             keywords = {} if mask is None else {"mask": mask}

@@ -32,16 +32,30 @@ def init_distributed(
     device: torch.device | str | int | None = None,
     timeout: timedelta | float | None = None,
 ) -> torch.device:
-    """Start the default process group, and return this rank's device, made current.
+    """Start the default process group, and choose this rank's device.
 
     The call is the same under torchrun, mpirun (Open MPI or MPICH), srun and plain python, where
-    the group has one rank. It sets RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE for other
-    libraries. A default group that exists already is kept.
+    the group has one rank. It sets the environment variables `RANK`, `WORLD_SIZE`, `LOCAL_RANK` and
+    `LOCAL_WORLD_SIZE` for other libraries. If a default group exists already, it is kept, and the
+    call returns the device for it. See docs/launching.md for each launcher.
 
     Args:
-        backend: NCCL on a GPU and gloo on the CPU, unless given.
-        device: the local rank's GPU if there is any, else the CPU. "cuda" insists on a GPU.
-        timeout: for the ranks to meet and for each collective, as a timedelta or in seconds.
+        backend: The name of one of torch's backends, such as "nccl", "gloo" or
+            "cpu:gloo,cuda:nccl". None means NCCL on a GPU and gloo on the CPU.
+        device: "cpu", "cuda", or one GPU, such as "cuda:1" or 1. "cuda" is the GPU whose number is
+            the local rank, modulo the number of visible GPUs. None means "cuda" if there is a GPU,
+            and otherwise "cpu".
+        timeout: How long to wait for the ranks to meet, and for each collective, as a `timedelta`
+            or in seconds. None means torch's default. A group that exists already keeps its own.
+
+    Returns:
+        This rank's `torch.device`. If that is a GPU, it is now the current one.
+
+    Raises:
+        RuntimeError: The ranks can't meet, or they disagree about the job. The message says what to
+            change.
+        ValueError: This process has no such device or backend; `device` or `backend` contradicts a
+            group that exists already; or `timeout` isn't positive.
     """
     wanted, timeout = devices.wanted_device(device), _as_timedelta(timeout)
     if dist.is_initialized():
@@ -94,10 +108,30 @@ def init_distributed(
 
 
 def new_sync_group(size: int | Literal["node"]) -> dist.ProcessGroup:
-    """Divide the ranks into groups, and return this rank's, to pass as a `process_group`.
+    """Divide the ranks into groups that synchronise separately, and return this rank's.
 
-    Every rank must call this, with the same `size`: a number, for groups of that many consecutive
-    ranks, or "node", for one group a machine. Where that is all ranks, it is the default group.
+    An exchange within one machine costs less than one across many, and a few ranks' batches
+    together are often enough for batch norm. Every rank must call this, with the same `size`. See
+    docs/launching.md for the details.
+
+    Args:
+        size: A number, for groups of that many consecutive ranks, or "node", for one group on each
+            machine. A number must divide the number of ranks.
+
+    Returns:
+        A `ProcessGroup` to pass as `process_group` to `convert` or `SyncBatchNorm`. If it holds all
+        ranks, it is the default group itself.
+
+    Raises:
+        RuntimeError: There is no default process group yet. Call `init_distributed` first.
+        TypeError: `size` is neither a whole number nor a string.
+        ValueError: `size` is neither "node" nor a positive divisor of the number of ranks, or the
+            ranks have passed different sizes.
+
+    Example:
+        device = syncnorm.init_distributed()
+        group = syncnorm.new_sync_group("node")
+        norm = syncnorm.SyncBatchNorm(8, process_group=group, device=device)
     """
     if size != "node":
         if isinstance(size, bool) or not isinstance(size, int | str):

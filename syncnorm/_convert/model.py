@@ -66,32 +66,66 @@ def convert(
     include: Names | None = None,
     exclude: Names | None = None,
 ) -> _Model:
-    """Put `model`'s batch, layer, RMS, group and instance norms on syncnorm's kernels, in place.
+    """Put a model's batch, layer, RMS, group and instance norms on syncnorm's kernels.
 
-    The layers stay the same objects, so their parameters, buffers, hooks, modes and sharing are
-    kept. A norm whose function can't be kept is left alone with a warning; `report` lists them all.
+    The model is changed in place, and its batch norms then synchronise across ranks. The layers
+    stay the same objects, so their parameters, buffers, hooks and state-dict keys are kept, and an
+    optimiser that was made earlier still works. Call this before you wrap the model in
+    `DistributedDataParallel` or FSDP.
+
+    A norm that syncnorm can't reproduce is left as it was, with a warning. `report` says what
+    happened to each norm, and `revert` undoes the conversion. See docs/converting.md for which
+    layers are converted and which code is fused.
 
     Args:
-        process_group: for the batch norms. Without it, an `nn.SyncBatchNorm` keeps its own.
-            A loaded `SyncBatchNorm` that lacks its group gets this one.
-        fuse: run the activation after a batch, group or instance norm in its kernels, and for a
-            batch norm an add between the two. Run the add before a row norm, and the modulation
-            after it, in that norm's kernels.
-            The modules that call them take on subclasses with rewritten methods.
-            Frozen batch norms, which are otherwise left, are converted and fused too.
-        memory_efficient: keep the output of each batch norm and row norm for backward, and not
-            its input. With `fuse`, batch norms that are seen to need their input keep it, and a
-            warning names them.
-        exchange: for the batch norms, as in `SyncBatchNorm`. "local" is this rank's own
-            statistics; it never communicates. If given, it also switches converted layers.
-        out_dtype: "autocast" or a dtype, as in `LayerNorm`. Group and instance norms get it, and
-            each row norm whose output autocast would round anyway: never a residual stream.
-            `report` says why one is left out. If given, it also switches converted layers.
-        kinds: any of "batch", "layer", "rms", "group" and "instance"; by default, all.
-        include, exclude: names as in `model.named_modules()`, with shell wildcards. A name also
-            stands for the layers inside it.
+        model: Any `torch.nn.Module`, on any device. It may be a single norm.
+        process_group: The ranks over which the batch norms synchronise, such as a group from
+            `new_sync_group`. None means all ranks, except that an `nn.SyncBatchNorm` keeps the
+            group that it has. A layer that is converted already keeps its group too, unless it lost
+            that in a pickle.
+        fuse: Whether to move neighbouring operations into the norms' kernels. A batch norm takes
+            the add and the activation after it. A group or instance norm takes the activation after
+            it, and a scale and shift between the two. A LayerNorm or an RMSNorm takes the add
+            before it, and the scale and shift after it. To do that, `convert` reads the source of
+            the modules that call the norms, and gives them subclasses with rewritten methods.
+            Frozen batch norms are converted only with this option.
+        memory_efficient: Whether each batch norm, LayerNorm and RMSNorm keeps its output for
+            backward instead of its input, which saves memory if the next layer keeps the output
+            anyway. The gradients are then less precise, and wrong where a weight is zero. Backward
+            raises if the output has been changed in place, so a model with in-place activations
+            needs `fuse` too. With `fuse`, a batch norm that is seen to need its input keeps it, and
+            a warning names it.
+        exchange: How the batch norms' ranks add up their statistics. "auto" uses an all-reduce,
+            unless there is only one rank or no process group. "collective" uses it even on one
+            rank. "peer" writes straight into the other GPUs' memory, within one machine. "local"
+            never communicates. If you pass this argument, it also applies to layers that are
+            converted already.
+        out_dtype: "autocast" or a float dtype for the norms' outputs, as in `LayerNorm`. Every
+            group and instance norm gets it. A LayerNorm or an RMSNorm gets it only if autocast
+            would round its output anyway, so a residual stream keeps its precision. It also applies
+            to layers that are converted already. None leaves each layer's setting.
+        kinds: Which kinds of norm to convert: one of "batch", "layer", "rms", "group" and
+            "instance", or a list of them. None means all.
+        include: Converts only these layers and the layers inside them. It is a name as in
+            `model.named_modules()`, or a list of names, and they may have shell wildcards, as
+            `"*.q_norm"` has. None means the whole model.
+        exclude: Leaves these layers and the layers inside them as they are, even if `include` names
+            them. It is written as `include` is.
 
-    Returns `model`.
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: `model` isn't a `torch.nn.Module`, `process_group` isn't a group, or `include` or
+            `exclude` holds something other than names.
+        ValueError: `exchange`, `out_dtype` or one of `kinds` is unknown, or a name in `include` or
+            `exclude` matches no layer. The model is then unchanged.
+
+    Example:
+        model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.GroupNorm(2, 8))
+        syncnorm.convert(model, fuse=True, kinds="batch")
+        assert isinstance(model[1], syncnorm.SyncBatchNorm)
+        assert type(model[3]) is nn.GroupNorm
     """
     check_is_module("convert", model)
     switches = exchange is not _NOT_GIVEN
@@ -207,12 +241,24 @@ def _apply(layer: nn.Module, plan: Plan, options: dict[str, Any]) -> None:
 
 
 def revert(model: _Model) -> _Model:
-    """Give each converted layer its class back, in place, as TorchScript and ONNX need.
+    """Give each converted layer and fused module its own class back.
 
-    A layer that was made as a syncnorm layer becomes its `torch.nn` twin. One that the twin can't
-    stand in for, such as `AddRMSNorm`, is left alone with a warning.
+    The model is changed in place, and keeps its parameters and buffers. Call this before
+    TorchScript, ONNX export, quantisation, or any other tool that goes by a layer's exact type.
 
-    Returns `model`.
+    A layer that was made as a syncnorm layer becomes the matching `torch.nn` layer. A layer is left
+    as it is, with a warning, if torch has none like it, as for `AddRMSNorm`, or if it uses an
+    option that torch's lacks, such as `activation`. See docs/converting.md for what each exporter
+    needs.
+
+    Args:
+        model: Any `torch.nn.Module`, whether or not it has been converted.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: `model` isn't a `torch.nn.Module`.
     """
     check_is_module("revert", model)
     revert_layers(

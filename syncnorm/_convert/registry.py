@@ -33,14 +33,38 @@ _KNOWN = {
 def register(
     cls: type[nn.Module], forward: Forward | None = None, *, kind: KindName | None = None
 ) -> type[nn.Module]:
-    """Let `convert` swap layers of `cls`, and of its subclasses that inherit its forward.
+    """Let `convert` take a norm class of your own, which it would otherwise leave.
+
+    A registration changes no layer by itself, so call `convert` afterwards. See docs/converting.md
+    for the classes that need none.
 
     Args:
-        forward: replaces the method, and takes the layer as its first argument. Without it the
-            class's own stays, and must call `super().forward`, which then is syncnorm's.
-        kind: one of `convert`'s kinds; needed if `cls` isn't a subclass of one of torch's norms.
+        cls: A subclass of `torch.nn.Module`. The registration also covers its subclasses that
+            inherit its `forward`.
+        forward: A function that converted layers run instead of the class's method, with the layer
+            as its first argument. `convert` sets `memory_efficient` on a batch norm, LayerNorm or
+            RMSNorm, and `process_group` and `exchange` on a batch norm, for the function to pass
+            on. None keeps the class's own method. That must call `super().forward`, which then runs
+            syncnorm's code.
+        kind: Which kind of norm it is: "batch", "layer", "rms", "group" or "instance". It may be
+            None if `cls` is a subclass of one of torch's norms.
 
-    Returns `cls`, so that it can decorate a class.
+    Returns:
+        `cls` itself, so that `register` can decorate a class.
+
+    Raises:
+        TypeError: `cls` isn't a subclass of `torch.nn.Module`, or `forward` isn't a function.
+        ValueError: `kind` is missing, unknown or at odds with the class; or `forward` is None, and
+            the class's own doesn't reach one of torch's norms through `super().forward`.
+
+    Example:
+        @syncnorm.register
+        class NormThenTanh(nn.BatchNorm2d):
+            def forward(self, x):
+                return super().forward(x).tanh()
+
+
+        assert isinstance(syncnorm.convert(NormThenTanh(8)), syncnorm.SyncBatchNorm)
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"register expects a subclass of torch.nn.Module, but got {cls!r}")

@@ -20,10 +20,32 @@ _Notes = dict[nn.Module, tuple[bool, str]]
 
 
 def report(model: nn.Module) -> str:
-    """A table of `model`'s norms: which were converted, fused or skipped, and why.
+    """Describe what `convert` has done with each of a model's norms, and why.
 
-    Layers that are alike share a row, such as `layer*.*.bn1 (16)`. For more detail, pass a part of
-    the model.
+    It changes nothing and needs no data, so it also works before `convert` and on the meta device.
+    See docs/report.md for what to do about each reason.
+
+    Args:
+        model: Any `torch.nn.Module`. A large model's table is shortened to fit a screen, so pass a
+            part of the model for more detail.
+
+    Returns:
+        A string to print. It is a table with the columns `layer`, `class`, `status` and `why`, and
+        a last line of totals. Layers that are alike share a row, such as `layer*.*.bn1 (16)`. The
+        status is `converted` if the layer runs syncnorm's code, `fused` if it also runs
+        neighbouring operations, `native` if it was made as a syncnorm layer, `replaced` if it has
+        since been given another `forward`, and `skipped` if it is as it was. For a model with no
+        norms, the string is one sentence that says so.
+
+    Raises:
+        TypeError: `model` isn't a `torch.nn.Module`.
+
+    Example:
+        model = syncnorm.convert(nn.Sequential(nn.BatchNorm2d(8), nn.ReLU()), fuse=True)
+        print(syncnorm.report(model))
+        # layer  class        status  why
+        # 0      BatchNorm2d  fused   with ReLU
+        # 1 fused
     """
     check_is_module("report", model)
     notes = fusion_notes(model)

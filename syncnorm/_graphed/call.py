@@ -21,20 +21,45 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def graphed(model: _Model, *sample_inputs: Any, **sample_keywords: Any) -> _Model:
-    """Make `model`'s training calls replay CUDA graphs of its forward and backward, in place.
+    """Make a model's training calls replay CUDA graphs of its forward and backward.
 
-    Call it on every rank, in training mode and under the autocast that training will use. The
-    model's state, its gradients and the random state are left as they were.
+    That helps at small batch sizes, where the GPU waits for Python to launch its kernels. Call this
+    on every rank, in training mode, under the autocast that training will use, and after anything
+    else that changes the model. It runs a few warm-up steps, and leaves the parameters, buffers,
+    gradients and random state as they were.
 
     A call that a replay wouldn't get right, such as one with another shape, runs eagerly with a
     warning. If the graphs hold NCCL collectives, all ranks must make such a call together, or it
-    raises. Eval, `no_grad`, copies of the model and a model on the CPU always run eagerly.
+    raises. Calls in eval mode or under `no_grad`, copies of the model and a model on the CPU always
+    run eagerly. See docs/cuda-graphs.md for the details.
 
     Args:
-        model: a module on one GPU, or a `DistributedDataParallel` around one.
-        sample_inputs, sample_keywords: the arguments of one training call on this rank.
+        model: A module on one GPU, or a `DistributedDataParallel` around one.
+        *sample_inputs: The positional arguments of one training call on this rank. They may be
+            tensors on the model's GPU, numbers, strings and None, also inside tuples, lists and
+            dicts. A later call replays only if it has the same shapes, dtypes, numbers and strings.
+        **sample_keywords: The keyword arguments of that call, under the same rules.
 
-    Returns `model`.
+    Returns:
+        `model` itself, changed in place. It keeps its class, its `forward` and its state dict, and
+        is called as before. `model.forward(...)` bypasses the graphs, and calling `graphed` again
+        replaces them.
+
+    Raises:
+        RuntimeError: A replay couldn't do what the model does, for example because it calls
+            `.item()`, draws random numbers on the CPU or communicates over gloo. The message names
+            the cause.
+        TypeError: `model` isn't a `torch.nn.Module`, or an argument or a result is an object that a
+            graph can't hold.
+        ValueError: The model is in eval mode, has module hooks or has sharded parameters; or the
+            parameters and the sample aren't all on one GPU.
+
+    Example:
+        device = syncnorm.init_distributed()
+        model = syncnorm.convert(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))).to(device)
+        batch = torch.randn(4, 8, device=device)
+        syncnorm.graphed(model, batch)
+        model(batch).sum().backward()  # on a GPU, both passes are replays
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"graphed expects a torch.nn.Module, but got {type(model).__name__}")

@@ -40,6 +40,7 @@ class _GroupedNorm(nn.Module):
         operators.load()
 
     def reset_parameters(self) -> None:
+        """Set the weight to 1 and the bias to 0."""
         if self.weight is not None:
             nn.init.ones_(self.weight)
         if self.bias is not None:
@@ -74,16 +75,45 @@ class _GroupedNorm(nn.Module):
 
 
 class GroupNorm(_GroupedNorm, nn.GroupNorm):
-    """activation(((input - mean) / sqrt(var + eps) * weight + bias) * (1 + scale) + shift)
+    """`torch.nn.GroupNorm` on syncnorm's kernels, with an optional scale, shift and activation.
 
-    `torch.nn.GroupNorm` on syncnorm's kernels. The output has the input's layout. `forward` takes
-    `scale` and `shift`, of shape (N, C).
+        normalised = (input - mean) / sqrt(var + eps) * weight + bias
+        output = activation(normalised * (1 + scale) + shift)
+
+    The mean and variance are those of one group of channels in one sample, so ranks exchange
+    nothing. The layer is a subclass of torch's, and has the same state dict. `eps`, `activation`
+    and `out_dtype` can be read and set as attributes of the same names. See docs/group-norm.md for
+    layouts, autocast and `torch.compile`.
 
     Args:
-        bias: with `affine`, whether to learn a bias as well as a weight.
-        activation: any that `SyncBatchNorm` takes.
-        out_dtype: the output's dtype, whatever the input's and whatever autocast says. "autocast"
-            is autocast's dtype while that is on.
+        num_groups: How many groups of consecutive channels there are. It must divide `C`.
+        num_channels: The number of channels, `C`.
+        eps: A number that is added to the variance, so that nothing is divided by zero.
+        affine: Whether to learn a weight and a bias for each channel.
+        device: Where to make the parameters. None means torch's default device.
+        dtype: The parameters' dtype. None means torch's default dtype.
+        bias: False learns a weight alone. It matters only with `affine`.
+        activation: The activation to apply last, in the same kernel: None, "relu", "leaky_relu"
+            (with slope 0.01), "silu", "relu6", "hardswish" or "gelu". The matching `torch.nn`
+            module works too, and can give other options, as `nn.LeakyReLU(0.2)` and
+            `nn.GELU("tanh")` do.
+        out_dtype: The output's dtype. None gives what torch's norm gives: the input's dtype, or
+            float32 where autocast runs that norm in float32. "autocast" gives autocast's dtype
+            while autocast is on, and is otherwise like None.
+
+    Attributes:
+        weight: The learned factors, of shape `(C,)`. None without `affine`.
+        bias: The learned offsets, of shape `(C,)`. None if the layer learns no bias.
+
+    Raises:
+        ValueError: `num_groups` doesn't divide `num_channels`, or `activation` or `out_dtype` is
+            unknown.
+
+    Example:
+        norm = syncnorm.GroupNorm(2, 8, activation="silu")
+        images, scale = torch.randn(4, 8, 5, 5), torch.randn(4, 8, 1, 1)
+        expected = nn.functional.silu(nn.GroupNorm(2, 8)(images) * (1 + scale))
+        torch.testing.assert_close(norm(images, scale=scale), expected)
     """
 
     def __init__(
@@ -105,6 +135,24 @@ class GroupNorm(_GroupedNorm, nn.GroupNorm):
     def forward(
         self, input: Tensor, *, scale: Tensor | None = None, shift: Tensor | None = None
     ) -> Tensor:
+        """Normalise each group of channels, and apply the scale, the shift and the activation.
+
+        Args:
+            input: The batch, of shape `(N, C, ...)`, in float32, float16, bfloat16 or float64. If
+                it is float64, every other tensor must be too.
+            scale: Multiplies the normalised value by `1 + scale`. It is a float tensor of shape
+                `(N, C)`, or `(1, C)` for all samples alike. Dimensions of size 1 may follow.
+            shift: Is added before the activation. It follows the rules for `scale`, and either may
+                be given alone.
+
+        Returns:
+            A tensor of the input's shape. A channels-last input gives a channels-last output.
+
+        Raises:
+            RuntimeError: The input's shape, dtype or device doesn't fit the layer's, or `scale` or
+                `shift` doesn't fit the input.
+            ValueError: The batch is one sample with one value in each group.
+        """
         return self._normalise(input, None, self.activation, scale=scale, shift=shift)
 
     def _normalise(
@@ -163,10 +211,27 @@ class _InstanceNorm(_GroupedNorm, torch_compat.InstanceNormBase):
         self._set_options(bias, activation, out_dtype)
 
     def reset_parameters(self) -> None:
+        """Set the weight to 1 and the bias to 0, and reset the running statistics."""
         self.reset_running_stats()
         super().reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalise each channel of each sample. In training, update any running statistics.
+
+        Args:
+            input: A batch of shape `(N, C, ...)` or one sample of shape `(C, ...)`, in float32,
+                float16, bfloat16 or float64. One, two or three dimensions follow `C`, as the
+                layer's name says.
+
+        Returns:
+            A tensor of the input's shape. A channels-last input gives a channels-last output.
+
+        Raises:
+            RuntimeError: The input's dtype or device doesn't fit the layer's.
+            ValueError: The input has the wrong number of dimensions; the layer has a weight for
+                another number of channels; or a sample has only one value in each channel to take
+                statistics from.
+        """
         if isinstance(input, Proxy):
             return as_fx_leaf(self, input)
         return self._normalise(input, None, self.activation)
@@ -232,18 +297,132 @@ class _InstanceNorm(_GroupedNorm, torch_compat.InstanceNormBase):
 
 
 class InstanceNorm1d(_InstanceNorm, nn.InstanceNorm1d):
-    """`torch.nn.InstanceNorm1d` on syncnorm's kernels, with `GroupNorm`'s keyword options."""
+    """`torch.nn.InstanceNorm1d` on syncnorm's kernels, with an optional activation.
+
+        output = activation((input - mean) / sqrt(var + eps) * weight + bias)
+
+    The input has shape `(N, C, L)` or `(C, L)`. The mean and variance are those of one channel in
+    one sample, so ranks exchange nothing. The layer is a subclass of torch's, and has the same
+    state dict. `eps`, `momentum`, `activation` and `out_dtype` can be read and set as attributes of
+    the same names. See docs/group-norm.md for layouts, autocast and `torch.compile`.
+
+    Args:
+        num_features: The number of channels, `C`.
+        eps: A number that is added to the variance, so that nothing is divided by zero.
+        momentum: How far each training batch moves the running statistics towards the average of
+            its samples' own. None leaves them as they are.
+        affine: Whether to learn a weight and a bias for each channel.
+        track_running_stats: Whether to keep running statistics, and to normalise by them in eval
+            mode.
+        device: Where to make the parameters and buffers. None means torch's default device.
+        dtype: The dtype of the parameters and the running statistics. None means torch's default
+            dtype.
+        bias: False learns a weight alone. It matters only with `affine`.
+        activation: The activation to apply last, in the same kernel: None, "relu", "leaky_relu"
+            (with slope 0.01), "silu", "relu6", "hardswish" or "gelu". The matching `torch.nn`
+            module works too, and can give other options, as `nn.LeakyReLU(0.2)` and
+            `nn.GELU("tanh")` do.
+        out_dtype: The output's dtype. None gives what torch's norm gives: the input's dtype, or
+            float32 where autocast runs that norm in float32. "autocast" gives autocast's dtype
+            while autocast is on, and is otherwise like None.
+
+    Attributes:
+        weight: The learned factors, of shape `(C,)`. None without `affine`.
+        bias: The learned offsets, of shape `(C,)`. None if the layer learns no bias.
+        running_mean: This rank's running mean, of shape `(C,)`. None without `track_running_stats`.
+        running_var: This rank's running unbiased variance, of shape `(C,)`. None without
+            `track_running_stats`.
+
+    Raises:
+        ValueError: `activation` or `out_dtype` is unknown.
+    """
 
     _sample_dims, _torch_forward = 2, library_forward(nn.InstanceNorm1d)
 
 
 class InstanceNorm2d(_InstanceNorm, nn.InstanceNorm2d):
-    """`torch.nn.InstanceNorm2d` on syncnorm's kernels, with `GroupNorm`'s keyword options."""
+    """`torch.nn.InstanceNorm2d` on syncnorm's kernels, with an optional activation.
+
+        output = activation((input - mean) / sqrt(var + eps) * weight + bias)
+
+    The input has shape `(N, C, H, W)` or `(C, H, W)`. The mean and variance are those of one
+    channel in one sample, so ranks exchange nothing. The layer is a subclass of torch's, and has
+    the same state dict. `eps`, `momentum`, `activation` and `out_dtype` can be read and set as
+    attributes of the same names. See docs/group-norm.md for layouts, autocast and `torch.compile`.
+
+    Args:
+        num_features: The number of channels, `C`.
+        eps: A number that is added to the variance, so that nothing is divided by zero.
+        momentum: How far each training batch moves the running statistics towards the average of
+            its samples' own. None leaves them as they are.
+        affine: Whether to learn a weight and a bias for each channel.
+        track_running_stats: Whether to keep running statistics, and to normalise by them in eval
+            mode.
+        device: Where to make the parameters and buffers. None means torch's default device.
+        dtype: The dtype of the parameters and the running statistics. None means torch's default
+            dtype.
+        bias: False learns a weight alone. It matters only with `affine`.
+        activation: The activation to apply last, in the same kernel: None, "relu", "leaky_relu"
+            (with slope 0.01), "silu", "relu6", "hardswish" or "gelu". The matching `torch.nn`
+            module works too, and can give other options, as `nn.LeakyReLU(0.2)` and
+            `nn.GELU("tanh")` do.
+        out_dtype: The output's dtype. None gives what torch's norm gives: the input's dtype, or
+            float32 where autocast runs that norm in float32. "autocast" gives autocast's dtype
+            while autocast is on, and is otherwise like None.
+
+    Attributes:
+        weight: The learned factors, of shape `(C,)`. None without `affine`.
+        bias: The learned offsets, of shape `(C,)`. None if the layer learns no bias.
+        running_mean: This rank's running mean, of shape `(C,)`. None without `track_running_stats`.
+        running_var: This rank's running unbiased variance, of shape `(C,)`. None without
+            `track_running_stats`.
+
+    Raises:
+        ValueError: `activation` or `out_dtype` is unknown.
+    """
 
     _sample_dims, _torch_forward = 3, library_forward(nn.InstanceNorm2d)
 
 
 class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
-    """`torch.nn.InstanceNorm3d` on syncnorm's kernels, with `GroupNorm`'s keyword options."""
+    """`torch.nn.InstanceNorm3d` on syncnorm's kernels, with an optional activation.
+
+        output = activation((input - mean) / sqrt(var + eps) * weight + bias)
+
+    The input has shape `(N, C, D, H, W)` or `(C, D, H, W)`. The mean and variance are those of one
+    channel in one sample, so ranks exchange nothing. The layer is a subclass of torch's, and has
+    the same state dict. `eps`, `momentum`, `activation` and `out_dtype` can be read and set as
+    attributes of the same names. See docs/group-norm.md for layouts, autocast and `torch.compile`.
+
+    Args:
+        num_features: The number of channels, `C`.
+        eps: A number that is added to the variance, so that nothing is divided by zero.
+        momentum: How far each training batch moves the running statistics towards the average of
+            its samples' own. None leaves them as they are.
+        affine: Whether to learn a weight and a bias for each channel.
+        track_running_stats: Whether to keep running statistics, and to normalise by them in eval
+            mode.
+        device: Where to make the parameters and buffers. None means torch's default device.
+        dtype: The dtype of the parameters and the running statistics. None means torch's default
+            dtype.
+        bias: False learns a weight alone. It matters only with `affine`.
+        activation: The activation to apply last, in the same kernel: None, "relu", "leaky_relu"
+            (with slope 0.01), "silu", "relu6", "hardswish" or "gelu". The matching `torch.nn`
+            module works too, and can give other options, as `nn.LeakyReLU(0.2)` and
+            `nn.GELU("tanh")` do.
+        out_dtype: The output's dtype. None gives what torch's norm gives: the input's dtype, or
+            float32 where autocast runs that norm in float32. "autocast" gives autocast's dtype
+            while autocast is on, and is otherwise like None.
+
+    Attributes:
+        weight: The learned factors, of shape `(C,)`. None without `affine`.
+        bias: The learned offsets, of shape `(C,)`. None if the layer learns no bias.
+        running_mean: This rank's running mean, of shape `(C,)`. None without `track_running_stats`.
+        running_var: This rank's running unbiased variance, of shape `(C,)`. None without
+            `track_running_stats`.
+
+    Raises:
+        ValueError: `activation` or `out_dtype` is unknown.
+    """
 
     _sample_dims, _torch_forward = 4, library_forward(nn.InstanceNorm3d)

@@ -67,6 +67,7 @@ class _RowNorm(ChecksWeight):
                 self.register_forward_pre_hook(_keep_forward)
 
     def reset_parameters(self) -> None:
+        """Set the weight to 1, or to 0 with `zero_centered_weight`, and any bias to 0."""
         if self.weight is not None:
             nn.init.constant_(self.weight, 0.0 if self.zero_centered_weight else 1.0)
         if (bias := self._bias()) is not None:
@@ -161,6 +162,32 @@ class _AddRowNorm(_RowNorm):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
     ) -> Pair:
+        """Add the input to the residual, and normalise each row of the sum.
+
+        Args:
+            input: The tensor to add to the residual, in float32, float16, bfloat16 or float64. Its
+                last dimensions must equal `normalized_shape`. The parameters' dtype must be the
+                input's, the output's or float32.
+            residual: The residual stream, which is a float tensor of the input's shape. None counts
+                as zero.
+            input_bias: Is added to the input first, as the bias of the linear layer before it would
+                be. It has a row's shape, and its dtype is the input's, the output's or float32.
+            input_scale: A float tensor that multiplies the input before the add, and broadcasts to
+                its shape. For a `(B, T, D)` input, a shape of `(D,)` gives LayerScale, `(B, 1, 1)`
+                gives drop-path and `(B, 1, D)` gives a gate.
+            scale: Multiplies the result by `1 + scale`. It is a float tensor that broadcasts to the
+                input's shape, as `(B, 1, D)` does to `(B, T, D)`. Its dtype doesn't change the
+                output's.
+            shift: Is added last. It follows the rules for `scale`, and either may be given alone.
+
+        Returns:
+            The pair `(output, next_residual)`. Both are contiguous and have the input's shape.
+
+        Raises:
+            RuntimeError: The input's shape, dtype or device doesn't fit the layer's, or another
+                tensor doesn't fit the input.
+            TypeError: The layer's `alpha` is a tensor.
+        """
         dtype, to_autocast = split_out_dtype(self.out_dtype)
         results: Pair = operator("add_row_norm")(
             input,
@@ -189,23 +216,41 @@ class _AddRowNorm(_RowNorm):
 
 
 class LayerNorm(_RowNorm, nn.LayerNorm):
-    """`torch.nn.LayerNorm` on syncnorm's kernels.
+    """`torch.nn.LayerNorm` on syncnorm's kernels, with an optional scale and shift.
 
-    `forward(input, *, out_dtype=None, scale=None, shift=None)` returns
-    norm(input) * (1 + scale) + shift, where `scale` and `shift` broadcast to the input's shape.
-    Its `out_dtype` overrides the layer's.
+        normalised = (input - mean) / sqrt(var + eps) * weight + bias
+        output = normalised * (1 + scale) + shift
+
+    A row is the input's last dimensions, and each row is normalised by itself. The layer is a
+    subclass of torch's, and has the same state dict. `eps` and the keyword-only options can be read
+    and set as attributes of the same names. See docs/row-norms.md for layouts, autocast, DTensor
+    and `torch.compile`.
 
     Args:
-        normalized_shape: the shape of a row, which is the input's last dimensions.
-        eps: is added to the variance.
-        elementwise_affine: whether to learn a weight, of a row's shape.
-        bias: with `elementwise_affine`, whether to learn a bias too.
-        device, dtype: the parameters'.
-        out_dtype: the output's dtype; by default, what torch's layer gives. "autocast" is
-            autocast's dtype while that is on, and otherwise the default.
-        memory_efficient: run backward from the output, so that the input isn't kept. It has no
+        normalized_shape: The shape of a row, which must equal each input's last dimensions. An int
+            `D` stands for `(D,)`.
+        eps: A number that is added to the variance, so that nothing is divided by zero.
+        elementwise_affine: Whether to learn a weight for each column.
+        bias: Whether to learn a bias for each column too. It needs `elementwise_affine`.
+        device: Where to make the parameters. None means torch's default device.
+        dtype: The parameters' dtype. None means torch's default dtype.
+        out_dtype: The output's dtype. None gives what torch's norm gives: the input's dtype, or
+            float32 where autocast runs that norm in float32. "autocast" gives autocast's dtype
+            while autocast is on, and is otherwise like None.
+        memory_efficient: Whether backward keeps the output instead of the input, which saves memory
+            if the next layer keeps the output anyway. The gradients are then less precise, and
+            wrong where a weight is zero. The layer warns of such weights in its first training call
+            and when they are loaded. The output must not be changed in place. The option has no
             effect on a call with `scale` or `shift`.
-        zero_centered_weight: scale by 1 + weight, and start the weight at 0.
+        zero_centered_weight: Whether to multiply by `1 + weight` instead of `weight`, as Gemma
+            does. The weight then starts at 0.
+
+    Attributes:
+        weight: The learned factors, of shape `normalized_shape`. None without `elementwise_affine`.
+        bias: The learned offsets, of shape `normalized_shape`. None if the layer learns no bias.
+
+    Raises:
+        ValueError: `out_dtype` is unknown.
     """
 
     _centred = True
@@ -239,20 +284,74 @@ class LayerNorm(_RowNorm, nn.LayerNorm):
         scale: Tensor | None = None,
         shift: Tensor | None = None,
     ) -> Tensor:
+        """Normalise each row of the input, and apply the scale and the shift.
+
+        Args:
+            input: The tensor to normalise, in float32, float16, bfloat16 or float64. Its last
+                dimensions must equal `normalized_shape`. The parameters' dtype must be the input's,
+                the output's or float32.
+            out_dtype: A dtype or "autocast" for this call's output. None uses the layer's
+                `out_dtype`.
+            scale: Multiplies the result by `1 + scale`. It is a float tensor that broadcasts to the
+                input's shape, as `(B, 1, D)` does to `(B, T, D)`. Its dtype doesn't change the
+                output's.
+            shift: Is added last. It follows the rules for `scale`, and either may be given alone.
+
+        Returns:
+            A contiguous tensor of the input's shape.
+
+        Raises:
+            RuntimeError: The input's shape, dtype or device doesn't fit the layer's, or `scale` or
+                `shift` doesn't fit the input.
+        """
         if _TORCH_LAYER_NORM.is_unchanged():
             return self._run_operator(input, out_dtype, scale, shift)
         return self._run_patched(_TORCH_LAYER_NORM, input, out_dtype, scale, shift)
 
 
 class RMSNorm(_RowNorm, nn.RMSNorm):
-    """`torch.nn.RMSNorm` on syncnorm's kernels.
+    """`torch.nn.RMSNorm` on syncnorm's kernels, with an optional scale and shift.
 
-    It is called as `LayerNorm` is. The arguments are `LayerNorm`'s, without `bias`, and:
+        normalised = input / sqrt(mean(input^2) + eps) * weight
+        output = normalised * (1 + scale) + shift
+
+    A row is the input's last dimensions, and each row is normalised by itself. The layer is a
+    subclass of torch's, and has the same state dict. `eps` and the keyword-only options can be read
+    and set as attributes of the same names. See docs/row-norms.md for layouts, autocast, DTensor
+    and `torch.compile`.
 
     Args:
-        eps: None is float32's epsilon, or float64's for a float64 input.
-        round_before_weight: round the normalised value to half precision before the weight scales
-            it, as Llama and T5 do.
+        normalized_shape: The shape of a row, which must equal each input's last dimensions. An int
+            `D` stands for `(D,)`.
+        eps: A number that is added to the mean square, so that nothing is divided by zero. None
+            means float32's epsilon (about 1.2e-7), or float64's for a float64 input.
+        elementwise_affine: Whether to learn a weight for each column.
+        device: Where to make the parameters. None means torch's default device.
+        dtype: The parameters' dtype. None means torch's default dtype.
+        out_dtype: The output's dtype. None gives what torch's norm gives: the input's dtype, or
+            float32 where autocast runs that norm in float32. "autocast" gives autocast's dtype
+            while autocast is on, and is otherwise like None.
+        memory_efficient: Whether backward keeps the output instead of the input, which saves memory
+            if the next layer keeps the output anyway. The gradients are then less precise, and
+            wrong where a weight is zero. The layer warns of such weights in its first training call
+            and when they are loaded. The output must not be changed in place. The option has no
+            effect on a call with `scale` or `shift`.
+        zero_centered_weight: Whether to multiply by `1 + weight` instead of `weight`, as Gemma
+            does. The weight then starts at 0.
+        round_before_weight: Whether to round the normalised value before the weight multiplies it,
+            as Llama and T5 do. It is rounded to the input's dtype if that has 16 bits, and
+            otherwise to the output's.
+
+    Attributes:
+        weight: The learned factors, of shape `normalized_shape`. None without `elementwise_affine`.
+
+    Raises:
+        ValueError: `out_dtype` is unknown.
+
+    Example:
+        norm = syncnorm.RMSNorm(64, out_dtype="autocast")
+        with torch.autocast("cpu", torch.bfloat16):
+            assert norm(torch.randn(2, 16, 64)).dtype == torch.bfloat16
     """
 
     _centred = False
@@ -288,7 +387,28 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
         shift: Tensor | None = None,
         x: Any = None,
     ) -> Tensor:
-        """`x` is torch's name for the input."""
+        """Normalise each row of the input, and apply the scale and the shift.
+
+        The input may also be passed as `x=`, which is its name in torch's layer.
+
+        Args:
+            input: The tensor to normalise, in float32, float16, bfloat16 or float64. Its last
+                dimensions must equal `normalized_shape`. The parameters' dtype must be the input's,
+                the output's or float32.
+            out_dtype: A dtype or "autocast" for this call's output. None uses the layer's
+                `out_dtype`.
+            scale: Multiplies the result by `1 + scale`. It is a float tensor that broadcasts to the
+                input's shape, as `(B, 1, D)` does to `(B, T, D)`. Its dtype doesn't change the
+                output's.
+            shift: Is added last. It follows the rules for `scale`, and either may be given alone.
+
+        Returns:
+            A contiguous tensor of the input's shape.
+
+        Raises:
+            RuntimeError: The input's shape, dtype or device doesn't fit the layer's, or `scale` or
+                `shift` doesn't fit the input.
+        """
         if (input is None) is (x is None):
             raise TypeError("RMSNorm.forward takes one input: by position, as input= or as x=")
         if _TORCH_RMS_NORM.is_unchanged():
@@ -302,17 +422,41 @@ class RMSNorm(_RowNorm, nn.RMSNorm):
 
 
 class AddLayerNorm(_AddRowNorm, LayerNorm):  # type: ignore[misc]
-    """`LayerNorm` of s = input_scale * (input + input_bias) + alpha * residual, in one kernel.
+    """A residual add and a LayerNorm of the sum, in one kernel.
 
-    `forward(input, residual, *, input_bias=None, input_scale=None, scale=None, shift=None)`
-    returns (output, next_residual). `syncnorm.functional.add_layer_norm` explains those tensors.
-    The constructor's arguments are `LayerNorm`'s, and:
+        sum = input_scale * (input + input_bias) + alpha * residual
+        normalised = (sum - mean) / sqrt(var + eps) * weight + bias
+        output = normalised * (1 + scale) + shift
+        next_residual = output if post_norm else sum
+
+    The layer is called as `output, next_residual = layer(input, residual)`. It is a subclass of
+    `LayerNorm`, and has the same state dict. `eps` and the keyword-only options can be read and set
+    as attributes of the same names. See docs/row-norms.md for layouts, autocast, DTensor and
+    `torch.compile`.
 
     Args:
-        alpha: the residual's factor.
-        post_norm: the next residual is the output, and not s.
-        residual_dtype: the dtype of s and of the next residual; by default, that of
-            input + residual.
+        normalized_shape: The shape of a row, which must equal each input's last dimensions. An int
+            `D` stands for `(D,)`.
+        eps: A number that is added to the variance, so that nothing is divided by zero.
+        elementwise_affine: Whether to learn a weight for each column.
+        bias: Whether to learn a bias for each column too. It needs `elementwise_affine`.
+        device: Where to make the parameters. None means torch's default device.
+        dtype: The parameters' dtype. None means torch's default dtype.
+        alpha: The factor for the residual. It is a number, and can't be a tensor.
+        post_norm: Whether the next residual is the output, as in BERT, instead of the sum. The two
+            results then share memory if their dtypes are equal.
+        residual_dtype: The dtype of the next residual, which the sum is also rounded to before it
+            is normalised. None means the dtype of `input + residual`; with `post_norm`, the next
+            residual then has the output's dtype if that is wider.
+        **options: Any of `out_dtype`, `memory_efficient` and `zero_centered_weight`, as in
+            `LayerNorm`. `memory_efficient` also has no effect on a call with `input_scale`.
+
+    Attributes:
+        weight: The learned factors, of shape `normalized_shape`. None without `elementwise_affine`.
+        bias: The learned offsets, of shape `normalized_shape`. None if the layer learns no bias.
+
+    Raises:
+        ValueError: `out_dtype` is unknown.
     """
 
     def __init__(
@@ -334,10 +478,47 @@ class AddLayerNorm(_AddRowNorm, LayerNorm):  # type: ignore[misc]
 
 
 class AddRMSNorm(_AddRowNorm, RMSNorm):  # type: ignore[misc]
-    """`RMSNorm` of s = input_scale * (input + input_bias) + alpha * residual, in one kernel.
+    """A residual add and an RMSNorm of the sum, in one kernel.
 
-    It is called as `AddLayerNorm` is. The arguments are `RMSNorm`'s, and `AddLayerNorm`'s `alpha`,
-    `post_norm` and `residual_dtype`.
+        sum = input_scale * (input + input_bias) + alpha * residual
+        normalised = sum / sqrt(mean(sum^2) + eps) * weight
+        output = normalised * (1 + scale) + shift
+        next_residual = output if post_norm else sum
+
+    The layer is called as `output, next_residual = layer(input, residual)`. It is a subclass of
+    `RMSNorm`, and has the same state dict. `eps` and the keyword-only options can be read and set
+    as attributes of the same names. See docs/row-norms.md for layouts, autocast, DTensor and
+    `torch.compile`.
+
+    Args:
+        normalized_shape: The shape of a row, which must equal each input's last dimensions. An int
+            `D` stands for `(D,)`.
+        eps: A number that is added to the mean square, so that nothing is divided by zero. None
+            means float32's epsilon (about 1.2e-7), or float64's for a float64 input.
+        elementwise_affine: Whether to learn a weight for each column.
+        device: Where to make the parameters. None means torch's default device.
+        dtype: The parameters' dtype. None means torch's default dtype.
+        alpha: The factor for the residual. It is a number, and can't be a tensor.
+        post_norm: Whether the next residual is the output, as in BERT, instead of the sum. The two
+            results then share memory if their dtypes are equal.
+        residual_dtype: The dtype of the next residual, which the sum is also rounded to before it
+            is normalised. None means the dtype of `input + residual`; with `post_norm`, the next
+            residual then has the output's dtype if that is wider.
+        **options: Any of `out_dtype`, `memory_efficient`, `zero_centered_weight` and
+            `round_before_weight`, as in `RMSNorm`. `memory_efficient` also has no effect on a call
+            with `input_scale`.
+
+    Attributes:
+        weight: The learned factors, of shape `normalized_shape`. None without `elementwise_affine`.
+
+    Raises:
+        ValueError: `out_dtype` is unknown.
+
+    Example:
+        norm = syncnorm.AddRMSNorm(64)
+        update, stream = torch.randn(2, 16, 64, dtype=torch.bfloat16), torch.randn(2, 16, 64)
+        output, stream = norm(update, stream)
+        assert (output.dtype, stream.dtype) == (torch.bfloat16, torch.float32)
     """
 
     def __init__(
@@ -358,15 +539,43 @@ class AddRMSNorm(_AddRowNorm, RMSNorm):  # type: ignore[misc]
 
 
 class GatedRMSNorm(RMSNorm):
-    """`RMSNorm` times silu(gate), in one kernel, as Mamba2 and Qwen3-Next use it.
+    """An RMSNorm and a SiLU gate in one kernel, as Mamba2 and Qwen3-Next use them.
 
-    It is called as `forward(input, gate)`, with two tensors of one shape. The arguments are
-    `RMSNorm`'s, without `memory_efficient`, and:
+        output = rms_norm(input) * silu(gate)    # by default
+        output = rms_norm(input * silu(gate))    # with gate_first
+
+    Here `rms_norm` includes the weight. The layer is called as `layer(input, gate)`. It is a
+    subclass of `RMSNorm`, and has the same state dict. `eps` and the keyword-only options can be
+    read and set as attributes of the same names. See docs/row-norms.md for layouts, autocast,
+    DTensor and `torch.compile`.
 
     Args:
-        gate_first: normalise input * silu(gate), and not the input.
-        group_size: take the statistics over each run of that many columns. The weight still spans
-            the row.
+        normalized_shape: The shape of a row, which must equal each input's last dimensions. An int
+            `D` stands for `(D,)`.
+        eps: A number that is added to the mean square, so that nothing is divided by zero. None
+            means float32's epsilon (about 1.2e-7), or float64's for a float64 input.
+        elementwise_affine: Whether to learn a weight for each column.
+        device: Where to make the parameters. None means torch's default device.
+        dtype: The parameters' dtype. None means torch's default dtype.
+        gate_first: Whether to apply the gate before the norm, as Mamba2 does. By default it comes
+            last, as in Qwen3-Next.
+        group_size: Splits each row into runs of this many columns, and normalises each run by its
+            own mean square. It must divide the row's width. The weight still spans the whole row.
+            None means one run.
+        out_dtype: The output's dtype. None gives what torch's norm gives: the input's dtype, or
+            float32 where autocast runs that norm in float32. "autocast" gives autocast's dtype
+            while autocast is on, and is otherwise like None.
+        zero_centered_weight: Whether to multiply by `1 + weight` instead of `weight`, as Gemma
+            does. The weight then starts at 0.
+        round_before_weight: Whether to round the normalised value before the weight multiplies it,
+            as Llama and T5 do. It is rounded to the input's dtype if that has 16 bits, and
+            otherwise to the output's.
+
+    Attributes:
+        weight: The learned factors, of shape `normalized_shape`. None without `elementwise_affine`.
+
+    Raises:
+        ValueError: `out_dtype` is unknown.
     """
 
     gate_first = False
@@ -401,6 +610,23 @@ class GatedRMSNorm(RMSNorm):
         self.gate_first, self.group_size = gate_first, group_size
 
     def forward(self, input: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
+        """Normalise each row of the input, and apply the gate.
+
+        Args:
+            input: The tensor to normalise, in float32, float16, bfloat16 or float64. Its last
+                dimensions must equal `normalized_shape`. The parameters' dtype must be the input's,
+                the output's or float32.
+            gate: A float tensor of the input's shape. Its dtype doesn't change the output's.
+
+        Returns:
+            A contiguous tensor of the input's shape.
+
+        Raises:
+            RuntimeError: The input's shape, dtype or device doesn't fit the layer's, or the gate
+                doesn't fit the input.
+            TypeError: `gate` is None.
+            ValueError: The layer's `group_size` doesn't divide a row's width.
+        """
         dtype, to_autocast = split_out_dtype(self.out_dtype)
         output: Tensor = operator("gated_row_norm")(
             input,
