@@ -7,6 +7,8 @@ from runs import PublishError, Run, Table, as_line, cells_of
 
 _START, _END = "<!-- table: ", "<!-- end of table -->"
 _REGION = re.compile(rf"{_START}(?P<name>\S+) -->\n(?P<body>(?:(?!<!--).)*){_END}", re.DOTALL)
+_GPU = re.compile(r"^`.*` on (?:NVIDIA )?(.+?), torch ", re.MULTILINE)
+_FIGURE = re.compile(r"\d[\d,]*(?:\.\d+)?")
 
 
 def tables_in(page: str) -> dict[str, Table]:
@@ -34,15 +36,38 @@ def with_run(page: str, run: Run) -> str:
         raise PublishError(
             f"{run.script} printed {sorted(printed)}, but the page has regions {sorted(regions)}"
         )
+    for name, table in run.tables.items():
+        page = with_table(page, name, table, f"\n{run.caption}.\n")
+    return page
 
-    def refill(region: re.Match[str]) -> str:
-        if region["name"] not in printed:
-            return region[0]
-        header, *rows = run.tables[region["name"]]
-        lines = "\n".join(map(as_line, [header, ["---"] * len(header), *rows]))
-        return f"{_START}{region['name']} -->\n{lines}\n\n{run.caption}.\n{_END}"
 
-    return _REGION.sub(refill, page)
+def with_table(page: str, name: str, table: Table, caption: str = "") -> str:
+    header, *rows = table
+    lines = "\n".join(map(as_line, [header, ["---"] * len(header), *rows]))
+    start, end = _region(page, name).span("body")
+    return f"{page[:start]}{lines}\n{caption}{page[end:]}"
+
+
+def gpu_of(page: str, name: str) -> str:
+    if match := _GPU.search(_region(page, name)["body"]):
+        return match[1]
+    raise PublishError(f"the caption of {name} names no GPU")
+
+
+def ratios(table: Table, column: str, over: str, position: int = 0) -> dict[str, float]:
+    """One column's figure over another's, for each row that has both.
+
+    `position` says which of a cell's figures is meant.
+    """
+    header, *rows = table
+    found = {}
+    for row in rows:
+        cells = dict(zip(header, row, strict=True))
+        pair = [_FIGURE.findall(cells.get(each, "")) for each in (column, over)]
+        if all(position < len(figures) for figures in pair):
+            above, below = (float(figures[position].replace(",", "")) for figures in pair)
+            found[row[0]] = above / below
+    return found
 
 
 def losses(before: str, after: str) -> Iterator[str]:
@@ -52,6 +77,13 @@ def losses(before: str, after: str) -> Iterator[str]:
         for kind, labels in _labels_of(old).items():
             if lost := [each for each in labels if each not in _labels_of(new[name])[kind]]:
                 yield f"{name} has lost these {kind}: {', '.join(dict.fromkeys(lost))}"
+
+
+def _region(page: str, name: str) -> re.Match[str]:
+    for region in _REGION.finditer(page):
+        if region["name"] == name:
+            return region
+    raise PublishError(f"no region is marked as {name}")
 
 
 def _labels_of(table: Table) -> dict[str, list[str]]:

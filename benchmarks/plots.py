@@ -1,17 +1,14 @@
-"""The performance page's plots, drawn from its tables: each case's time over the floor's."""
+"""The plots of kernel times, drawn from the performance page's tables: each over the floor's."""
 
-import hashlib
-import io
 import itertools
-import json
 import math
 import re
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+import svg
 from runs import PublishError, Table
 
 # Each file's panels: a title, and the region that it shows.
@@ -19,6 +16,9 @@ PLOTS = {
     "batch-norm.svg": {"Batch norm, on a group of one": "batch_norm_kernels/resnet"},
     "row-norms.svg": {norm: f"row_norm_kernels/{norm}" for norm in ("RMSNorm", "LayerNorm")},
 }
+
+# The cases' labels, and each contender's multiples of the floor.
+Panel = tuple[list[str], dict[str, list[float]]]
 
 _MULTIPLE = re.compile(r"[\d.]+ \(([\d.]+)\)$")  # a cell's last is forward plus backward
 _OUR_STYLES = [("o", "#0072b2"), ("d", "#56b4e9")]
@@ -30,12 +30,10 @@ _PEER_STYLES = [
     ("h", "#666666"),
 ]
 _TICKS = [1, 1.5, 2, 3, 5, 10, 20, 50, 100]
-# Text as text keeps the files small, and a fixed salt keeps a redrawn one the same.
-_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "syncnorm", "font.size": 9}
 
 
-def multiples(table: Table) -> tuple[list[str], dict[str, list[float]]]:
-    """The cases' labels, and each contender's multiples of the floor. Summary rows are left out."""
+def multiples(table: Table) -> Panel:
+    """Summary rows are left out."""
     rows = [row for row in table[1:] if any(map(_MULTIPLE.search, row))]
     if not rows:
         raise PublishError("a plotted table has no cell with a multiple of the floor")
@@ -57,25 +55,22 @@ def _multiple_in(cell: str) -> float:
     return math.nan
 
 
-def fingerprint(file: str, tables: dict[str, Table]) -> str:
-    """Kept in the file, so that a test can tell a stale plot under any version of matplotlib."""
-    shown = [multiples(tables[region]) for region in PLOTS[file].values()]
-    return hashlib.sha256(json.dumps(shown).encode()).hexdigest()[:16]
+def shown(file: str, tables: dict[str, Table]) -> dict[str, Panel]:
+    return {title: multiples(tables[region]) for title, region in PLOTS[file].items()}
 
 
 def draw(file: str, tables: dict[str, Table]) -> str:
-    panels = {title: multiples(tables[region]) for title, region in PLOTS[file].items()}
+    return svg.render(_new_figure, shown(file, tables))
+
+
+def _new_figure(panels: dict[str, Panel]) -> Figure:
     cases = sum(len(labels) for labels, _ in panels.values())
-    with matplotlib.rc_context(_SETTINGS):  # type: ignore[arg-type]
-        figure = Figure(figsize=(8, 0.22 * cases + 0.45 * len(panels) + 0.4), layout="constrained")
-        column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
-        for axes, (title, (labels, series)) in zip(column, panels.items(), strict=True):
-            _draw_panel(axes, title, labels, series)
-        column[-1].set_xlabel("kernel time, forward plus backward, as a multiple of the floor")
-        svg = io.StringIO()
-        metadata = {"Date": None, "Creator": None, "Identifier": fingerprint(file, tables)}
-        figure.savefig(svg, format="svg", metadata=metadata)
-    return re.sub(r" +\n", "\n", svg.getvalue())
+    figure = Figure(figsize=(8, 0.22 * cases + 0.45 * len(panels) + 0.4), layout="constrained")
+    column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    for axes, (title, (labels, series)) in zip(column, panels.items(), strict=True):
+        _draw_panel(axes, title, labels, series)
+    column[-1].set_xlabel("kernel time, forward plus backward, as a multiple of the floor")
+    return figure
 
 
 def _draw_panel(axes: Axes, title: str, labels: list[str], series: dict[str, list[float]]) -> None:

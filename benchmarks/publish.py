@@ -1,4 +1,4 @@
-"""Rerun the benchmarks, put their tables into the performance page, and redraw its plots."""
+"""Rerun the benchmarks, and update the performance page, the plots and the README's figures."""
 
 import argparse
 import os
@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import model_plot
 import plots
+from headlines import with_headlines
 from page import losses, scripts_in, tables_in, with_run
 from runs import PublishError, read_runs
 
 SCRIPTS = Path(__file__).resolve().parent
 PAGE = SCRIPTS.parent / "docs" / "performance.md"
+README = SCRIPTS.parent / "README.md"
 OUTPUTS = SCRIPTS.parent / "build" / "benchmarks"
 COMPILING_SCRIPTS = ("batch_norm_kernels", "group_norm_kernels", "model_steps", "row_norm_kernels")
 
@@ -52,6 +55,8 @@ def publish(outputs: list[Path]) -> None:
         for run in read_runs(output.read_text(encoding="utf-8")):
             page = with_run(page, run)
     files = {PAGE.with_name(file): plots.draw(file, tables_in(page)) for file in plots.PLOTS}
+    files[PAGE.with_name(model_plot.FILE)] = model_plot.draw(page)
+    files[README] = with_headlines(README.read_text(encoding="utf-8"), page)
     for path, text in (files | {PAGE: page}).items():
         path.write_text(text, encoding="utf-8")
     for loss in losses(before, page):
@@ -68,7 +73,11 @@ def parse_arguments(known_scripts: list[str]) -> argparse.Namespace:
         "--from", nargs="+", type=Path, dest="saved", metavar="FILE", help="publish saved outputs"
     )
     source.add_argument(
-        "--redraw", action="store_const", const=[], dest="saved", help="only redraw the plots"
+        "--redraw",
+        action="store_const",
+        const=[],
+        dest="saved",
+        help="only remake the plots and the README's figures from the page",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile (slow)")
     parser.add_argument(

@@ -1,13 +1,16 @@
-"""How benchmarks' outputs get into the performance page and its plots."""
+"""How benchmarks' outputs get into the performance page, its plots and the README."""
 
 import shutil
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+import model_plot
 import plots
 import publish
+import svg
 from page import scripts_in, tables_in, with_run
 from runs import PublishError, read_runs
 
@@ -30,7 +33,7 @@ Table: awkward
 | --- | --- |
 | (1, 3) | 1.0 |
 Table: resnet
-| shape | layout | floor, µs | syncnorm collective | syncnorm peer | a rival |
+| shape | layout | floor, µs | syncnorm collective | syncnorm peer | nn.SyncBatchNorm |
 | --- | --- | --- | --- | --- | --- |
 | (2, 4) | contiguous | 2.0 | 4.0 (2.00) | 3.0 (1.50) | 8.0 (4.00) |
 | geometric mean |  |  | **2.000** | **1.500** | **4.000** |
@@ -44,6 +47,7 @@ def docs(tmp_path, monkeypatch):
     """A copy of the real pages to publish to, with `tmp_path` as the folder of the scripts."""
     folder = shutil.copytree(publish.PAGE.parent, tmp_path / "docs")
     monkeypatch.setattr(publish, "PAGE", folder / publish.PAGE.name)
+    monkeypatch.setattr(publish, "README", Path(shutil.copy(publish.README, folder)))
     monkeypatch.setattr(publish, "SCRIPTS", tmp_path)
     monkeypatch.setattr(publish, "OUTPUTS", tmp_path / "outputs")
     monkeypatch.chdir(tmp_path)
@@ -69,8 +73,8 @@ def write_script(name, output, status=0):
     (publish.SCRIPTS / f"{name}.py").write_text(source)
 
 
-def words_in(svg):
-    return {text.text for text in ElementTree.parse(svg).iterfind(".//{*}text")}
+def words_in(plot):
+    return {text.text for text in ElementTree.parse(plot).iterfind(".//{*}text")}
 
 
 def test_a_run_replaces_its_own_region_and_nothing_else():
@@ -95,15 +99,16 @@ def test_a_page_with_broken_markers_is_refused(page):
         tables_in(page)
 
 
-def test_a_saved_log_of_two_scripts_updates_their_tables_and_the_plot(docs, tmp_path, capsys):
+def test_a_log_of_two_scripts_updates_their_tables_the_plot_and_the_readme(docs, tmp_path, capsys):
     before = published_tables()
     (tmp_path / "log").write_text(SCALING + KERNELS)
     command("--from", "log")
     changed = {name for name, table in published_tables().items() if table != before[name]}
     assert changed == {"scaling", "batch_norm_kernels/awkward", "batch_norm_kernels/resnet"}
     words = words_in(docs / "batch-norm.svg")
-    assert {"floor", "syncnorm collective", "syncnorm peer", "a rival"} <= words
+    assert {"floor", "syncnorm collective", "syncnorm peer", "nn.SyncBatchNorm"} <= words
     assert "(2, 4) contiguous" in words
+    assert "| 2.00x as fast as `nn.SyncBatchNorm` | Some GPU |" in publish.README.read_text()
     assert "scaling has lost these columns: base shape" in capsys.readouterr().err
 
 
@@ -129,6 +134,7 @@ def test_one_table_of_a_script_is_published_alone_and_its_lost_rows_are_named(do
         (KERNELS.replace("Table: resnet", "| a | b |\n| --- | --- |"), "two tables are named"),
         (KERNELS.replace("8.0 (4.00)", "8.0"), "a plotted cell has no multiple"),
         (KERNELS.replace("0 (", "0 "), "no cell with a multiple"),
+        (KERNELS.replace(" on Some GPU", ""), "names no GPU"),
         (SCALING.replace("scaling", "unknown"), "but the page has regions"),
     ],
     ids=lambda value: value[:25],
@@ -175,7 +181,7 @@ def test_by_default_every_script_with_a_region_runs(docs, capsys):
 
 def test_redrawing_needs_only_the_page_and_gives_the_same_bytes(docs):
     page = publish.PAGE.read_bytes()
-    for file in plots.PLOTS:
+    for file in (*plots.PLOTS, model_plot.FILE):
         (docs / file).unlink()
     command("--redraw")
     first = contents(docs)
@@ -196,7 +202,6 @@ def test_a_plot_shows_forward_plus_backward():
 
 @pytest.mark.parametrize("file", plots.PLOTS)
 def test_the_committed_plots_show_the_committed_tables(file):
-    is_current = plots.fingerprint(file, published_tables()) in (
-        publish.PAGE.with_name(file).read_text()
-    )
+    fingerprint = svg.fingerprint(plots.shown(file, published_tables()))
+    is_current = fingerprint in publish.PAGE.with_name(file).read_text()
     assert is_current, "run: python benchmarks/publish.py --redraw"
