@@ -206,7 +206,7 @@ class SyncBatchNorm(ChecksWeight, torch_compat.BatchNormBase):
         state = [self.running_mean, self.running_var, self.weight, self.bias]
         if residual is not None:
             input = input.to(torch.promote_types(input.dtype, residual.dtype))
-        mean, variance, weight, bias = (as_kernel_parameter(each, input) for each in state)
+        mean, variance, weight, bias = (as_kernel_parameter(each, input.dtype) for each in state)
         if mean is not None and torch.is_grad_enabled() and not torch_compat.is_exporting():
             # Backward must not keep the buffers, which DDP overwrites before each forward.
             operators.load()

@@ -12,11 +12,17 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def as_kernel_parameter(parameter: Tensor | None, input: Tensor) -> Tensor | None:
-    """The parameter in a dtype that the operators accept beside `input`."""
-    if parameter is None or not isinstance(input, Tensor) or parameter.dtype == input.dtype:
+def as_kernel_parameter(
+    parameter: Tensor | None, dtype: torch.dtype, out_dtype: torch.dtype | None = None
+) -> Tensor | None:
+    """The parameter in a dtype that the operators accept beside an input of `dtype`.
+
+    A row norm's may also have the output's dtype, where that is known before the call.
+    """
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    if parameter is None or parameter.dtype in (dtype, wide, out_dtype):
         return parameter
-    return parameter.to(torch.promote_types(input.dtype, torch.float32))
+    return parameter.to(wide)
 
 
 def split_out_dtype(out_dtype: OutDType) -> tuple[torch.dtype | None, bool]:

@@ -9,7 +9,7 @@ from torch.fx.proxy import Proxy
 
 from .._batch_norm.modules import SyncBatchNorm
 from .._common.known_forward import KnownForward, is_patched
-from .._common.precision import OutDType, split_out_dtype
+from .._common.precision import OutDType, as_kernel_parameter, split_out_dtype
 from .._common.torch_compat import BatchNormBase, children_of, parameter
 from .._common.weight_check import Affine, ChecksWeight
 from .._row_norm.modules import LayerNorm, RMSNorm
@@ -107,10 +107,13 @@ def formula_arguments(
     out_dtype, round_before_weight = rounding
     chosen, to_autocast = split_out_dtype(layer.out_dtype if options else None)
     out_dtype = chosen or out_dtype
-    keeps_weight = weight_dtype == dtype or (weight_dtype == out_dtype and not to_autocast)
+    if weight_dtype != dtype:
+        known_dtype = None if to_autocast else out_dtype
+        weight = as_kernel_parameter(weight, dtype, known_dtype)
+        bias = as_kernel_parameter(bias, dtype, known_dtype)
     return {
-        "weight": weight if keeps_weight else _widened(weight),
-        "bias": bias if bias is None or weight_dtype == dtype else _widened(bias),
+        "weight": weight,
+        "bias": bias,
         "eps": eps,
         "centred": formula.centred,
         "out_dtype": out_dtype,
@@ -123,10 +126,6 @@ def formula_arguments(
 
 def _is_autocasting() -> bool:
     return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-
-
-def _widened(parameter: Tensor | None) -> Tensor | None:
-    return None if parameter is None else parameter.float()
 
 
 def run_formula(layer: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -84,8 +84,8 @@ class _RowNorm(ChecksWeight):
     ) -> Tensor:
         dtype, to_autocast = split_out_dtype(out_dtype or self.out_dtype)
         weight = parameter(self, "weight")
-        if self._takes_any_weight:
-            weight = as_kernel_parameter(weight, input)
+        if self._takes_any_weight and isinstance(input, Tensor):
+            weight = as_kernel_parameter(weight, input.dtype)
         output: Tensor = operator("row_norm")(
             input,
             normalized_shape=self.normalized_shape,

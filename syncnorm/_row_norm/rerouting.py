@@ -36,7 +36,8 @@ class Rerouting(TorchFunctionMode):
     def _rms_norm(
         self, input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None
     ) -> Tensor:
-        weight = as_kernel_parameter(weight, input)
+        if isinstance(input, Tensor):
+            weight = as_kernel_parameter(weight, input.dtype)
         return self._norm(False, input, normalized_shape, weight, None, eps)
 
     def _norm(

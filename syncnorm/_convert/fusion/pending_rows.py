@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..._common.precision import as_kernel_parameter
 from ..._common.torch_compat import all_modules_have_hooks, holds_or_is_unknown
 from ..._row_norm.op import operator
 from ..drop_paths import draw_factors, scales_samples
@@ -269,7 +270,6 @@ def _fit_parameters(arguments: dict[str, Any], dtype: torch.dtype) -> None:
     """To the operator's input. The layer's own call had another input, or another output."""
     for name in "weight", "bias":
         parameter = arguments[name]
-        if parameter is None or parameter.dtype in (dtype, torch.float32):
-            continue
-        if arguments["to_autocast"] or parameter.dtype != arguments["out_dtype"]:
-            arguments[name] = parameter.float()
+        if parameter is not None and parameter.dtype != torch.float32:
+            out_dtype = None if arguments["to_autocast"] else arguments["out_dtype"]
+            arguments[name] = as_kernel_parameter(parameter, dtype, out_dtype)
