@@ -61,6 +61,7 @@ except (AttributeError, ImportError) as error:
 
 BatchNormBase = _BatchNorm
 InstanceNormBase = _InstanceNorm
+_MODULE_CALL = nn.Module._wrapped_call_impl
 PRINTED_NAME_METHOD = "_get_name"  # of a module
 NATIVE_FUNCTIONAL_MODULE = "torch._C._nn"  # where torch.nn.functional's builtins say they are from
 CAST_OPERATOR, RMS_NORM_OPERATOR = "_to_copy", "_fused_rms_norm"  # as a dispatch mode sees them
@@ -129,6 +130,27 @@ def all_modules_have_hooks() -> bool:
         or _global_backward_hooks
         or _global_backward_pre_hooks
         or nn.Module.__call__ is not nn.Module._wrapped_call_impl  # as while torch.fx traces
+    )
+
+
+def runs_forward_alone(module: nn.Module) -> bool:
+    """Whether calling it only runs its class's forward, global hooks and `__call__` included.
+
+    It calls neither function above, since one fused row norm may ask of three layers.
+    """
+    state = module.__dict__
+    return not (
+        "forward" in state
+        or state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or _global_forward_hooks
+        or _global_forward_pre_hooks
+        or _global_backward_hooks
+        or _global_backward_pre_hooks
+        or type(module).__call__ is not _MODULE_CALL
+        or module.forward is None  # for torch.compile to guard `forward`
     )
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from .._common.known_forward import library_forward
 from .._common.precision import split_out_dtype
-from .._common.torch_compat import has_hooks_or_own_forward, parameter
+from .._common.torch_compat import all_modules_have_hooks, parameter, runs_forward_alone
 from .._row_norm.modules import LayerNorm, RMSNorm, _keep_forward
 from .forwards import formula_arguments, run_formula, run_permuted
 
@@ -23,8 +23,7 @@ def is_fusing_row_norm(cls: Any) -> bool:
 
 def arguments_of(norm: Any, dtype: torch.dtype) -> dict[str, Any] | None:
     """For an input of that dtype. None if the layer's call would do anything but run `row_norm`."""
-    cls = type(norm)
-    forward = getattr(cls, "forward", None)
+    forward = getattr(type(norm), "forward", None)
     if forward is _LAYER_NORM_FORWARD:
         is_plain = _TORCH_LAYER_NORM.is_unchanged()
     elif forward is _RMS_NORM_FORWARD:
@@ -35,9 +34,7 @@ def arguments_of(norm: Any, dtype: torch.dtype) -> dict[str, Any] | None:
         is_plain = is_read and norm._permutations == (None, None)
     else:
         is_plain = forward is run_formula
-    if not is_plain or cls.__call__ is not nn.Module.__call__:
-        return None
-    if has_hooks_or_own_forward(norm) and not _has_only_our_hook(norm):
+    if not (is_plain and (runs_forward_alone(norm) or _has_only_our_hook(norm))):
         return None
     if forward is run_formula:
         arguments = formula_arguments(norm, dtype)
@@ -62,6 +59,8 @@ def arguments_of(norm: Any, dtype: torch.dtype) -> dict[str, Any] | None:
 
 def _has_only_our_hook(norm: nn.Module) -> bool:
     """That one does nothing."""
+    if all_modules_have_hooks() or type(norm).__call__ is not nn.Module.__call__:
+        return False
     state = norm.__dict__
     hooks = [hook for name in _CALL_HOOKS for hook in state[name].values()]
     return "forward" not in state and all(hook is _keep_forward for hook in hooks)

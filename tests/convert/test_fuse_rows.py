@@ -362,6 +362,49 @@ def test_a_change_after_convert(change, calls):
     assert_same_function(fused, original, lambda model: model(x), rtol=1e-4, atol=1e-4)
 
 
+def identity_before_the_add(self, x):
+    return self.norm(x + self.nothing(self.fc(x)))
+
+
+def patched_call(layer, *inputs, call=nn.Module.__call__):
+    return call(layer, *inputs).tanh()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.register_forward_hook(lambda *seen: seen[2].tanh()),
+        lambda layer: layer.register_forward_pre_hook(lambda *seen: seen[1][0].tanh()),
+        lambda layer: layer.register_full_backward_hook(lambda *seen: (seen[1][0] * 2,)),
+        lambda layer: layer.register_full_backward_pre_hook(lambda *seen: (seen[1][0] * 2,)),
+        lambda _: nn.modules.module.register_module_forward_pre_hook(lambda _, x: x[0].tanh()),
+        lambda layer: mock.patch.object(layer, "forward", torch.tanh),
+        lambda layer: mock.patch.object(type(layer), "forward", lambda _, x: x.tanh()),
+        lambda layer: mock.patch.object(type(layer), "__call__", patched_call),
+        lambda _: mock.patch.object(nn.Module, "__call__", patched_call),
+    ],
+)
+@pytest.mark.parametrize("name", ["nothing", "norm"])
+def test_a_layer_whose_call_does_more_is_called(name, change):
+    (fused, original), x, results = pair(identity_before_the_add), example(), []
+    assert row_calls(lambda: fused(x)) == [ADD]
+    for model in fused, original:
+        with change(getattr(model, name)):
+            output = model(x)
+            results.append((output, torch.autograd.grad(output[..., 0].sum(), model.fc.weight)))
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["nothing", "norm"])
+def test_compiled_code_fuses_until_a_layer_gets_its_own_forward(name):
+    (fused, original), x, graphs = pair(identity_before_the_add), example(), []
+    compiled = torch.compile(fused, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    assert_close(compiled(x), original(x))
+    assert "add_row_norm" in graphs[0].code
+    getattr(fused, name).forward = getattr(original, name).forward = torch.tanh
+    assert_close(compiled(x), original(x))
+
+
 def two_streams(self, x, y):
     first = x + x
     second = y + y

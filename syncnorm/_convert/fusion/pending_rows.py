@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..._common.precision import as_kernel_parameter
-from ..._common.torch_compat import all_modules_have_hooks, holds_or_is_unknown
+from ..._common.torch_compat import holds_or_is_unknown, is_jit_tracing, runs_forward_alone
 from ..._row_norm.op import operator
 from ..drop_paths import draw_factors, scales_samples
-from ..fused_calls import MAY_BE_IDENTITY, does_more_than_forward, is_bare_identity
+from ..fused_calls import IDENTITY_FORWARD, MAY_BE_IDENTITY, is_bare_identity
 from ..fusing_row_norms import arguments_of
 from ..layer_scales import factor_of
 from ..recognise.trial_readings import is_stateless
@@ -40,8 +40,8 @@ class _Step:
 
 class _Product(_Step):
     def __init__(self, input: Tensor, factor: Tensor) -> None:
-        self.input, self.factor, self.shape = input, factor, input.shape
-        self.dtype = _promoted(input.dtype, factor.dtype)
+        self.input, self.factor, self.shape, dtype = input, factor, input.shape, input.dtype
+        self.dtype = dtype if dtype == factor.dtype else torch.float32
 
     def run(self) -> Any:
         self.output = self.input * self.factor
@@ -50,8 +50,8 @@ class _Product(_Step):
 
 class _Sum(_Step):
     def __init__(self, left: Any, right: Any, shape: torch.Size) -> None:
-        self.left, self.right, self.shape = left, right, shape
-        self.dtype = _promoted(left.dtype, right.dtype)
+        self.left, self.right, self.shape, dtype = left, right, shape, left.dtype
+        self.dtype = dtype if dtype == right.dtype else torch.float32
 
     def run(self) -> Any:
         self.output = result(self.left) + result(self.right)
@@ -72,10 +72,11 @@ class _Sum(_Step):
             if is_kept and input.output is None and not arguments["memory_efficient"]:
                 factor, input = input.factor, input.input
             input, residual = result(input), result(residual)
-        if input.dtype != dtype:  # the operator's defaults go by its input, and not by the sum
+        input_dtype = input.dtype
+        if input_dtype != dtype:  # the operator's defaults go by its input, and not by the sum
             arguments["out_dtype"] = arguments["out_dtype"] or dtype
             arguments["round_before_weight"] = False
-        _fit_parameters(arguments, input.dtype)
+        _fit_parameters(arguments, input_dtype)
         arguments["residual"], arguments["input_bias"] = residual, None
         arguments["input_scale"], arguments["residual_dtype"] = factor, dtype
         if is_last and not torch.is_grad_enabled():  # the sum needn't be written
@@ -135,23 +136,25 @@ def result(value: Any) -> Any:
 def multiply(left: Any, right: Any) -> Any:
     if _is_dense(left) and _is_dense(right):
         if _broadcasts(right, left.shape):
-            if _is_contiguous(left):
+            if left.is_contiguous():
                 return _Product(left, right)
-        elif _is_contiguous(right) and _broadcasts(left, right.shape) and _is_row_major(left):
+        elif right.is_contiguous() and _broadcasts(left, right.shape) and _is_row_major(left):
             return _Product(right, left)
     return left * right
 
 
 def scale_by(layer: Any, value: Any, *waiting: Any) -> Any:
     """Calls an identity, a LayerScale or a drop-path. `waiting` are the other pending steps."""
+    if type(layer) is nn.Identity and type(value) is Tensor:  # the commonest, in the fewest steps
+        is_bare = runs_forward_alone(layer) and IDENTITY_FORWARD.is_unchanged()
+        return value if is_bare else _call(layer, value, waiting)
     is_product = type(value) is _Product and value.output is None
     value = value if is_product else result(value)
-    if all_modules_have_hooks():
+    if not (isinstance(layer, nn.Module) and runs_forward_alone(layer)):
         return _call(layer, value, waiting)
     if type(layer) in MAY_BE_IDENTITY:
         return value if is_bare_identity(layer) else _call(layer, value, waiting)
-    is_plain = is_product or (_is_dense(value) and _is_contiguous(value))
-    if is_plain and isinstance(layer, nn.Module) and not does_more_than_forward(layer):
+    if is_product or (_is_dense(value) and value.is_contiguous()):
         input = value.input if is_product else value
         if is_stateless(layer):
             if scales_samples(layer, input):
@@ -172,15 +175,15 @@ def _drop_path(layer: nn.Module, value: Any, input: Tensor) -> Any:
 
 
 def add(left: Any, right: Any) -> Any:
-    if type(left) is _Sum or type(left) is _Norm:
-        left = result(left)
-    if type(right) is _Sum or type(right) is _Norm:
-        right = result(right)
     # A sum has the layout of its left term.
-    if type(left) is _Product or (_is_dense(left) and _is_contiguous(left)):
+    if (_is_dense(left) and left.is_contiguous()) or type(left) is _Product:
         shape = left.shape
-        if (type(right) is _Product or _is_dense(right)) and right.shape == shape:
+        if (_is_dense(right) or type(right) is _Product) and right.shape == shape:
             return _Sum(left, right, shape)
+    if type(left) is _Sum or type(left) is _Norm:
+        return add(result(left), right)
+    if type(right) is _Sum or type(right) is _Norm:
+        return add(left, result(right))
     return result(left) + result(right)
 
 
@@ -188,14 +191,15 @@ def normalise(norm: Any, value: Any, is_last: bool, waits: bool, *waiting: Any) 
     """`is_last` says that no later code reads the value, `waits` that a modulation may follow."""
     if type(value) is not _Sum:
         value = result(value)
-        if not _is_dense(value) or torch.jit.is_tracing():
+        if not _is_dense(value):
             return _call(norm, value, waiting)
-    arguments = None if all_modules_have_hooks() else arguments_of(norm, value.dtype)
+    dtype = value.dtype
+    arguments = arguments_of(norm, dtype)
     if arguments is None or arguments["out_dtype"] == torch.float64:
         return _call(norm, value, waiting)
     if "normalized_shape" not in arguments:
         arguments["normalized_shape"] = value.shape[-1:]
-    rounds_to_output = arguments["round_before_weight"] and value.dtype == torch.float32
+    rounds_to_output = arguments["round_before_weight"] and dtype == torch.float32
     if rounds_to_output and (arguments["to_autocast"] or arguments["out_dtype"] in DTYPES[1:]):
         value = result(value)  # a narrower term would decide that rounding
     return (_Norm if waits else _run_norm)(norm, value, arguments, is_last)
@@ -218,13 +222,18 @@ def _call(layer: Any, value: Any, waiting: tuple[Any, ...]) -> Any:
 
 
 def _is_dense(value: Any) -> bool:
-    """And a plain tensor, of a dtype that the kernels have."""
+    """And a plain tensor, of a dtype that the kernels have, whose shape may be tested.
+
+    torch.jit.trace would warn of each such test.
+    """
     return (
         (type(value) is Tensor or type(value) is nn.Parameter)
         and value.dtype in DTYPES
         and value.layout == torch.strided
         and not value.is_nested
-        and not (is_dynamo_compiling() and any(map(_depends_on_data, value.shape)))
+        and not (
+            any(map(_depends_on_data, value.shape)) if is_dynamo_compiling() else is_jit_tracing()
+        )
     )
 
 
@@ -233,23 +242,19 @@ def _depends_on_data(size: int) -> bool:
     return holds_or_is_unknown(size > 1) and holds_or_is_unknown(size <= 1)
 
 
-def _is_contiguous(tensor: Tensor) -> bool:
-    """torch.jit.trace would warn of each test of its shape."""
-    return tensor.is_contiguous() and not torch.jit.is_tracing()
-
-
 def _fits(factor: Any, shape: torch.Size) -> bool:
     return _is_dense(factor) and _broadcasts(factor, shape)
 
 
 def _broadcasts(factor: Tensor, shape: torch.Size) -> bool:
     """A tensor with no dimension promotes by other rules, and may be on another device."""
-    sizes = factor.shape
-    if not 0 < len(sizes) <= len(shape):
+    dim = len(shape) - factor.ndim
+    if not 0 <= dim < len(shape):
         return False
-    for back in range(-len(sizes), 0):
-        if sizes[back] != 1 and sizes[back] != shape[back]:
+    for size in factor.shape:
+        if size != 1 and size != shape[dim]:
             return False
+        dim += 1
     return True
 
 
@@ -260,10 +265,6 @@ def _is_row_major(factor: Tensor) -> bool:
         if strides[dim - 1] < strides[dim]:
             return False
     return True
-
-
-def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    return first if first == second else torch.float32
 
 
 def _fit_parameters(arguments: dict[str, Any], dtype: torch.dtype) -> None:
