@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import syncnorm
+from tests.examples import tiny
 
 CHANNELS, WIDTH = 4, 4096
 
@@ -61,6 +62,12 @@ PRELUDE = {
     "loader": batches,
     "x": lambda: torch.randn(2, WIDTH),
     "residual": lambda: torch.randn(2, WIDTH),
+    "classifier_name": lambda: tiny.save_classifier("classifier"),
+    "llm_name": lambda: tiny.save_llm("llm"),
+    "training_args": tiny.training_args,
+    "train_dataset": tiny.labelled_images,
+    "token_batches": tiny.token_batches,
+    "DetectionTrainer": lambda: tiny.DetectionTrainer,
 }
 _names = {"__name__": "example"}
 
@@ -71,8 +78,7 @@ def assumed(name):
     return _names[name]
 
 
-def main():
-    file = Path(sys.argv[1])
+def run(file):
     os.chdir(file.parent)
     tree = ast.parse(file.read_text())
     # Only those that it uses, so that an example that starts a process group finds none.
@@ -83,4 +89,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run(Path(sys.argv[1]).resolve())
