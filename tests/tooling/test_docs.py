@@ -5,13 +5,13 @@ must list signatures, one a statement, which are held against the real ones.
 """
 
 import ast
+import contextlib
+import functools
 import inspect
 import re
+import subprocess
 import sys
-import textwrap
-from pathlib import Path
 from types import MethodType
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -19,30 +19,13 @@ import torch
 import syncnorm
 import train
 from tests.support import jobs
+from tests.support.pages import FENCE, PAGES, python_blocks
 from tests.training.runs import write_images
 from training.config import read_config
 
-PAGES = [*sorted(jobs.ROOT.glob("*.md")), *sorted(jobs.ROOT.glob("docs/*.md"))]
-FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+# An example that doesn't name one of these must work without its having been imported.
+SLOW_IMPORTS = {"torchvision": "torchvision", "transformers": "transformers.trainer"}
 SIGNATURE = re.compile(r"(?:[\w, ]+ = )?([\w.]+)\((.*)\)\s*", re.DOTALL)
-
-
-class Block(NamedTuple):
-    page: Path
-    line: int
-    code: str
-
-    def __str__(self):
-        return f"{self.page.name}:{self.line}"
-
-
-def python_blocks():
-    for page in PAGES:
-        text = page.read_text()
-        for fence in FENCE.finditer(text):
-            if fence[1] == "python":
-                line = text.count("\n", 0, fence.start()) + 1
-                yield Block(page, line, textwrap.dedent(fence[2]))
 
 
 def is_example(block):
@@ -53,10 +36,26 @@ def is_example(block):
     return True
 
 
-def run_example(code, folder):
-    (folder / "example.py").write_text(code)
-    runner = jobs.ROOT / "tests/tooling/doc_example.py"
-    return jobs.run([sys.executable, runner, folder / "example.py"])
+@pytest.fixture(scope="module")
+def run_example():
+    """Each example gets a new process, forked from one that has made its slow imports."""
+
+    @functools.cache
+    def parent_with(*libraries):
+        command = [sys.executable, "-m", "tests.tooling.doc_forks", *libraries]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return stack.enter_context(
+            subprocess.Popen(command, env=jobs.environment("cpu", {}), **pipes)
+        )
+
+    def run(code, folder):
+        (folder / "example.py").write_text(code)
+        parent = parent_with(*(each for word, each in SLOW_IMPORTS.items() if word in code))
+        print(folder / "example.py", file=parent.stdin, flush=True)
+        return int(parent.stdout.readline()), (folder / "example.log").read_text()
+
+    with contextlib.ExitStack() as stack:
+        yield run
 
 
 def train_resnet50(request, folder):
@@ -70,17 +69,30 @@ def train_resnet50(request, folder):
 
 
 @pytest.mark.parametrize("block", list(filter(is_example, python_blocks())), ids=str)
-def test_the_example_runs(block, tmp_path, request):
+def test_the_example_runs(block, run_example, tmp_path, request):
     if "runs/resnet50/" in block.code:
         train_resnet50(request, tmp_path)
     status, output = run_example(block.code, tmp_path)
     assert status == 0, f"{output}\nA name that {block} assumes belongs in doc_example.PRELUDE."
 
 
-def test_a_wrong_example_fails(tmp_path):
-    status, output = run_example("syncnorm.convert(model, no_such_option=True)", tmp_path)
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("syncnorm.convert(model, no_such_option=True)", "no_such_option"),
+        ("import atexit, os; atexit.register(os._exit, 1); print('ran', flush=True)", "ran"),
+    ],
+)
+def test_a_wrong_example_fails(code, said, run_example, tmp_path):
+    status, output = run_example(code, tmp_path)
     assert status != 0
-    assert "no_such_option" in output
+    assert said in output
+
+
+def test_an_example_leaves_nothing_for_the_next(run_example, tmp_path):
+    for _ in range(2):
+        code = "assert not hasattr(torch, 'left'); torch.left = True"
+        assert run_example(code, tmp_path)[0] == 0
 
 
 def signatures_in(code):
