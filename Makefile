@@ -27,6 +27,7 @@ QUICK_TESTS := \
 	tests/graphed/test_replay.py \
 	tests/cluster/test_init_distributed.py \
 	tests/training/test_config.py \
+	tests/tooling/test_api_reference.py \
 	tests/tooling/test_readme.py \
 	tests/tooling/test_structure.py \
 	tests/compat

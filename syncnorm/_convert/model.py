@@ -75,7 +75,7 @@ def convert(
 
     A norm that syncnorm can't reproduce is left as it was, with a warning. `report` says what
     happened to each norm, and `revert` undoes the conversion. See docs/converting.md for which
-    layers are converted and which code is fused.
+    layers are converted, and docs/fusing.md for which code is fused.
 
     Args:
         model: Any `torch.nn.Module`, on any device. It may be a single norm.

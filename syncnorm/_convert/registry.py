@@ -35,8 +35,8 @@ def register(
 ) -> type[nn.Module]:
     """Let `convert` take a norm class of your own, which it would otherwise leave.
 
-    A registration changes no layer by itself, so call `convert` afterwards. See docs/converting.md
-    for the classes that need none.
+    A registration changes no layer by itself, so call `convert` afterwards. See
+    docs/custom-norms.md for the classes that need none.
 
     Args:
         cls: A subclass of `torch.nn.Module`. The registration also covers its subclasses that

@@ -173,7 +173,6 @@ def test_a_local_layer_synchronises_again_only_if_asked():
         ({"include": ["*1", "0"], "exclude": "2"}, {"0", "1"}),
         ({"kinds": "layer", "exclude": ["1"]}, {"2.1"}),
     ],
-    ids=str,
 )
 def test_limits_by_kind_and_name(limits, expected):
     model = convert_quietly(one_of_each(), **limits)

@@ -48,7 +48,9 @@ class _Recording(TorchDispatchMode):
         tags = getattr(operator, "tags", ())
         if _READ_BY_HOST.intersection(tags):
             raise RuntimeError("called a synchronizing operation")
-        if getattr(operator, "is_view", False) or torch.Tag.inplace_view in tags:
+        # `contiguous` is declared a view, but may copy.
+        is_view = getattr(operator, "is_view", False) and operator.name() != "aten::contiguous"
+        if is_view or torch.Tag.inplace_view in tags:
             return operator(*args, **kwargs)
         for storage in (tensor.untyped_storage() for tensor in _tensors((args, kwargs))):
             if storage not in self.before:

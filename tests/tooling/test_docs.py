@@ -1,22 +1,14 @@
-"""The docs' Python blocks and links.
+"""The docs' links, and their Python blocks, which run with the names of doc_example.py."""
 
-A block that is valid Python is an example, and runs with the names of doc_example.py. Any other
-must list signatures, one a statement, which are held against the real ones.
-"""
-
-import ast
 import contextlib
 import functools
-import inspect
 import re
 import subprocess
 import sys
-from types import MethodType
 
 import pytest
 import torch
 
-import syncnorm
 import train
 from tests.support import jobs
 from tests.support.pages import FENCE, PAGES, python_blocks
@@ -25,15 +17,6 @@ from training.config import read_config
 
 # An example that doesn't name one of these must work without its having been imported.
 SLOW_IMPORTS = {"torchvision": "torchvision", "transformers": "transformers.trainer"}
-SIGNATURE = re.compile(r"(?:[\w, ]+ = )?([\w.]+)\((.*)\)\s*", re.DOTALL)
-
-
-def is_example(block):
-    try:
-        ast.parse(block.code)
-    except SyntaxError:
-        return False
-    return True
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +51,7 @@ def train_resnet50(request, folder):
     train.run(config, torch.device("cpu"))
 
 
-@pytest.mark.parametrize("block", list(filter(is_example, python_blocks())), ids=str)
+@pytest.mark.parametrize("block", python_blocks(), ids=str)
 def test_the_example_runs(block, run_example, tmp_path, request):
     if "runs/resnet50/" in block.code:
         train_resnet50(request, tmp_path)
@@ -93,55 +76,6 @@ def test_an_example_leaves_nothing_for_the_next(run_example, tmp_path):
     for _ in range(2):
         code = "assert not hasattr(torch, 'left'); torch.left = True"
         assert run_example(code, tmp_path)[0] == 0
-
-
-def signatures_in(code):
-    """Pairs of a real and a documented signature. `layer(...)` calls the classes above it."""
-    classes = []
-    for statement in re.split(r"\n(?=\S)", re.sub(r"#.*", "", code).strip()):
-        match = SIGNATURE.fullmatch(statement)
-        assert match, f"neither valid Python nor a signature: {statement}"
-        name, documented = match[1], inspect.signature(eval(f"(lambda {match[2]}: None)"))
-        if name == "layer":
-            assert classes, "no class comes before layer(...)"
-            targets = [MethodType(cls.forward, cls) for cls in classes]
-        else:
-            targets = [eval(name, vars(syncnorm.functional) | {"syncnorm": syncnorm})]
-            classes += filter(inspect.isclass, targets)
-        yield from ((inspect.signature(target), documented) for target in targets)
-
-
-def check_signatures(code, page_text):
-    """A signature may leave out a keyword option that the page's prose or tables name."""
-    for real, documented in signatures_in(code):
-        expected = [
-            parameter.replace(annotation=parameter.empty)
-            for name, parameter in real.parameters.items()
-            if name in documented.parameters
-            or parameter.kind != parameter.KEYWORD_ONLY
-            or not re.search(rf"`{name}[`=]", page_text)
-        ]
-        assert list(documented.parameters.values()) == expected
-
-
-@pytest.mark.parametrize("block", [b for b in python_blocks() if not is_example(b)], ids=str)
-def test_the_signatures_are_the_real_ones(block):
-    check_signatures(block.code, block.page.read_text())
-
-
-@pytest.mark.parametrize(
-    "wrong",
-    [
-        "*, backend='gloo', device=None, timeout=None",
-        "*, backend=None, device=None",
-        "*, backend=None, device=None, timeout=None, retries=0",
-        "backend=None, *, device=None, timeout=None",
-    ],
-)
-def test_a_wrong_signature_fails(wrong):
-    check_signatures("syncnorm.init_distributed(*, backend=None, device=None)", "`timeout`")
-    with pytest.raises(AssertionError):
-        check_signatures(f"syncnorm.init_distributed({wrong})", "")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
