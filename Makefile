@@ -65,12 +65,13 @@ test-quick:
 	OMP_NUM_THREADS=1 "$$python" -m pytest $(QUICK_TESTS) $(ARGS)
 
 # The wheel is for $(PYTHON)'s torch, which pip's isolated build can't see. So the build tools go to
-# a folder of their own. The wheel is also for other machines, so this one's GPUs are hidden.
+# a folder of their own. The wheel is also for other machines, so this one's GPUs are hidden, and
+# so is the user's cache, which a newer Linux may have filled.
 wheel:
 	python=$$("$(PYTHON)" scripts/environment.py --optional ninja)
 	"$$python" -m pip install -q -U --no-deps --target build/tools 'setuptools>=77' 'ninja>=1.11'
 	export PYTHONPATH="$(CURDIR)/build/tools:$$PYTHONPATH" PATH="$(CURDIR)/build/tools/bin:$$PATH"
-	CUDA_VISIBLE_DEVICES= SYNCNORM_REQUIRE_OPERATORS=1 \
+	CUDA_VISIBLE_DEVICES= SYNCNORM_CACHE_DIR="$(CURDIR)/build/cache" SYNCNORM_REQUIRE_OPERATORS=1 \
 		"$$python" -m pip wheel --verbose --no-build-isolation --no-deps --wheel-dir dist .
 
 docs:

@@ -80,9 +80,10 @@ def _wanted_flags(nvcc: Path, gpus: Sequence[Capability]) -> list[str]:
         return listed
     known, flags = _known_to(nvcc), []
     for gpu in supported(gpus):
-        # For a GPU that is newer than nvcc, the driver compiles the nearest one's PTX.
-        nearest = max((each for each in known if each <= gpu), default=gpu)
-        flags.append(_flag(Target(*nearest, is_ptx=nearest != gpu)))
+        # A GPU that nvcc doesn't know runs the code of its generation's first, or an earlier PTX.
+        firsts = [each for each in known if each[1] == 0 and each < gpu]
+        nearest = gpu if gpu in known else max(firsts, default=gpu)
+        flags.append(_flag(Target(*nearest, is_ptx=nearest[0] != gpu[0])))
     prefixes = tuple(f"-gencode=arch=compute_{major}{minor}," for major, minor in known)
     defaults = gencode_flags(DEFAULT_ARCHITECTURES)
     return flags or [flag for flag in defaults if flag.startswith(prefixes)]

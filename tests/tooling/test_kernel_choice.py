@@ -62,6 +62,8 @@ BUILDS = {
     "several kinds, one too old": ("", {"present": [H100, T4, L4]}, "sm_89 sm_90"),
     "a list and a GPU": (MAKE, {"present": [H100], "listed": "8.0 9.0"}, "sm_80 sm_90"),
     "a GPU newer than nvcc": (MAKE, {"present": [(12, 0)], "knows": (80, 90)}, "compute_90"),
+    "a newer GPU of a known generation": (MAKE, {"present": [(12, 1)]}, "sm_120"),
+    "nvcc knows a sibling": (MAKE, {"present": [(10, 3)], "knows": (90, 100, 101)}, "sm_100"),
     "another machine's cache": (MAKE, {"present": [A100], "cached": "sm_90"}, "sm_80 sm_90"),
     "another machine's wheel": ("", {"present": [H100], "installed": "sm_80"}, "sm_80 sm_90"),
     "a forced build": ("--kernels", {"listed": "8.0", "cached": "sm_90"}, "sm_80 sm_90"),
@@ -189,3 +191,15 @@ esac"""
         assert running == f"-m pytest -n auto --dist loadfile -x | 1 {workers}"
     else:
         assert "-n auto" not in running
+
+
+def test_make_wheel_ignores_this_machines_gpus_and_cache(tmp_path):
+    script = """case $* in
+  scripts/environment.py*) echo "$0" ;;
+  *"pip wheel"*) echo "[$CUDA_VISIBLE_DEVICES] $SYNCNORM_CACHE_DIR" ;;
+esac"""
+    python = fake_cuda.write_program(tmp_path / "python", script)
+    command = ["make", "-f", ROOT / "Makefile", "wheel", f"PYTHON={python}"]
+    variables = {"PATH": os.environ["PATH"], "CUDA_VISIBLE_DEVICES": "0", "SYNCNORM_CACHE_DIR": "/"}
+    output = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True)
+    assert output == f"[] {tmp_path.resolve()}/build/cache\n"
