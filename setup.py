@@ -33,7 +33,7 @@ TRIES_OPERATORS = NEEDS_OPERATORS or importlib.util.find_spec("torch") is not No
 
 
 def add_operators(folder: Path, kernel_library: Path | None) -> None:
-    """They come through the cache, where a checkout that has been used has them already."""
+    """They come through the cache, which may have them already."""
     native = importlib.import_module("syncnorm_source._native")
     if native.find_operators(kernel_library) is None:
         toolchain.cxx_command()  # the next line's error would advise making a wheel
@@ -43,18 +43,26 @@ def add_operators(folder: Path, kernel_library: Path | None) -> None:
     native.operators.write_record(folder, kernel_library, fast_call=libraries[1])
 
 
+def build_kernels(nvcc: Path) -> Path:
+    try:
+        library: Path = kernels.build(nvcc, ROOT / "build" / "kernels", gpus.from_driver())
+    except toolchain.BuildError as error:
+        # In an editable install, setuptools would pass over any other exception.
+        sys.exit(f"syncnorm could not compile its CUDA kernels: {error}")
+    return library
+
+
 class BuildWithLibraries(build_py):
     def run(self) -> None:
         super().run()
         package = ROOT / "syncnorm" if self.editable_mode else Path(self.build_lib, "syncnorm")
+        kernel_library = build_kernels(NVCC) if NVCC else None
         # An earlier build's files must not ride along.
         shutil.rmtree(package / "lib", ignore_errors=True)
         (package / "lib").mkdir()
-        kernel_library = None
-        if NVCC is None:
+        if kernel_library is None:
             self.warn("nvcc was not found: syncnorm will run on the CPU only")
         else:
-            kernel_library = kernels.build(NVCC, ROOT / "build" / "kernels", gpus.from_driver())
             shutil.copy2(kernel_library, package / "lib")
         if self.editable_mode:
             return

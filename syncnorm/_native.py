@@ -14,6 +14,9 @@ from ._build import cache, fatbin, gpus, kernels, operators
 from ._build.sources import INSTALLED
 from ._build.toolchain import BuildError, cxx_command, find_nvcc
 
+# Without these flags, pip keeps the installed wheel of the same version, or replaces torch too.
+REINSTALL = "pip install --force-reinstall --no-deps syncnorm-*.whl"
+
 
 class Loaded(NamedTuple):
     library: torch.library.Library  # for Python kernels, which last as long as it does
@@ -101,7 +104,7 @@ def require_compiler(kernel_library: Path | None, *, fast_call: bool = False) ->
             f"{operators.why_not_installed(kernel_library, fast_call=fast_call)}. So syncnorm must "
             f"compile for this Python and torch {torch.__version__}, but {error} Or run "
             f"`make wheel` beside the same Python and torch on a machine that has a compiler, and "
-            f"install that wheel here."
+            f"install that wheel here with `{REINSTALL}`."
         ) from None
 
 

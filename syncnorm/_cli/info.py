@@ -142,7 +142,7 @@ def _nvcc() -> str:
 
 def _cache() -> str:
     folder = cache_folder()
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return str(folder)
     finding = f"{folder} (can't be written to)"
@@ -207,7 +207,7 @@ def _trial() -> str:
     reason = errors[0] if errors else f"it ended with status {trial.returncode}"
     remedy = f"delete the libsyncnorm files in {cache_folder()} and run `python -m syncnorm build`"
     if library.parent == INSTALLED:
-        remedy = "install a wheel that `make wheel` built on a Linux no newer than this one"
+        remedy = f"run `make wheel` on a Linux no newer than this one, then `{_native.REINSTALL}`"
     raise Problem(
         "failed", f"{reason}\n  If a library is damaged or from another system, {remedy}."
     )

@@ -125,6 +125,14 @@ def test_info_builds_nothing_and_says_how_to_mend(own_cache, monkeypatch, capsys
     assert "WORLD_SIZE must be a whole number" in remedies
 
 
+def test_info_needs_no_access_to_the_cache_beside_a_wheel(own_cache, monkeypatch, capsys):
+    # Root may enter any folder, but a name that is too long fails in the same way.
+    monkeypatch.setenv("SYNCNORM_CACHE_DIR", str(own_cache[0].with_name("x" * 300)))
+    monkeypatch.setattr(info, "_operator_library", lambda: "the wheel's")
+    monkeypatch.setattr(info, "_LINES", {"cache": info._cache})
+    assert info.run(), capsys.readouterr().out
+
+
 def test_info_names_an_old_nvcc_where_kernels_are_needed(monkeypatch, capsys):
     monkeypatch.setattr(info, "_LINES", {"nvcc": info._nvcc})
     monkeypatch.setattr(info, "find_nvcc", lambda: "nvcc")

@@ -42,13 +42,18 @@ def sdist(tmp_path_factory):
     return archive
 
 
+def unpack(sdist, folder):
+    with tarfile.open(sdist) as archive:
+        archive.extractall(folder, filter="data")
+    (source,) = folder.glob("syncnorm-*")
+    return source
+
+
 class Install:
     """A wheel that is built from the sdist, and unpacked on a machine that has no compilers."""
 
     def __init__(self, sdist, folder, prelude, **variables):
-        with tarfile.open(sdist) as archive:
-            archive.extractall(folder, filter="data")
-        (source,) = folder.glob("syncnorm-*")
+        source = unpack(sdist, folder)
         self.status, self.log = run_setuptools(source, "wheel", prelude, **variables)
         self.folder, self.lib = folder, folder / "site/syncnorm/lib"
         self.wheel = next(source.glob("dist/*.whl"), None)
@@ -136,6 +141,7 @@ def test_with_another_torch_the_wheel_says_why_it_must_compile(without_kernels):
     for text in (report.partition("To mend:")[2], error):
         assert cause in text
         assert "'c++' was not found. Install g++" in text
+        assert "pip install --force-reinstall --no-deps" in text
 
     compiler = fake_cuda.write_program(without_kernels.folder / "failing", "exit 1")
     cache = without_kernels.folder / "another cache"
@@ -180,6 +186,20 @@ def test_an_isolated_build_ships_sources_and_this_machines_kernels(sdist, tmp_pa
     (library,) = install.lib.iterdir()
     assert list(map(str, fatbin.targets(library))) == ["sm_86"]
     assert (install.lib.with_name("csrc") / "ops/library.cpp").is_file()
+
+
+@pytest.mark.parametrize("nvcc_version", ["13.0", "11.8"])
+def test_an_editable_install_replaces_the_kernels_or_fails(sdist, tmp_path, nvcc_version):
+    source = unpack(sdist, tmp_path)
+    fake_cuda.write_library(source / "syncnorm/lib/earlier.so", "sm_80")
+    fake_cuda.write_nvcc(tmp_path / "cuda", nvcc_version)
+    status, log = run_setuptools(source, "editable", NO_TORCH, CUDA_HOME=tmp_path / "cuda")
+    (library,) = (source / "syncnorm/lib").iterdir()
+    if nvcc_version == "13.0":
+        assert (status, library.name) == (0, kernels.library_name()), log
+    else:
+        assert (status, library.name) == (1, "earlier.so")
+        assert "need nvcc 12.1 or newer" in log
 
 
 @pytest.mark.parametrize("is_required", [0, 1])
