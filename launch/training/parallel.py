@@ -2,17 +2,18 @@
 
 import contextlib
 import copy
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import syncnorm
-from training.config import Config, ConfigError
+from training.config import Config
 from training.digits import Examples
-from training.failures import failing_together
 from training.forward import autocast, losses, to_device
 
 
@@ -36,12 +37,10 @@ def in_parallel(model: nn.Module, config: Config, any_batch: Examples) -> Any:
 
 @contextlib.contextmanager
 def _blaming(config: Config, *keys: str) -> Iterator[None]:
-    """syncnorm refuses on all the ranks of a group, so none is left in the block's exchanges."""
-    with failing_together():
-        try:
-            yield
-        except torch.OutOfMemoryError:  # this may strike one rank alone
-            raise
-        except (RuntimeError, ValueError) as error:
-            settings = " ".join(f"{key}={getattr(config, key)}".lower() for key in keys)
-            raise ConfigError(f"{config.model} can't train with {settings}: {error}") from None
+    """Exit at once: if this rank failed alone, the others wait in an exchange and can't be told."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        settings = " ".join(f"{key}={getattr(config, key)}".lower() for key in keys)
+        problem = f"{config.model} can't train with {settings}: {error}"
+        sys.exit(f"error: on rank {dist.get_rank()}: {problem}")

@@ -34,6 +34,8 @@ def run_on_rank(rank, config):
             train.run(config, rank.device)
     except (ConfigError, RunError) as error:
         return f"error: {error}"
+    except SystemExit as stopped:
+        return stopped.code
     return printed.getvalue()
 
 

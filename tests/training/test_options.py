@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import shutil
 import sys
 
 import pytest
@@ -13,11 +14,13 @@ import syncnorm
 import train
 from tests.support import jobs
 from tests.support.cpu_graphs import graphs_on
-from tests.training import speed_job
+from tests.training import speed_job, stalling_job
 from tests.training.runs import SMALL, read_checkpoint, read_metrics, run_on_rank, write_images
 from training.architectures import new_model
-from training.config import Config, ConfigError
+from training.config import Config
 from training.digits import Examples, load_splits
+from training.output import Output
+from training.parallel import in_parallel
 from training.trainer import new_optimiser
 
 CPU = torch.device("cpu")
@@ -104,20 +107,54 @@ def test_every_step_is_replayed(alone_on, monkeypatch, settings):
     assert curves[1] == pytest.approx(curves[0], rel=0 if alone_on == CPU else 1e-2)
 
 
+@pytest.mark.filterwarnings("error:syncnorm.graphed")
+def test_a_run_in_graphs_resumes_with_the_same_dropout(alone_on, tmp_path, monkeypatch):
+    def save_and_copy(output, state, save=Output.save_checkpoint):
+        save(output, state)
+        if state["progress"]["step"] == 1:
+            shutil.copytree(output.folder, tmp_path / "resumed")
+
+    monkeypatch.setattr(Output, "save_checkpoint", save_and_copy)
+    settings = {"width": 4, "epochs": 2, "batch_size": 400, "checkpoint_every": 1, "fuse": True}
+    curves = []
+    for name in ("unbroken", "resumed"):
+        with graphs_on(alone_on) as replays, stalling_job.with_dropout():
+            train.run(Config(cuda_graphs=True, output=tmp_path / name, **settings), alone_on)
+        assert replays == [0, 1] * 6  # resuming takes one step of its own
+        history = read_metrics(tmp_path / name)
+        curves.append([each[key] for each in history for key in ("train_loss", "val_loss")])
+        gc.collect()
+    assert curves[1] == pytest.approx(curves[0], rel=0 if alone_on == CPU else 1e-3)
+
+
 @pytest.mark.parametrize("ranks", ["cpu"], indirect=True)
 def test_the_peer_exchange_is_refused_on_the_cpu_before_anything_is_written(ranks, tmp_path):
     config = Config(width=4, exchange="peer", group_size=2, output=tmp_path / "run")
-    for printed in ranks.run(run_on_rank, config):
-        assert printed.startswith("error: cnn can't train with exchange=peer")
+    for rank, printed in enumerate(ranks.run(run_on_rank, config)):
+        assert printed.startswith(f"error: on rank {rank}: cnn can't train with exchange=peer")
         assert "the input is not on a GPU" in printed
     assert not config.output.exists()
+
+
+def fail_on_rank_2(rank, config):
+    """The other ranks join no collective, as if they were stuck in an exchange."""
+    if rank.index == 2:
+        too_wide = Examples(torch.ones(2, 3), torch.zeros(2, dtype=torch.long))
+        with graphs_on("cpu"), pytest.raises(SystemExit, match=r"on rank 2: .*be multiplied"):
+            in_parallel(nn.Linear(2, 2), config, too_wide)
+
+
+@pytest.mark.parametrize("ranks", ["cpu"], indirect=True)
+@pytest.mark.parametrize("key", ["memory_efficient", "cuda_graphs"])
+def test_a_rank_that_fails_alone_in_a_trial_step_waits_for_no_other(ranks, key):
+    ranks.run(fail_on_rank_2, Config(**{key: True}))
 
 
 def test_a_model_that_overwrites_its_norms_outputs_needs_fuse_to_save_memory(alone, tmp_path):
     data, output = write_images(tmp_path / "photos", per_class=3), tmp_path / "run"
     model = "torchvision/shufflenet_v2_x0_5"
     config = Config(model=model, data=data, output=output, memory_efficient=True, **SMALL)
-    with pytest.raises(ConfigError, match=r"memory_efficient=true fuse=false: .*in place"):
+    with pytest.raises(SystemExit, match=r"memory_efficient=true fuse=false: .*in place"):
         train.run(config, CPU)
     assert not output.exists()
     train.run(dataclasses.replace(config, fuse=True, lr=1e-4), CPU)
@@ -135,5 +172,5 @@ def test_a_model_that_cant_be_captured_is_named(alone):
             return super().forward(x) * x.sum().item()
 
     data = Examples(torch.randn(16, 2), torch.zeros(16, dtype=torch.long))
-    with graphs_on("cpu"), pytest.raises(ConfigError, match=r"cuda_graphs=true: .*\.item\(\)"):
+    with graphs_on("cpu"), pytest.raises(SystemExit, match=r"cuda_graphs=true: .*\.item\(\)"):
         train.train(ReadsValue(2, 2), data, Config(cuda_graphs=True))
