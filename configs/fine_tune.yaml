@@ -1,6 +1,6 @@
 # A pretrained ResNet-18, fine-tuned on a folder with a sub-folder for each class. For example:
 #   torchrun --standalone --nproc-per-node 2 launch/train.py configs/fine_tune.yaml data=photos
-# It needs timm. docs/training.md lists the keys.
+# docs/training.md lists the keys.
 data: data/train
 model: timm/resnet18.a1_in1k # the weights' name on the Hugging Face hub
 

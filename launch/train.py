@@ -81,6 +81,11 @@ def train(
             output.save_metrics(history)
 
     if output and (saved := output.load_checkpoint(config.accept_changed_images)):
+        if checkpoint.DECAY_KEY not in saved["run"] and not config.decay_norms_and_biases:
+            say(f"This run is older than {checkpoint.DECAY_KEY}, so it keeps decaying them.")
+            as_it_began = dataclasses.replace(config, decay_norms_and_biases=True)
+            trainer.optimiser.param_groups = new_optimiser(model, as_it_began).param_groups
+            del output.run[checkpoint.DECAY_KEY]  # so that its next checkpoint is treated alike
         trainer.resume(saved, output.checkpoint_path, any_batch)
         del saved
         say(f"Resuming from {output.checkpoint_path} at step {trainer.progress.step} of {steps}.")

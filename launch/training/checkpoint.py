@@ -26,6 +26,8 @@ _FREE_KEYS = {
 # These may change too, as they alter only roundings, but all ranks must have the same.
 # What exchange=local alters shows in the group size.
 _SPEED_KEYS = {"cuda_graphs", "exchange", "fuse", "memory_efficient"}
+# The shipped configs changed this under runs in progress. Their checkpoints lack it, and go on.
+DECAY_KEY = "decay_norms_and_biases"
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:
@@ -86,9 +88,10 @@ def load(path: Path, refusal: Callable[[Path, str], RunError]) -> Checkpoint:
 def read(path: Path, run: dict[str, Any], accept_changed_images: bool = False) -> Checkpoint:
     """The checkpoint, if it is whole and `run` can go on from it."""
     saved = load(path, refusal)
-    if changed := differences(saved["run"], run, ignored={*_SPEED_KEYS, "file_sizes"}):
+    ignored = _SPEED_KEYS | ({DECAY_KEY} - saved["run"].keys())
+    if changed := differences(saved["run"], run, ignored | {"file_sizes"}):
         raise refusal(path, f"it is from another run: {changed}")
-    if differences(saved["run"], run, ignored=_SPEED_KEYS) and not accept_changed_images:
+    if differences(saved["run"], run, ignored) and not accept_changed_images:
         raise refusal(
             path,
             "the images have the same names but other file sizes. If you replaced some on purpose, "

@@ -1,19 +1,26 @@
-"""The program against the last release that lacked the keys from `start_from` on.
+"""The program against releases that lacked the keys from `start_from` on.
 
-tests/compat/ holds a release's stored results, which other machines match only roughly. This takes
-the release's program from git and runs it here, so it can ask for the same bits.
+tests/compat/ holds a release's stored results, which other machines match only roughly. Where git
+has the history, the last test runs a release's program here, so it can ask for the same bits.
 """
 
+import dataclasses
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 from torch.testing import assert_close
 
+import train
+from tests.compat import files
 from tests.support import jobs
 from tests.training.runs import read_checkpoint, read_metrics, without_speed, write_images
+from training.config import read_config
 
+CPU = torch.device("cpu")
+STORED = "32b0f19"
 RELEASE = "704cbde331be8a765ffb79c7cc03f2b58a832468"
 # Takes a program's folder and its runs' arguments. It keeps a copy of each run after step 3.
 TRAIN_EACH = """
@@ -33,7 +40,47 @@ for arguments in sys.argv[2:]:
 """
 
 
-def test_its_configs_and_checkpoints_give_the_same_bits(tmp_path):
+def stored_run(name, configs, output):
+    overrides = [*files.index(STORED)["runs"][name], f"output={output}"]
+    return read_config(configs / f"{name}.yaml", overrides)
+
+
+def check_is_stored_run(name, output):
+    stored = files.load_tensors(STORED, f"runs/{name}.results.pt")
+    assert_close(read_checkpoint(output)["model"], stored["weights"], rtol=1e-3, atol=5e-4)
+    for found, expected in zip(read_metrics(output), stored["metrics"], strict=True):
+        assert found["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-3)
+
+
+def test_a_stored_config_gives_its_run_from_the_first_step(alone, tmp_path):
+    """The transformer has no ReLU, whose kink would let other machines' roundings grow."""
+    name = "digits_transformer"
+    train.run(stored_run(name, files.FOLDER / STORED / "configs", tmp_path), CPU)
+    check_is_stored_run(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["digits", "digits_transformer"])
+def test_a_stored_checkpoint_goes_on_under_todays_config(alone, tmp_path, capsys, name):
+    (tmp_path / "checkpoint.pt").write_bytes(files.read(STORED, f"runs/{name}.checkpoint.pt"))
+    config = stored_run(name, jobs.ROOT / "configs", tmp_path)
+    for step in (30, 44):  # the second time, from a checkpoint that today's program wrote
+        train.run(config, CPU)
+        printed = capsys.readouterr().out
+        assert f"at step {step} of 44" in printed
+        assert "keeps decaying" in printed
+        check_is_stored_run(name, tmp_path)
+
+
+def test_a_run_starts_from_a_stored_checkpoint(alone, tmp_path):
+    path = tmp_path / "checkpoint.pt"
+    path.write_bytes(files.read(STORED, "runs/digits.checkpoint.pt"))
+    config = stored_run("digits", jobs.ROOT / "configs", tmp_path / "next")
+    train.run(dataclasses.replace(config, start_from=path, epochs=1, lr=1e-12), CPU)
+    heads = [read_checkpoint(each)["model"]["6.weight"] for each in (config.output, tmp_path)]
+    assert_close(*heads)
+
+
+def test_released_configs_and_checkpoints_give_the_same_bits(tmp_path):
     archive = ["git", "archive", RELEASE, "launch", "configs", f"--output={tmp_path}/release.tar"]
     if not shutil.which("git") or subprocess.run(archive, cwd=jobs.ROOT).returncode:
         pytest.skip("needs the repository's history")
