@@ -284,6 +284,41 @@ def test_a_norm_gets_it_only_where_autocast_rounds_anyway(forward):
     assert_close(model(x), original(x))
 
 
+def runs_the_model_in_a_block(self, x):
+    with torch.autocast("cpu", enabled=False):
+        return self(x)
+
+
+def rounds_after_the_block(self, x):
+    with torch.autocast("cpu", enabled=False):
+        y = self.first(x)
+    return self.linear(y)
+
+
+def rounds_in_the_block(self, x):
+    y = self.first(x)
+    with torch.autocast("cpu", enabled=False):
+        return self.last(y)
+
+
+@pytest.mark.parametrize(
+    ("generate", "words"),
+    [
+        (runs_the_model_in_a_block, GIVEN),
+        (rounds_after_the_block, "autocast may be switched in"),
+        (rounds_in_the_block, "autocast may be switched in"),
+    ],
+)
+def test_a_block_in_another_method_counts_if_the_output_crosses_its_edge(generate, words):
+    def forward(self, x):
+        return self.last(self.first(x))
+
+    model = type("Net", (Net,), {"forward": forward, "generate": generate})()
+    model.first, model.last = nn.Sequential(nn.LayerNorm(8)), nn.Sequential(nn.Linear(8, 8))
+    convert_quietly(model, out_dtype="autocast")
+    assert words in reason(model, "first.0")
+
+
 class PassesItsCallOn(nn.Linear):
     def __call__(self, *arguments, **keywords):
         return super().__call__(*arguments, **keywords)

@@ -51,7 +51,7 @@ def train_resnet50(request, folder):
     train.run(config, torch.device("cpu"))
 
 
-@pytest.mark.parametrize("block", python_blocks(), ids=str)
+@pytest.mark.parametrize("block", list(python_blocks()), ids=str)
 def test_the_example_runs(block, run_example, tmp_path, request):
     if "runs/resnet50/" in block.code:
         train_resnet50(request, tmp_path)

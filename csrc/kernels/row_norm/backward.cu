@@ -138,7 +138,7 @@ void backward(const BackwardArgs& args, float* partials, const Plan& plan, const
   const Grid grid(plan.groups * plan.slices, plan.cluster);
   const bool is_one_wave = grid.blocks <= queue.limits.multiprocessors;
   const int shared_bytes =
-      std::max(plan.shared_bytes, is_one_wave ? queue.limits.shared_bytes / 2 + 1 : 0);
+      std::max(plan.shared_bytes, is_one_wave ? queue.limits.shared_bytes / 2 + kVectorBytes : 0);
   const auto run = [&](SliceSums slice_sums) {
     launch(kernel, grid, dim3(plan.team, plan.teams), shared_bytes, queue, args, plan, sums,
            slice_sums);

@@ -148,7 +148,14 @@ class RoundingFollower(Follower):
             return self._unknown(given, where)
         if written_class(layer).forward is _MULTIHEAD_ATTENTION.function:
             return self._round(given)
-        return self._call_forward(known, arguments, where)
+        if given.norms or not self._scope.is_aside:
+            return self._call_forward(known, arguments, where)
+        # As when `generate` runs the model inside a `with`, which matters only to what leaves it.
+        with self.in_scope(block=None):
+            result = self._call_forward(known, arguments, where)
+        for norm in result.norms:
+            self._blocks[norm].add(self._scope.block)
+        return result
 
     def _call_forward(self, known: Known, arguments: Arguments, where: str) -> Value:
         forward = Known(written_class(known.thing).forward, receiver=known, name="forward")
