@@ -56,6 +56,18 @@ def step(rank, wrapper):
     return sum(map(bool, calls)), reported, [each.cpu() for each in tensors]
 
 
+def test_sharding_keeps_a_plain_and_a_fused_model_of_one_class_apart(alone):
+    """As with a reference beside the model that trains. FSDP2 caches the classes it makes."""
+    mesh = init_device_mesh("cpu", (1,))
+    plain, fused = (nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()) for _ in range(2))
+    syncnorm.convert(fused, fuse=True)
+    classes = type(plain), type(fused)
+    fully_shard(plain, mesh=mesh), fully_shard(fused, mesh=mesh)
+    assert type(plain).__bases__[-1] is classes[0]
+    assert type(fused).__bases__[-1] is classes[1]
+    assert statuses(fused) == {"0": "fused"}
+
+
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_ranks_with_hooks_stay_in_step_with_those_that_fuse(ranks, wrapper):
     model, batches = model_and_batches()

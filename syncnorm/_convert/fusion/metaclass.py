@@ -2,11 +2,16 @@
 
 The modules of one class may end up with several, as they fuse different calls or none. Code that
 takes `type(block)` for the class of all such blocks, as FSDP's wrap policies do, must still work.
-So must code that looks it up in a table of classes, as diffusers' caches do.
+
+A fused class must not compare equal to its original. FSDP2 derives a class from each module's and
+keeps it in a dict, and would then give a plain module the fused class, or the reverse.
 """
 
 import abc
+import contextlib
+import copy
 import functools
+import sys
 from typing import Any
 
 from ..._common.torch_compat import is_fx_tracing
@@ -28,12 +33,6 @@ class StandsIn(abc.ABCMeta):  # so that a fused class can still be mixed with an
         if original := _original_of(cls):
             return type.__subclasscheck__(original, other)  # an ABC's own check would ask us again
         return super().__subclasscheck__(other)
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is _equal_of(cls)
-
-    def __hash__(cls) -> int:
-        return type.__hash__(_equal_of(cls))
 
     def __getattribute__(cls, name: str) -> Any:
         """torch.fx edits the code of the forward that it traces, so it must get the plain one."""
@@ -72,21 +71,24 @@ class StandsIn(abc.ABCMeta):  # so that a fused class can still be mixed with an
 def stand_in(original: type, bases: tuple[type, ...], members: dict[str, Any]) -> type:
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     like = type.__new__(_metaclass(type(original)), original.__name__, (), names)
-    return subclass(
+    fused = subclass(
         like, bases, names | members | {"_fusion_original": original, "_fusion_displaced": {}}
     )
+    _register_with_diffusers(fused, original)
+    return fused
+
+
+def _register_with_diffusers(fused: type, original: type) -> None:
+    """Its caches look up a block's exact class, and raise for one that they don't know."""
+    helpers = sys.modules.get("diffusers.hooks._helpers")
+    if registry := getattr(helpers, "TransformerBlockRegistry", None):
+        with contextlib.suppress(ValueError):  # the original isn't there either
+            registry.register(fused, copy.copy(registry.get(original)))
 
 
 @functools.cache
 def _metaclass(other: type) -> Any:
     return StandsIn if issubclass(StandsIn, other) else subclass(other, (StandsIn, other), {})
-
-
-def _equal_of(cls: type) -> type:
-    """Itself if cloudpickle stores the original by value, and so would confuse the two."""
-    original = type.__getattribute__(cls, "__dict__").get("_fusion_original")  # vars() is slow
-    is_named = original and original.__module__ != "__main__" and "<" not in original.__qualname__
-    return original if is_named else cls
 
 
 def _original_for(cls: type, name: str) -> type | None:
