@@ -65,10 +65,8 @@ def library_name(kernels: Path | None) -> str:
 
 def _join(sources: list[Path], unit: Path) -> Path:
     """Parsing torch's headers is most of a source's cost, so many sources compile as one file."""
-    text = "".join(f'#include "{source.relative_to(CSRC)}"\n' for source in sources)
-    if not unit.is_file() or unit.read_text() != text:  # or ninja would compile it again
-        unit.parent.mkdir(parents=True, exist_ok=True)
-        unit.write_text(text)
+    unit.parent.mkdir(parents=True, exist_ok=True)
+    unit.write_text("".join(f'#include "{source.relative_to(CSRC)}"\n' for source in sources))
     return unit
 
 
