@@ -47,7 +47,9 @@ def main() -> None:
         if arguments.command == "info":
             sys.exit(0 if info.run() else 1)
         elif arguments.command == "build":
-            build.run(arguments.kernels, arguments.for_this_machine)
+            build.run(
+                rebuild_kernels=arguments.kernels, for_this_machine=arguments.for_this_machine
+            )
         else:
             check.run(arguments.device, arguments.backend, arguments.timeout)
     except (BuildError, LaunchError, check.CheckError) as error:

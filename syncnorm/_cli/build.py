@@ -10,7 +10,7 @@ from .._build.cache import cache_folder
 from .._build.toolchain import BuildError, find_nvcc, say
 
 
-def run(rebuild_kernels: bool, for_this_machine: bool) -> None:
+def run(*, rebuild_kernels: bool, for_this_machine: bool) -> None:
     kernels = _kernels(rebuild_kernels, for_this_machine)
     operators = _native.build_operators(kernels)
     fast_call = _native.build_fast_call()

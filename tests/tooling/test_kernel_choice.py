@@ -43,7 +43,7 @@ def machine(tmp_path, monkeypatch):
 
 
 def run_build(flag=""):
-    build.run(flag == "--kernels", flag == "--for-this-machine")
+    build.run(rebuild_kernels=flag == "--kernels", for_this_machine=flag == "--for-this-machine")
 
 
 def targets_in_use():
