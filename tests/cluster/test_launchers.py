@@ -237,7 +237,7 @@ def test_ranks_started_by_hand_work_out_their_local_rank(tmp_path):
 
 
 def test_a_group_that_the_program_started_is_kept(tmp_path):
-    torchrun = [sys.executable, ROOT / "tests/support/loopback_torchrun.py", "--nproc-per-node=2"]
+    torchrun = [*jobs.TORCHRUN, "--nproc-per-node=2"]
     command = [*torchrun, RANK, tmp_path, "--own-group", "--sizes", "1", "node"]
     found = reports(tmp_path, [jobs.run(command, GLOO_SOCKET_IFNAME="lo")], 2)
     assert [(each["1"], each["node"]) for each in found] == [([0], [0, 1]), ([1], [0, 1])]

@@ -6,7 +6,6 @@ On the CPU they fine-tune the real pretrained weights. On GPUs they download not
 import json
 import re
 import runpy
-import sys
 from argparse import Namespace
 
 import pytest
@@ -23,7 +22,7 @@ def launch(name, device, *flags):
     text = (EXAMPLES / name).read_text()
     ((options, file),) = re.findall(r"^    torchrun (.*) (\S+)$", text, re.MULTILINE)
     assert file == f"examples/{name}"
-    torchrun = [sys.executable, jobs.ROOT / "tests/support/loopback_torchrun.py", *options.split()]
+    torchrun = [*jobs.TORCHRUN, *options.split()]
     status, output = jobs.run([*torchrun, jobs.ROOT / file, *flags], device)
     assert status == 0, output
     return output

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import sys
 from pathlib import Path
 
 import pytest
@@ -36,8 +35,7 @@ def summary(model):
 
 def test_trainer_and_accelerate_on_two_ranks_give_what_torch_gives_on_one(tmp_path):
     classifier = tiny.save_classifier(tmp_path / "classifier")
-    torchrun = [sys.executable, jobs.ROOT / "tests/support/loopback_torchrun.py"]
-    command = [*torchrun, "--nproc-per-node=2", "-m", "tests.examples.recipes", tmp_path]
+    command = [*jobs.TORCHRUN, "--nproc-per-node=2", "-m", "tests.examples.recipes", tmp_path]
     status, output = jobs.run(command, ACCELERATE_USE_CPU="true", GLOO_SOCKET_IFNAME="lo")
     assert status == 0, output
 

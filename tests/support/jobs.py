@@ -17,6 +17,7 @@ from syncnorm._build.toolchain import cxx_command
 
 ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT_SECONDS = 600
+TORCHRUN = (sys.executable, ROOT / "tests/support/loopback_torchrun.py")
 
 # What a launcher, or an earlier init_distributed, may have left in this process's environment.
 LAUNCH_PREFIXES = (

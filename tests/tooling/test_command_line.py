@@ -38,7 +38,7 @@ SHARING = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": 1}
 
 
 def test_check_passes_under_torchrun(device):
-    torchrun = [sys.executable, ROOT / "tests/support/loopback_torchrun.py", "--nproc-per-node=2"]
+    torchrun = [*jobs.TORCHRUN, "--nproc-per-node=2"]
     status, output = jobs.run([*torchrun, "-m", "syncnorm", "check"], device, **SHARING)
     assert status == 0, output
     assert output.count("The check passed.") == 1

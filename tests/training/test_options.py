@@ -58,9 +58,8 @@ def test_which_parameters_decay(optimiser, decays):
 
 def test_two_ranks_learn_the_same_with_all_the_keys_for_speed(device, tmp_path):
     """The test set ends in a short batch. On the CPU, tests/support/cpu_graphs.py replays."""
-    torchrun = [sys.executable, jobs.ROOT / "tests/support/loopback_torchrun.py"]
     status, output = jobs.run(
-        [*torchrun, "--nproc-per-node=2", speed_job.__file__, tmp_path],
+        [*jobs.TORCHRUN, "--nproc-per-node=2", speed_job.__file__, tmp_path],
         device,
         PYTHONPATH=":".join(sys.path),
         TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES=1,
