@@ -24,6 +24,15 @@ def has_other_forward(layer: nn.Module) -> bool:
     return "forward" in vars(layer) and _place_of_method(layer, vars(layer), "forward") is None
 
 
+def may_bypass_forward(layer: nn.Module) -> bool:
+    """Like `has_other_forward`, but accelerate's mixed precision is known to call the method."""
+    state = vars(layer)
+    is_autocast = getattr(state.get("forward"), "__module__", "") == "accelerate.utils.operations"
+    if is_autocast and _place_of_method(layer, state, "_original_forward"):
+        return False
+    return has_other_forward(layer)
+
+
 def without_hooks(layer: nn.Module) -> nn.Module:
     """It or a shallow copy, whose `forward` is its class's and can be called on trial."""
     if "forward" not in vars(layer):

@@ -159,6 +159,25 @@ def test_fusion(device, hooked, hooks_come_first):
     assert remove_hook_from_module(model).forward.__func__ is Overwriting.forward
 
 
+@pytest.fixture
+def mixed_precision():
+    yield accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("converts_first", [True, False])
+def test_the_report_sees_through_mixed_precision(mixed_precision, converts_first, is_hooked):
+    model = add_hook_to_module(Overwriting(), ModelHook()) if is_hooked else Overwriting()
+    steps = [lambda model: convert_quietly(model, fuse=True), mixed_precision.prepare]
+    for step in steps if converts_first else reversed(steps):
+        model = step(model)
+    with recorded_calls() as calls:
+        model(example())
+    expected = (["leaky"], "fused") if converts_first else ([""], "converted")
+    assert (calls, statuses(model)["bn"]) == expected
+
+
 def test_llama_offloaded_to_disk(device, tmp_path):
     original = perturb_vectors(language_model("Llama", "Model")).eval()
     original.save_pretrained(tmp_path)

@@ -14,7 +14,7 @@ from torch import nn
 from ..._common.known_forward import library_forward
 from ..._common.torch_compat import children_of
 from ..bytecode import names_in
-from ..hooks import has_other_forward
+from ..hooks import may_bypass_forward
 from ..refusal import UnconvertibleError
 from ..reloads import follow_reloads
 from ..subclassing import subclass
@@ -78,7 +78,7 @@ def methods_of(cls: type) -> Iterator[Method]:
 
 def runs_rewritten(layer: nn.Module) -> bool:
     """Whether it is fused, and no rewritten method has since been hidden, patched or reloaded."""
-    if recipe_of(layer) is None or has_other_forward(layer):
+    if recipe_of(layer) is None or may_bypass_forward(layer):
         return False
     reached = {(owner, name) for owner, name, _ in methods_of(type(layer))}
     overrides = _overrides_in(type(layer))

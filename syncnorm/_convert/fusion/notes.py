@@ -10,7 +10,7 @@ from ..._common.torch_compat import CALL_OVERRIDE, all_modules_have_hooks, has_h
 from ..frozen import FrozenNorm
 from ..fused_calls import is_patched_identity
 from ..fusing_norms import FUSING_NORMS, MAY_FUSE, is_plain_norm, takes_add
-from ..hooks import has_other_forward
+from ..hooks import has_other_forward, may_bypass_forward
 from ..known_activations import is_known
 from .classes import recipe_of, rewriting, runs_rewritten
 from .consumers import Consumers, Step, activation_name, operations_in
@@ -136,7 +136,7 @@ def _obstacle(candidate: Candidate) -> str | None:
 
 
 def _replaced_method(parent: nn.Module) -> str | None:
-    if has_other_forward(parent):
+    if may_bypass_forward(parent):
         return REPLACED_FORWARD
     if recipe_of(parent) and not runs_rewritten(parent):
         return f"a method of {type(parent).__name__} has been replaced since convert"
