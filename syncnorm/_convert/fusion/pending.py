@@ -20,6 +20,7 @@ from ..._common.torch_compat import (
     children_of,
     has_hooks_or_own_forward,
     is_exporting,
+    runs_forward_alone,
 )
 from ..drop_paths import draw_factors, scales_samples
 from ..forwards import TIMM_NORM_ACTS
@@ -95,7 +96,7 @@ def through(layers: Iterable[Any], value: Any) -> Any:
             value = layer(value)
         elif isinstance(layer, FUSING_NORMS):
             is_selected = type(value) is Tensor and MAY_FUSE in layer.__dict__
-            if not is_selected or does_more_than_forward(layer) or all_modules_have_hooks():
+            if not (is_selected and runs_forward_alone(layer)):
                 value = _guarded(layer(value), layer)
             elif is_plain_norm(layer, cls):
                 norm = layer
