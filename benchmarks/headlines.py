@@ -24,16 +24,24 @@ def _kernels(subject: str, region: str) -> Headline:
     return Headline(subject, region, "geometric mean", "syncnorm", rivals, position=1)
 
 
+def _graphed(subject: str, region: str, row: str) -> Headline:
+    rivals = {
+        "torch_sync": "{} as fast as eager `nn.SyncBatchNorm`",
+        "torch_sync_graphed": "{} as fast as that in CUDA graphs",
+    }
+    return Headline(subject, region, row, "collective_graphed", rivals)
+
+
 HEADLINES = [
-    Headline(
+    _graphed(
         "ResNet-50 step with DDP at batch 32, [in CUDA graphs](docs/cuda-graphs.md)",
         "model_steps/graphed",
         "resnet50_b32_ddp",
-        "collective_graphed",
-        {
-            "torch_sync": "{} as fast as eager `nn.SyncBatchNorm`",
-            "torch_sync_graphed": "{} as fast as that in CUDA graphs",
-        },
+    ),
+    _graphed(
+        "The same, with [two options of DDP](docs/cuda-graphs.md#with-ddp) on both sides",
+        "model_steps/graphed_lean",
+        "resnet50_b32_lean_ddp",
     ),
     Headline(
         "ResNet-50's peak memory, with leaky ReLU and `memory_efficient`",
