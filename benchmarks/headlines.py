@@ -27,7 +27,7 @@ def _kernels(subject: str, region: str) -> Headline:
 def _graphed(subject: str, region: str, row: str) -> Headline:
     rivals = {
         "torch_sync": "{} as fast as eager `nn.SyncBatchNorm`",
-        "torch_sync_graphed": "{} as fast as that in CUDA graphs",
+        "torch_sync_graphed": "{} as fast as `nn.SyncBatchNorm` in CUDA graphs",
     }
     return Headline(subject, region, row, "collective_graphed", rivals)
 
@@ -39,7 +39,7 @@ HEADLINES = [
         "resnet50_b32_ddp",
     ),
     _graphed(
-        "The same, with [two options of DDP](docs/cuda-graphs.md#with-ddp) on both sides",
+        "The same, with [two options of DDP](docs/cuda-graphs.md#with-ddp) set for every model",
         "model_steps/graphed_lean",
         "resnet50_b32_lean_ddp",
     ),
