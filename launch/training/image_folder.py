@@ -82,8 +82,9 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_earlier_output(files: list[str]) -> bool:
-    """One such name may be chance. A run that saved nothing leaves only its lock."""
-    return len(output.FILES.intersection(files)) > 1 or files == [output.LOCK]
+    """Among images, one such name may be chance. A run may have only its lock left."""
+    has_images = any(file.lower().endswith(SUFFIXES) for file in files)
+    return len(output.FILES.intersection(files)) > 1 or (output.LOCK in files and not has_images)
 
 
 def _names_by_class(

@@ -107,7 +107,11 @@ def write_run(folder, names=RUN):
 @pytest.mark.parametrize("place", [".", "run", "runs/first/a", "red/run"])
 @pytest.mark.parametrize(
     ("names", "is_own"),
-    [(RUN, True), ([], True), (RUN, False), (RUN[:1], False), (RUN[2:], False)],
+    [
+        *[(each, True) for each in (RUN, [])],
+        *[(each, False) for each in (RUN, RUN[:1], RUN[2:])],
+        *[([".lock", each], False) for each in ("best.pt", ".checkpoint.pt.partial")],
+    ],
 )
 def test_a_runs_folder_among_the_images_changes_nothing(photos, tmp_path, place, names, is_own):
     validation = write_images(tmp_path / "val", per_class=2)
@@ -130,6 +134,7 @@ def test_nor_does_a_link_to_one_or_a_folder_that_will_hold_one(photos, tmp_path)
 
 def test_a_folder_that_is_both_a_runs_and_a_classs_is_refused(photos):
     write_run(photos / "red", ["curves.png"])  # alone, this is an image like any other
+    write_run(photos / "blue", [".lock"])
     assert sum(len(split.names) for split in find_splits(photos, Config())[:2]) == 31
     with pytest.raises(RunError, match=f"{photos / 'red'} is a run's output folder, but also"):
         find_splits(photos, Config(output=photos / "red"))
