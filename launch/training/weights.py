@@ -4,6 +4,7 @@ from pathlib import Path
 
 from torch import nn
 
+from syncnorm._common.torch_compat import BatchNormBase
 from training import checkpoint
 from training.architectures import plain_model, timm_model
 from training.config import Config
@@ -26,8 +27,18 @@ def load_first_weights(
                 f"can't get the pretrained weights of {config.model}, which are downloaded from "
                 f"the Hugging Face hub at their first use: {error}"
             ) from None
+        # timm builds a few models with another eps when it loads their weights.
+        if eps := _batch_norm_eps(pretrained) - _batch_norm_eps(model):
+            raise RunError(
+                f"the weights of {config.model} need batch norms with eps {eps.pop()}, and this "
+                f"program builds the model with another: choose another model"
+            )
         model.load_state_dict(pretrained.state_dict())
         print(f"Starting from the pretrained weights of {config.model}.", flush=True)
+
+
+def _batch_norm_eps(model: nn.Module) -> set[float]:
+    return {layer.eps for layer in model.modules() if isinstance(layer, BatchNormBase)}
 
 
 def _load_from_run(

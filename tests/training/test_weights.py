@@ -87,6 +87,15 @@ def test_weights_that_dont_fit_are_refused(earlier, tmp_path, source, settings, 
     assert not (tmp_path / "second").exists()
 
 
+def test_pretrained_weights_never_get_norms_of_another_eps(alone, tmp_path, monkeypatch):
+    """timm gives FBNet its eps only along with the weights. EfficientNet always has its own."""
+    monkeypatch.setattr(pytest.importorskip("timm").models._builder, "load_pretrained", mock.Mock())
+    settings = {"data": write_images(tmp_path / "photos", 5), **SMALL, "batch_size": 12}
+    with pytest.raises(RunError, match=r"need batch norms with eps 0\.001"):
+        train.run(Config(model="timm/fbnetc_100.rmsp_in1k", **settings), CPU)
+    train.run(Config(model="timm/tf_efficientnet_lite0.in1k", fuse=True, **settings), CPU)
+
+
 def run_with_the_hub_on(rank, online, config, empty_cache):
     """Only the ranks in `online` can get a model's files."""
     from huggingface_hub import constants
