@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--output", default="runs/diffusion")
     args = parser.parse_args()
+    os.makedirs(args.output, exist_ok=True)  # a bad path fails now, and not after training
 
     # Accelerate can start the ranks by itself. These lines also let two ranks share one GPU.
     device = syncnorm.init_distributed()
