@@ -3,6 +3,7 @@
 It then makes $PID_FILE a link to its process id, and waits to be killed.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -31,6 +32,7 @@ def step_then_stall(trainer, batch, take_step=Trainer.step):
 
 
 if __name__ == "__main__":
+    faulthandler.register(signal.SIGTERM, chain=True)  # a job that hangs then logs where
     multiprocessing.set_start_method("fork", force=True)  # so the loader's workers import nothing
     if os.environ["RANK"] == os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         Trainer.step = step_then_stall

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -314,6 +315,8 @@ def test_a_killed_rank_is_restarted_and_the_result_is_the_same(ranks, tmp_path):
     with log.open("w") as file:
         command = [*torchrun, *options, *program]
         job = subprocess.Popen(command, env=variables, stdout=file, stderr=file)
+    watchdog = threading.Timer(jobs.TIMEOUT_SECONDS, job.terminate)
+    watchdog.start()
     try:
         while not note.is_symlink():
             assert job.poll() is None, log.read_text()
@@ -322,8 +325,9 @@ def test_a_killed_rank_is_restarted_and_the_result_is_the_same(ranks, tmp_path):
             second_run = dataclasses.replace(config, output=broken)
             assert f"another run is writing to {broken}" in ranks.run(run_on_rank, second_run)[0]
         os.kill(int(os.readlink(note)), signal.SIGKILL)
-        assert job.wait(timeout=600) == 0, log.read_text()
+        assert job.wait() == 0, log.read_text()
     finally:
+        watchdog.cancel()
         job.terminate()  # torchrun then ends its ranks
         job.wait()
     assert "at step 8 of 15" in log.read_text()
