@@ -81,9 +81,13 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
 def _is_earlier_output(files: list[str]) -> bool:
     """Among images, one such name may be chance. A run may have only its lock left."""
-    has_images = any(file.lower().endswith(SUFFIXES) for file in files)
+    has_images = any(map(_is_image, files))
     return len(output.FILES.intersection(files)) > 1 or (output.LOCK in files and not has_images)
 
 
@@ -125,7 +129,7 @@ def _names_by_class(
         if len(parts) == 1:
             found[parts[0]] = []
         for file in sorted(file for file in files if not _is_hidden(file)):
-            is_example = parts and file.lower().endswith(SUFFIXES)
+            is_example = parts and _is_image(file)
             (found[parts[0]] if is_example else skipped).append("/".join((*parts, file)))
     for parts in filter(None, outputs):
         if images := [name for name in found[parts[0]] if name.startswith("/".join(parts) + "/")]:

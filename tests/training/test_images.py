@@ -108,9 +108,13 @@ def write_run(folder, names=RUN):
 @pytest.mark.parametrize(
     ("names", "is_own"),
     [
-        *[(each, True) for each in (RUN, [])],
-        *[(each, False) for each in (RUN, RUN[:1], RUN[2:])],
-        *[([".lock", each], False) for each in ("best.pt", ".checkpoint.pt.partial")],
+        (RUN, True),
+        ([], True),
+        (RUN, False),
+        (RUN[:1], False),
+        (RUN[2:], False),
+        ([".lock", "best.pt"], False),
+        ([".lock", ".checkpoint.pt.partial"], False),
     ],
 )
 def test_a_runs_folder_among_the_images_changes_nothing(photos, tmp_path, place, names, is_own):
