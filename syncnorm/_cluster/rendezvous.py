@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._common.torch_compat import NCCL_FAILURE_KEY
 from . import fresh_keys, mpi, waiting
 from .launchers import Launch, LaunchError
 
@@ -30,8 +31,13 @@ def meet(launch: Launch, timeout: timedelta) -> dist.Store:
         _connections[place] = _connect(launch, timeout)
     _connections[place].set_timeout(timeout)
     store = dist.PrefixStore(f"syncnorm/{launch.job}", _connections[place])
-    agree = _announce_attempt if launch.rank == 0 else _learn_attempt
-    return agree(store, launch, timeout)
+    if launch.rank != 0:
+        return _learn_attempt(store, launch, timeout)
+    store = _announce_attempt(store, launch, timeout)
+    # torch would take an earlier attempt's failure for this one's, and abort the job minutes later.
+    # Only now that all ranks are here have that attempt's ranks ended, which could set it again.
+    _connections[place].delete_key(NCCL_FAILURE_KEY)
+    return store
 
 
 def gather(store: dist.Store, launch: Launch, topic: str, value: Any) -> list[Any]:

@@ -288,6 +288,10 @@ def keep_in_backward(node: torch.fx.Node) -> None:
     node.meta["partitioner_tag"] = "must_be_in_backward"
 
 
+# Where an NCCL rank tells the others that a collective has failed. No `PrefixStore` applies to it.
+NCCL_FAILURE_KEY = "exception_dump"
+
+
 def default_group() -> dist.ProcessGroup | None:
     """torch.compile guards this, and takes dist.group.WORLD for a group even when it is None."""
     return dist.distributed_c10d._world.default_pg
