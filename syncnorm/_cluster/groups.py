@@ -11,6 +11,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.distributed as dist
 
+# Imported later, as by any optimiser, this keeps the default group in its default arguments. gloo's
+# threads then outlive `destroy_process_group`, and may abort the program as it exits.
+import torch.distributed.nn.functional
+
 from . import backends, collect, devices, mpi, rendezvous, switches
 from .launchers import Launch, LaunchError, find_launch
 

@@ -33,11 +33,11 @@ def meet(launch: Launch, timeout: timedelta) -> dist.Store:
     store = dist.PrefixStore(f"syncnorm/{launch.job}", _connections[place])
     if launch.rank != 0:
         return _learn_attempt(store, launch, timeout)
-    store = _announce_attempt(store, launch, timeout)
+    fresh = _announce_attempt(store, launch, timeout)
     # torch would take an earlier attempt's failure for this one's, and abort the job minutes later.
     # Only now that all ranks are here have that attempt's ranks ended, which could set it again.
     _connections[place].delete_key(NCCL_FAILURE_KEY)
-    return store
+    return fresh
 
 
 def gather(store: dist.Store, launch: Launch, topic: str, value: Any) -> list[Any]:
