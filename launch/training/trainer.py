@@ -48,10 +48,12 @@ def _non_finite(model: nn.Module) -> list[str]:
 class Trainer:
     """Everything that a step changes, and so everything that a checkpoint holds."""
 
-    def __init__(self, model: nn.Module, config: Config, steps: int, any_batch: Examples) -> None:
+    def __init__(
+        self, model: nn.Module, config: Config, steps: int, any_batch: Examples | None = None
+    ) -> None:
         self.config = config
         self.device = next(model.parameters()).device
-        self.forward = in_parallel(model, config, any_batch)
+        self.parallel, self.forward = in_parallel(model, config, any_batch)
         self.optimiser = new_optimiser(model, config)
         self.schedule = torch.optim.lr_scheduler.OneCycleLR(self.optimiser, config.lr, steps)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.precision == "float16")

@@ -1,7 +1,6 @@
 """A small vision transformer, in which each residual add is fused into the norm that follows it."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +22,12 @@ class AddThenLayerNorm(nn.LayerNorm):
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, rms_norm: Callable[[int], nn.Module]) -> None:
+    def __init__(
+        self, width: int, torch_norms: bool = False, memory_efficient: bool = False
+    ) -> None:
         super().__init__()
+        ours = functools.partial(syncnorm.RMSNorm, memory_efficient=memory_efficient)
+        rms_norm = nn.RMSNorm if torch_norms else ours
         self.projection = nn.Linear(width, 3 * width)
         self.query_norm = rms_norm(width // HEADS)
         self.key_norm = rms_norm(width // HEADS)
@@ -52,7 +55,6 @@ class Transformer(nn.Module):
         memory_efficient: bool = False,
     ) -> None:
         super().__init__()
-        rms_norm = functools.partial(syncnorm.RMSNorm, memory_efficient=memory_efficient)
         add_norm = functools.partial(
             syncnorm.AddLayerNorm, residual_dtype=torch.float32, memory_efficient=memory_efficient
         )
@@ -62,7 +64,7 @@ class Transformer(nn.Module):
         self.branches = nn.ModuleList()
         for _ in range(DEPTH):
             mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
-            self.branches.extend([Attention(width, nn.RMSNorm if torch_norms else rms_norm), mlp])
+            self.branches.extend([Attention(width, torch_norms, memory_efficient), mlp])
         self.norms = nn.ModuleList(
             AddThenLayerNorm(width) if torch_norms else add_norm(width)
             for _ in range(2 * DEPTH + 1)

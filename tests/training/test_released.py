@@ -13,11 +13,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import syncnorm
 import train
 from tests.compat import files
 from tests.support import jobs
 from tests.training.runs import read_checkpoint, read_metrics, without_speed, write_images
 from training.config import read_config
+from training.transformer import Attention
 
 CPU = torch.device("cpu")
 STORED = "32b0f19"
@@ -78,6 +80,22 @@ def test_a_run_starts_from_a_stored_checkpoint(alone, tmp_path):
     train.run(dataclasses.replace(config, start_from=path, epochs=1, lr=1e-12), CPU)
     heads = [read_checkpoint(each)["model"]["6.weight"] for each in (config.output, tmp_path)]
     assert_close(*heads)
+
+
+def test_a_trainer_takes_its_released_arguments(alone):
+    config = read_config(jobs.ROOT / "configs/digits.yaml", ["width=4"])
+    model = train.new_model(config, 8)
+    with pytest.warns(UserWarning, match="cuda_graphs has no effect without any_batch"):
+        trainer = train.Trainer(model, config, 10)
+    assert trainer.parallel.module is model
+    before = model[-1].bias.clone()
+    trainer.step(train.Examples(torch.randn(2, 1, 8, 8), torch.tensor([0, 1])))
+    assert not torch.equal(model[-1].bias, before)
+
+
+def test_attention_takes_its_released_arguments():
+    assert type(Attention(8).query_norm) is syncnorm.RMSNorm
+    assert type(Attention(8, torch_norms=True).query_norm) is torch.nn.RMSNorm
 
 
 def test_released_configs_and_checkpoints_give_the_same_bits(tmp_path):
