@@ -28,7 +28,8 @@ def new_model(
 ) -> nn.Module:
     """A model with random weights, whose batch norms share their statistics within `group`."""
     model = plain_model(config, image_size, classes).to(device)
-    if library := config.model.rpartition("/")[0]:
+    library = config.model.rpartition("/")[0]
+    if library or config.data:  # the built-in models always fit the digits
         _try_one_step(model, config, image_size, group)
     if config.norm == "syncnorm":
         model = syncnorm.convert(

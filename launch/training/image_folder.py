@@ -144,6 +144,12 @@ def _names_by_class(
         raise RunError(f"{root / empty[0]} holds no image ({' '.join(SUFFIXES)})")
     if skipped and dist.get_rank() == 0:
         print(f"Skipping {len(skipped)} file(s) that are no class's image, such as {skipped[0]!r}.")
+    for label in sorted(around_outputs & found.keys()):
+        if dist.get_rank() == 0:
+            print(
+                f"{root / label} holds a run's output folder, but counts as a class, since it also "
+                f"holds {len(found[label])} image(s), such as {found[label][0]!r}."
+            )
     return found
 
 

@@ -136,6 +136,17 @@ def test_nor_does_a_link_to_one_or_a_folder_that_will_hold_one(photos, tmp_path)
     assert find_splits(photos, Config(output=tmp_path / "link/new")) == expected
 
 
+def test_a_folder_of_runs_that_an_image_makes_a_class_is_named(photos, capsys):
+    write_run(photos / "runs/first")
+    assert "runs" not in find_splits(photos, Config())[2]
+    assert "counts as a class" not in capsys.readouterr().out
+    write_run(photos / "runs", ["comparison.png"])
+    assert "runs" in find_splits(photos, Config())[2]
+    assert (
+        "since it also holds 1 image(s), such as 'runs/comparison.png'" in capsys.readouterr().out
+    )
+
+
 def test_a_folder_that_is_both_a_runs_and_a_classs_is_refused(photos):
     write_run(photos / "red", ["curves.png"])  # alone, this is an image like any other
     write_run(photos / "blue", [".lock"])

@@ -119,6 +119,12 @@ def test_a_model_that_cant_be_trained_is_explained(settings, message):
         new_model(Config(**settings), image_size=8)
 
 
+def test_so_is_the_built_in_cnn_on_images_too_small_for_a_batch_of_one(alone, tmp_path):
+    config = Config(data=write_images(tmp_path, per_class=5), image_size=2, batch_size=1)
+    with pytest.raises(ConfigError, match="cnn with batch_size 1 fails at image_size 2"):
+        train.run(config, torch.device("cpu"))
+
+
 def test_timm_is_optional(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(RunError, match=r"model timm/resnet18 needs timm .*: pip install timm"):

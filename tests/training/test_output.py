@@ -306,7 +306,7 @@ def test_a_killed_rank_is_restarted_and_the_result_is_the_same(ranks, tmp_path):
     assert "Validation accuracy" in ranks.run(run_with_dropout, config)[0]
 
     forking = ["-c", FORKING_TORCHRUN, "--run-path", "--start-method=forkserver"]
-    torchrun = [sys.executable, *(forking if on_cpu else ["-m", "tests.support.loopback_torchrun"])]
+    torchrun = [sys.executable, *forking] if on_cpu else jobs.TORCHRUN
     options = ["--max-restarts=1", f"--nproc-per-node={WORLD_SIZE}"]
     program = [stalling_job.__file__, path, f"output={broken}", "workers=1"]
     variables = jobs.environment(ranks.device, {"PID_FILE": note})
