@@ -11,11 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.distributed as dist
 
-# Imported later, as by any optimiser, this keeps the default group in its default arguments. gloo's
-# threads then outlive `destroy_process_group`, and may abort the program as it exits.
-import torch.distributed.nn.functional
-
-from . import backends, collect, devices, mpi, rendezvous, switches
+from . import backends, collect, devices, mpi, rendezvous, switches, teardown
 from .launchers import Launch, LaunchError, find_launch
 
 
@@ -98,14 +94,15 @@ def init_distributed(
     # NCCL_LAUNCH_ORDER_IMPLICIT stays off on purpose. It would hold an exchange until DDP's last
     # bucket has started, which costs overlap, and can deadlock ranks that use other parameters.
 
-    dist.init_process_group(
-        backend,
-        store=dist.PrefixStore("group", store),
-        rank=launch.rank,
-        world_size=launch.size,
-        timeout=timeout,
-        device_id=own_device if backends.needs_gpu(backend) else None,
-    )
+    with teardown.freed_at_exit(backend):
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore("group", store),
+            rank=launch.rank,
+            world_size=launch.size,
+            timeout=timeout,
+            device_id=own_device if backends.needs_gpu(backend) else None,
+        )
     _memberships[dist.group.WORLD] = _Membership(own_device, node, timeout)
     _export(local_rank, nodes.count(node))
     return own_device

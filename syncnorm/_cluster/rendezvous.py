@@ -35,7 +35,7 @@ def meet(launch: Launch, timeout: timedelta) -> dist.Store:
         return _learn_attempt(store, launch, timeout)
     fresh = _announce_attempt(store, launch, timeout)
     # torch would take an earlier attempt's failure for this one's, and abort the job minutes later.
-    # Only now that all ranks are here have that attempt's ranks ended, which could set it again.
+    # Not sooner: until a node's new ranks are here, its old ones may still set the key.
     _connections[place].delete_key(NCCL_FAILURE_KEY)
     return fresh
 

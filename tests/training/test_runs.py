@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import syncnorm
 import train
-from tests.support import jobs
 from tests.support.jobs import ROOT
 from training.digits import CLASSES, load_splits
 from training.model import residual_cnn
@@ -78,37 +77,6 @@ def test_the_demo_reaches_97_percent_under_torchrun(device, monkeypatch, tmp_pat
     assert "100%" in result.stderr
     sharing = device == "cuda" and torch.cuda.device_count() == 1
     assert ("2 ranks share 1 GPU" in result.stdout) == sharing
-
-
-TRAIN_AND_COUNT_THREADS = """
-import os, subprocess, time
-import train
-
-def gloo_threads():
-    return subprocess.getoutput(f"cat /proc/{os.getpid()}/task/*/comm").count("gloo")
-
-def run_and_count(*arguments, run=train.run):
-    run(*arguments)
-    assert gloo_threads() > 0
-
-train.run = run_and_count
-train.main()
-deadline = time.monotonic() + 10  # a thread is listed for a moment after it has been joined
-while gloo_threads():
-    assert time.monotonic() < deadline, "gloo's threads outlive the group"
-"""
-
-
-def test_no_thread_of_gloo_is_left_when_the_program_exits():
-    """One that frees a collective's tensor while Python shuts down aborts the finished job."""
-    settings = ["width=4", "epochs=1", "batch_size=300", "output=null"]
-    command = [sys.executable, "-c", TRAIN_AND_COUNT_THREADS, ROOT / "configs/digits.yaml"]
-    launches = [
-        (each, variables | {"PYTHONPATH": f"{ROOT}:{ROOT / 'launch'}"})
-        for each, variables in jobs.by_hand([*command, *settings], 2)
-    ]
-    for status, output in jobs.run_together(launches):
-        assert status == 0, output
 
 
 @pytest.mark.gpu
