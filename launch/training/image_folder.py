@@ -147,8 +147,8 @@ def _names_by_class(
     for label in sorted(around_outputs & found.keys()):
         if dist.get_rank() == 0:
             print(
-                f"{root / label} holds a run's output folder, but counts as a class, since it also "
-                f"holds {len(found[label])} image(s), such as {found[label][0]!r}."
+                f"A run's output goes into {root / label}. That folder still counts as a class, "
+                f"since it holds {len(found[label])} image(s), such as {found[label][0]!r}."
             )
     return found
 

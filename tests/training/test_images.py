@@ -142,9 +142,7 @@ def test_a_folder_of_runs_that_an_image_makes_a_class_is_named(photos, capsys):
     assert "counts as a class" not in capsys.readouterr().out
     write_run(photos / "runs", ["comparison.png"])
     assert "runs" in find_splits(photos, Config())[2]
-    assert (
-        "since it also holds 1 image(s), such as 'runs/comparison.png'" in capsys.readouterr().out
-    )
+    assert "since it holds 1 image(s), such as 'runs/comparison.png'" in capsys.readouterr().out
 
 
 def test_a_folder_that_is_both_a_runs_and_a_classs_is_refused(photos):
