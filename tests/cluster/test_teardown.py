@@ -38,8 +38,7 @@ TRAIN = "import train; train.main(); assert gloo_threads() > 0"
 
 def check_no_thread_is_left(program, *arguments):
     command = [sys.executable, "-c", COUNT_AT_EXIT + program, *arguments]
-    path = jobs.environment("cpu", {})["PYTHONPATH"] + f":{jobs.ROOT / 'launch'}"
-    launches = [(command, job | {"PYTHONPATH": path}) for _, job in jobs.by_hand(command, 2)]
+    launches = [(command, job | jobs.importing_train()) for _, job in jobs.by_hand(command, 2)]
     for status, output in jobs.run_together(launches):
         assert status == 0, output
         assert "at exit: 0 threads" in output

@@ -89,6 +89,11 @@ def environment(device, variables):
     return kept | {name: str(value) for name, value in variables.items()}
 
 
+def importing_train():
+    """Variables under which a job can import the training program."""
+    return {"PYTHONPATH": f"{environment('cpu', {})['PYTHONPATH']}:{ROOT / 'launch'}"}
+
+
 def run_together(launches, device="cpu"):
     """Start every (command, variables) at once, and return their results."""
     with contextlib.ExitStack() as stack:

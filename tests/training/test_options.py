@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import shutil
-import sys
 
 import pytest
 import torch
@@ -61,7 +60,7 @@ def test_two_ranks_learn_the_same_with_all_the_keys_for_speed(device, tmp_path):
     status, output = jobs.run(
         [*jobs.TORCHRUN, "--nproc-per-node=2", speed_job.__file__, tmp_path],
         device,
-        PYTHONPATH=":".join(sys.path),
+        **jobs.importing_train(),
         TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES=1,
     )
     assert status == 0, output

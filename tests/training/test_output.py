@@ -309,8 +309,7 @@ def test_a_killed_rank_is_restarted_and_the_result_is_the_same(ranks, tmp_path):
     torchrun = [sys.executable, *forking] if on_cpu else jobs.TORCHRUN
     options = ["--max-restarts=1", f"--nproc-per-node={WORLD_SIZE}"]
     program = [stalling_job.__file__, path, f"output={broken}", "workers=1"]
-    variables = jobs.environment(ranks.device, {"PID_FILE": note})
-    variables["PYTHONPATH"] += f":{jobs.ROOT / 'launch'}"
+    variables = jobs.environment(ranks.device, {"PID_FILE": note} | jobs.importing_train())
     log = tmp_path / "log"
     with log.open("w") as file:
         command = [*torchrun, *options, *program]
